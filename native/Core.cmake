@@ -1,0 +1,12 @@
+# liboversub.so: the whole runtime, free of Python, so that the driver can load it too.
+set(core_sources "")
+foreach(layer common driver frameworks hook ledger pager policy runtime tiers)
+  file(GLOB layer_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/${layer}/*.cpp")
+  list(APPEND core_sources ${layer_sources})
+endforeach()
+
+add_library(oversub SHARED ${core_sources})
+target_link_libraries(oversub PUBLIC oversub_options)
+target_compile_options(oversub PRIVATE -fno-semantic-interposition)
+# Callbacks into the library outlive any dlclose.
+target_link_options(oversub PRIVATE -Wl,-z,nodelete -Wl,-z,defs -Wl,-Bsymbolic-functions)

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace oversub::python {
+
+void bind_host(nanobind::module_ host);
+void bind_gpu(nanobind::module_ gpu);
+
+}  // namespace oversub::python

@@ -1,0 +1,7 @@
+#include "python/bindings.h"
+
+namespace oversub::python {
+
+void bind_gpu(nanobind::module_) {}
+
+}  // namespace oversub::python

@@ -1,0 +1,12 @@
+#include <nanobind/stl/string.h>
+
+#include "common/bytes.h"
+#include "common/notice.h"
+#include "python/bindings.h"
+
+NB_MODULE(_native, module) {
+  module.def("set_quiet", &oversub::set_quiet);
+  module.def("format_bytes", &oversub::format_bytes);
+  oversub::python::bind_host(module.def_submodule("host"));
+  oversub::python::bind_gpu(module.def_submodule("gpu"));
+}

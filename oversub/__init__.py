@@ -1,0 +1,1 @@
+"""Run unchanged CuPy and PyTorch programs on data larger than GPU memory and RAM."""
