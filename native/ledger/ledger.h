@@ -50,6 +50,16 @@ struct Ledger {
   // does not block or allocate.
   std::atomic<void (*)()> on_host_pressure{nullptr};
 
+  // Charged bytes that the CPU has mapped just now, and that RSS may therefore count a second time.
+  // Add before mapping, and subtract after unmapping.
+  std::atomic<Bytes> host_cpu_mapped{0};
+
+  // Set by the watchdog: brings `host.observed` up to date, and starts the ladder if room is short.
+  std::atomic<void (*)()> observe_host{nullptr};
+
+  // Counts the times that the frameworks' pools should have been emptied; the governor polls it.
+  std::atomic<std::uint64_t> host_shortages{0};
+
   // Never destroyed, so that it is safe to use while the process exits.
   static Ledger& instance();
 };

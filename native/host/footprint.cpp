@@ -1,0 +1,66 @@
+#include "host/footprint.h"
+
+#include <algorithm>
+
+#include "host/proc_file.h"
+#include "ledger/ledger.h"
+
+namespace oversub::host {
+namespace {
+
+// Up to `doubtful` bytes of the reading may be the pager's chunks, which are charged already.
+// Whether they are depends on the driver, so the figure changes only as far as it surely has.
+Bytes settle(std::atomic<Bytes>& figure, Bytes reading, Bytes doubtful) {
+  return figure = std::clamp<Bytes>(figure, excess(reading, doubtful), reading);
+}
+
+// Runs `read`, and returns how much the pager had mapped for the CPU meanwhile.
+template <class Read>
+Bytes cpu_mapped_during(Read read) {
+  const Bytes before = Ledger::instance().host_cpu_mapped;
+  read();
+  return std::max<Bytes>(before, Ledger::instance().host_cpu_mapped);
+}
+
+}  // namespace
+
+Footprint FootprintMeter::read() {
+  Bytes total = 0, file = 0, shared = 0, tables = 0, swapped = 0;
+  const Bytes doubtful = cpu_mapped_during([&] {
+    for_each_line("/proc/self/status", [&](std::string_view line) {
+      if (auto size = number_after("VmRSS:", line)) total = *size * kKiB;
+      if (auto size = number_after("RssFile:", line)) file = *size * kKiB;
+      if (auto size = number_after("RssShmem:", line)) shared = *size * kKiB;
+      if (auto size = number_after("VmPTE:", line)) tables = *size * kKiB;
+      if (auto size = number_after("VmSwap:", line)) swapped = *size * kKiB;
+    });
+  });
+  file_rss_ = file;
+  const Bytes anonymous = excess(total, file + shared);
+  const Bytes driver = std::min<Bytes>(driver_, file);
+  return {.held = anonymous + settle(shared_, shared, doubtful) + driver + tables + swapped,
+          .swapped = swapped,
+          .file_pages = file - driver};
+}
+
+void FootprintMeter::recount_driver_pages(Bytes change) {
+  const Bytes now = file_rss_, then = file_rss_at_recount_;
+  if (std::max(now, then) - std::min(now, then) <= change) return;
+  file_rss_at_recount_ = now;
+  if (access("/dev/nvidiactl", F_OK) != 0) return;
+
+  Bytes pinned = 0;
+  const Bytes doubtful = cpu_mapped_during([&] {
+    bool of_driver = false;
+    for_each_line("/proc/self/smaps", [&](std::string_view line) {
+      if (line.find(" /dev/nvidia") != line.npos) of_driver = true;
+      if (auto size = number_after("Rss:", line)) {
+        if (of_driver) pinned += *size * kKiB;
+        of_driver = false;
+      }
+    });
+  });
+  settle(driver_, pinned, doubtful);
+}
+
+}  // namespace oversub::host

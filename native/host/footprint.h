@@ -1,0 +1,36 @@
+#pragma once
+
+#include <atomic>
+
+#include "common/bytes.h"
+#include "host/wakeup.h"
+
+namespace oversub::host {
+
+// What the kernel says that this process holds.
+struct Footprint {
+  // Counts against the budget: anonymous, shared and driver-pinned pages, page tables and swap.
+  Bytes held = 0;
+  Bytes swapped = 0;
+  // Mapped pages of ordinary files: libraries, the program's own maps, and host arrays.
+  Bytes file_pages = 0;
+};
+
+// Thread-safe; takes no lock and allocates nothing.
+class FootprintMeter {
+ public:
+  // About 10 µs.
+  Footprint read();
+
+  // The GPU driver's pinned pages hide among the file pages, and only smaps tells them apart, which
+  // takes milliseconds. This reads it if the file pages have changed by more than `change`.
+  void recount_driver_pages(Bytes change);
+
+ private:
+  std::atomic<Bytes> shared_{0};
+  std::atomic<Bytes> driver_{0};
+  std::atomic<Bytes> file_rss_{0};
+  std::atomic<Bytes> file_rss_at_recount_{0};
+};
+
+}  // namespace oversub::host

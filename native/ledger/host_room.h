@@ -1,0 +1,12 @@
+#pragma once
+
+#include "common/bytes.h"
+
+namespace oversub {
+
+// Call before allocating host memory that is not charged, such as a framework's pinned buffer, with
+// no lock held that the pager needs. Climbs the ladder, waits for as long as that frees memory, and
+// says whether `bytes` more now fit in the host budget.
+[[nodiscard]] bool make_host_room(Bytes bytes);
+
+}  // namespace oversub

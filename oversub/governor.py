@@ -1,0 +1,186 @@
+"""The thread that keeps the host and spill limits in step with the machine.
+
+It senses (`machine`, `children`), decides (`limits`) and tells the native ledger. Keeping to the
+limits is native work, because this thread stops whenever C code holds the GIL.
+"""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from oversub import limits
+from oversub._native import host as native
+from oversub.children import held_by_children
+from oversub.errors import SettingError
+from oversub.machine import Machine
+from oversub.settings import Settings
+from oversub.sizes import MIB, format_size
+
+_TICK = 0.25
+# A chore rests this many times as long as it ran, so each costs 0.25% of a core at most.
+_REST = 400
+_OOM_SCORE_ADJ = 500
+
+
+class _Chore:
+    """Work that is repeated every `period` seconds, or less often if it is costly."""
+
+    def __init__(self, work: Callable[[], None], period: float) -> None:
+        self._work = work
+        self._period = period
+        self._due = 0.0
+
+    def run_if_due(self, now: float) -> None:
+        if now >= self._due:
+            start = time.thread_time()
+            self._work()
+            cost = time.thread_time() - start
+            self._due = now + min(max(self._period, _REST * cost), 30 * self._period)
+
+
+class Governor:
+    """`root` is where /proc and the cgroup mounts are looked for."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        spill_dir: Path | None,
+        *,
+        root: Path = Path("/"),
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._settings = settings
+        self._spill_dir = spill_dir
+        self._root = root
+        self._clock = clock
+        self._machine = Machine(root)
+        self._reading = self._machine.read()
+        self._read_at = clock()
+        self._strain = 0.0
+        self._shortages = native.usage().shortages
+        self._pressure_callbacks: list[Callable[[], object]] = []
+        self._relieved_at = -float("inf")
+        self._chores = [
+            _Chore(self._machine.find_limits, period=2),
+            _Chore(lambda: native.set_children(held_by_children()), period=0.5),
+            _Chore(self._set_spill_limit, period=1),
+        ]
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="oversub-governor", daemon=True)
+        self._pid = os.getpid()
+
+    def start(self) -> None:
+        """Set the limits, then keep them current."""
+        self.update(self._settings)
+        self._volunteer_for_the_oom_killer()
+        native.start_watchdog()
+        self._thread.start()
+        atexit.register(self.stop)
+
+    def update(self, settings: Settings) -> None:
+        """Put new settings in force, or raise SettingError and keep the old ones."""
+        with self._lock:
+            self._sense()
+            held = _held()
+            decided = limits.host_limits(settings, self._reading, held, self._strain)
+            _require_working_room(decided, held)
+            self._settings = settings
+            self._set_host_limits(decided)
+            self._set_spill_limit()
+
+    def stop(self) -> None:
+        """Stop watching. The limits stay as they are."""
+        atexit.unregister(self.stop)
+        if os.getpid() == self._pid and self._thread.is_alive():
+            self._stopping.set()
+            self._thread.join()
+            native.stop_watchdog()
+
+    def on_pressure(self, callback: Callable[[], object]) -> None:
+        """Have `callback` called on the governor's thread when host memory is short, to empty a
+        pool. It is called once a second at most."""
+        self._pressure_callbacks.append(callback)
+
+    def tick(self) -> None:
+        """One round of sensing, deciding and acting."""
+        with self._lock:
+            for chore in self._chores:
+                chore.run_if_due(self._clock())
+            self._sense()
+            self._set_host_limits(
+                limits.host_limits(self._settings, self._reading, _held(), self._strain)
+            )
+        self._relieve_pressure()
+
+    def _watch(self) -> None:
+        while not self._stopping.wait(_TICK):
+            # The program's shortage of memory or descriptors is ours too, and passes.
+            with contextlib.suppress(MemoryError, OSError):
+                self.tick()
+
+    def _sense(self) -> None:
+        reading, now = self._machine.read(), self._clock()
+        self._strain = limits.next_strain(self._strain, self._reading, reading, now - self._read_at)
+        self._reading, self._read_at = reading, now
+
+    def _set_host_limits(self, decided: limits.HostLimits) -> None:
+        native.set_host_limit(decided.limit)
+
+    def _set_spill_limit(self) -> None:
+        if self._spill_dir is None:
+            native.set_spill_limit(0)
+            return
+        # If the folder has gone, the files in it are still open, and the last limit stands.
+        with contextlib.suppress(OSError):
+            disk = os.statvfs(self._spill_dir)
+            free, reserved = disk.f_bavail * disk.f_frsize, native.usage().spill.used
+            native.set_spill_limit(limits.spill_limit(self._settings, free, reserved))
+
+    def _relieve_pressure(self) -> None:
+        shortages, now = native.usage().shortages, self._clock()
+        if shortages == self._shortages or now < self._relieved_at + 1:
+            return
+        self._shortages, self._relieved_at = shortages, now
+        for callback in list(self._pressure_callbacks):
+            try:
+                callback()
+            except MemoryError:
+                continue
+            except Exception as error:
+                self._pressure_callbacks.remove(callback)
+                print(f"oversub: cannot empty a memory pool: {error!r}", file=sys.stderr)
+
+    def _volunteer_for_the_oom_killer(self) -> None:
+        """Pinned chunks are in no RSS, so the kernel would otherwise pick a bystander."""
+        path = self._root / "proc/self/oom_score_adj"
+        with contextlib.suppress(OSError, ValueError):
+            if int(path.read_text()) < _OOM_SCORE_ADJ:
+                path.write_text(str(_OOM_SCORE_ADJ))
+
+
+def _held() -> limits.Held:
+    holdings = native.observe()
+    return limits.Held(holdings.anonymous, holdings.swapped, pinned=native.usage().host.charged)
+
+
+def _require_working_room(decided: limits.HostLimits, held: limits.Held) -> None:
+    unmovable = held.anonymous - held.movable
+    needed = unmovable + limits.WORKING_ROOM
+    if decided.limit >= needed:
+        return
+    holds = f"the program holds {format_size(unmovable)} already"
+    if decided.cause == "--host-budget":
+        raise SettingError(
+            f"a host budget of {format_size(decided.limit)} is too small: {holds}; "
+            f"raise --host-budget to {needed // MIB + 8}M or more"
+        )
+    raise SettingError(
+        f"{decided.cause} leaves {format_size(decided.limit)}, which is too little: {holds} "
+        f"and needs {format_size(needed)}; free some memory, or lower OVERSUB_HOST_HEADROOM"
+    )

@@ -1,0 +1,87 @@
+"""The governor against the real ledger, with a made-up machine and clock."""
+
+import subprocess
+import sys
+
+import pytest
+
+from oversub._native import host as native
+from oversub.children import held_by_children
+from oversub.errors import SettingError
+from oversub.governor import Governor
+from oversub.settings import resolve
+from oversub.sizes import GIB, MIB
+
+
+class World:
+    def __init__(self, root):
+        self.root = root
+        self.now = 0.0
+        (root / "proc").mkdir()
+        self.set_available(60 * GIB)
+
+    def set_available(self, size):
+        text = f"MemTotal: {64 << 20} kB\nMemAvailable: {size >> 10} kB\n"
+        (self.root / "proc/meminfo").write_text(text)
+
+    def governor(self, spill_dir=None, **keywords):
+        settings = resolve(host_headroom="1G", **keywords)
+        governor = Governor(settings, spill_dir, root=self.root, clock=lambda: self.now)
+        governor.update(settings)
+        return governor
+
+
+@pytest.fixture
+def world(tmp_path):
+    return World(tmp_path)
+
+
+def test_it_gives_way_to_a_neighbour_and_takes_the_memory_back(world):
+    governor = world.governor(host_budget="32G")
+    assert native.usage().host.limit == 32 * GIB
+    world.set_available(3 * GIB)
+    governor.tick()
+    host = native.usage().host
+    assert host.limit - host.used == pytest.approx(2 * GIB, abs=16 * MIB)
+    world.set_available(60 * GIB)
+    governor.tick()
+    assert native.usage().host.limit == 32 * GIB
+
+
+def test_a_budget_that_is_too_small_is_refused_and_the_old_one_stays(world):
+    governor = world.governor(host_budget="32G")
+    with pytest.raises(SettingError, match=r"8 MiB is too small.*raise --host-budget to \d+M"):
+        governor.update(resolve(host_budget="8M"))
+    governor.tick()
+    assert native.usage().host.limit == 32 * GIB
+
+
+def test_without_a_folder_nothing_may_spill(world):
+    world.governor(spill_dir=world.root, spill_budget="5M")
+    assert native.usage().spill.limit == 5 * MIB
+    world.governor(spill_budget="5M")
+    assert native.usage().spill.limit == 0
+
+
+def test_a_request_that_does_not_fit_has_the_pools_emptied(world):
+    governor = world.governor(host_budget="32G")
+    calls = []
+    governor.on_pressure(lambda: calls.append(world.now))
+    assert native.make_room(GIB)
+    governor.tick()
+    assert calls == []
+    assert not native.make_room(32 * GIB - MIB)
+    governor.tick()
+    world.now += 5
+    governor.tick()
+    assert calls == [0]
+
+
+def test_a_child_process_counts():
+    before = held_by_children()
+    code = "data = b'x' * (64 << 20); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as child:
+        child.stdout.readline()
+        grown = held_by_children() - before
+        child.communicate(b"\n")
+    assert 60 * MIB < grown < 90 * MIB
