@@ -205,6 +205,19 @@ class Folder(SettingType[Path]):
         return {"type": "string", "minLength": 1}
 
 
+class ProfileReference(SettingType[str]):
+    placeholder = "NAME|FILE"
+
+    def read(self, text: str, folder: Path) -> str:
+        return text
+
+    def accepts(self) -> str:
+        return "a profile's name, or a file"
+
+    def schema(self) -> dict[str, Any]:
+        return {"type": "string", "minLength": 1}
+
+
 def read_path(text: str, folder: Path) -> Path:
     """An absolute path, so that it still holds after the program changes its folder."""
     if not text.strip() or "\0" in text:

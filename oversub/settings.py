@@ -13,6 +13,7 @@ from oversub.setting_types import (
     Choice,
     Folder,
     OrAuto,
+    ProfileReference,
     Seconds,
     SettingType,
     SizeInSteps,
@@ -148,27 +149,101 @@ class Declaration(NamedTuple):
 DECLARED = {each.name: Declaration(each.name, **each.metadata) for each in fields(Settings)}
 
 
+PROFILE = Declaration(
+    "profile",
+    ProfileReference(),
+    "default",
+    "A named profile, or a YAML file of settings.",
+    has_flag=True,
+)
+"""Given like a setting, but it stands for other settings, and no profile can hold it."""
+
+_OPTIONS = {**DECLARED, PROFILE.name: PROFILE}
+FLAGS = {name: each for name, each in _OPTIONS.items() if each.has_flag}
+
+
+class Launch(NamedTuple):
+    """What `oversub run` settled before the program began."""
+
+    flags: dict[str, Given]
+    profile: dict[str, Given]
+    """Read once: the file may be a pipe, or relative to a folder that the program leaves."""
+
+    @classmethod
+    def from_flags(cls, values: Mapping[str, object]) -> "Launch":
+        flags = {
+            name: FLAGS[name].read(value, FLAGS[name].flag)
+            for name, value in values.items()
+            if value is not None
+        }
+        return cls(flags, _from_profile((_from_variables() | flags).get(PROFILE.name)))
+
+    def to_json(self) -> list[dict[str, list[str]]]:
+        return [
+            {name: [_OPTIONS[name].type.write(value), origin] for name, (value, origin) in layer}
+            for layer in (self.flags.items(), self.profile.items())
+        ]
+
+    @classmethod
+    def from_json(cls, layers: list[dict[str, list[str]]]) -> "Launch":
+        flags, profile = (
+            {name: _OPTIONS[name].read(text, origin) for name, (text, origin) in layer.items()}
+            for layer in layers
+        )
+        return cls(flags, profile)
+
+
+_launch: Launch | None = None
+
+
+def adopt(launch: Launch) -> None:
+    """Make the command line count in every later `resolve` of this process."""
+    global _launch
+    _launch = launch
+
+
 def resolve(**keywords: object) -> Settings:
-    """Keywords beat variables, which beat defaults. None means "not given"."""
-    given = _from_variables() | _from_keywords(keywords)
-    return Settings(**{name: each.value for name, each in given.items()})
+    """Flags beat keywords, then come variables, the profile and defaults. None is "not given"."""
+    return Settings(**{name: given.value for name, given in explain(**keywords).items()})
+
+
+def explain(**keywords: object) -> dict[str, Given]:
+    """The value and origin of every setting, as `resolve` would find them."""
+    flags = _launch.flags if _launch else {}
+    given = _from_variables() | _from_keywords(keywords) | flags
+    if _launch and (PROFILE.name in flags or keywords.get(PROFILE.name) is None):
+        profile = _launch.profile
+    else:
+        profile = _from_profile(given.get(PROFILE.name))
+    return {
+        name: given.get(name) or profile.get(name) or each.read(each.default, "default")
+        for name, each in DECLARED.items()
+    }
+
+
+def _from_profile(reference: Given | None) -> dict[str, Given]:
+    from oversub import profiles  # Profiles are read against the declarations above.
+
+    if reference is None:
+        return profiles.load_default()
+    return profiles.load(reference.value, reference.origin)
 
 
 def _from_keywords(keywords: Mapping[str, object]) -> dict[str, Given]:
     for name in keywords:
-        if name not in DECLARED:
-            guess = closest(name.lower(), DECLARED)
-            fix = f"did you mean {guess}?" if guess else f"use {listed(DECLARED)}"
+        if name not in _OPTIONS:
+            guess = closest(name.lower(), _OPTIONS)
+            fix = f"did you mean {guess}?" if guess else f"use {listed(_OPTIONS)}"
             raise SettingError(f"there is no setting {quoted(name)}; {fix}")
     return {
-        name: DECLARED[name].read(value, name)
+        name: _OPTIONS[name].read(value, name)
         for name, value in keywords.items()
         if value is not None
     }
 
 
 def _from_variables() -> dict[str, Given]:
-    known = {each.variable: each for each in DECLARED.values()}
+    known = {each.variable: each for each in _OPTIONS.values()}
     given = {}
     for variable, text in os.environ.items():
         if not variable.upper().startswith(_PREFIX) or not text.strip():
@@ -176,7 +251,7 @@ def _from_variables() -> dict[str, Given]:
         if variable in known:
             given[known[variable].name] = known[variable].read(text, variable)
         # A mistyped limit must not pass for no limit. Names unlike any setting are not ours.
-        elif guess := closest(variable[len(_PREFIX) :].lower(), DECLARED, likeness=0.88):
+        elif guess := closest(variable[len(_PREFIX) :].lower(), _OPTIONS, likeness=0.88):
             raise SettingError(
                 f"there is no variable {quoted(variable)}; did you mean {_PREFIX}{guess.upper()}?"
             )

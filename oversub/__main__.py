@@ -1,0 +1,3 @@
+from oversub.cli import main
+
+main(as_module=True)

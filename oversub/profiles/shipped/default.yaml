@@ -1,0 +1,2 @@
+version: 1
+description: Every setting at its default.

@@ -1,0 +1,125 @@
+"""Understands the command line of `python` well enough to hand it on."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from oversub.errors import SettingError
+from oversub.wording import printable, quoted
+
+# One word can hold several options (-uB). The rest of the word after W, X, c or m is a value.
+_SHORT_OPTIONS = re.compile(r"-(?P<switches>[^-WXcm]*)(?P<last>[WXcm]?)(?P<value>.*)", re.DOTALL)
+LONG_OPTION = "--check-hash-based-pycs"
+_INTERPRETER = re.compile(r"python[0-9.]*t?")
+_PYTHON_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".zip")
+
+
+def option_length(word: str) -> int:
+    """How many words make up the option that `word` begins; 0 if the program begins there."""
+    if word == LONG_OPTION:
+        return 2
+    match = _SHORT_OPTIONS.fullmatch(word)
+    if match is None or word in ("-", "--") or match["last"] in ("c", "m"):
+        return 0
+    return 2 if match["last"] and not match["value"] else 1
+
+
+class PythonCommand(NamedTuple):
+    options: list[str]
+    """The interpreter's own, such as -u or -X dev."""
+    program: list[str]
+    """A script, `-m module`, `-c code` or `-`, with its arguments. Empty for a prompt."""
+
+    @classmethod
+    def parse(cls, words: Sequence[str]) -> "PythonCommand":
+        options: list[str] = []
+        rest = list(words)
+        while rest and (length := option_length(rest[0])):
+            options += rest[:length]
+            del rest[:length]
+        match = _SHORT_OPTIONS.fullmatch(rest[0]) if rest else None
+        if match and match["switches"]:
+            options.append("-" + match["switches"])
+            rest[0] = "-" + match["last"] + match["value"]
+        return cls(options, rest)
+
+    def has_switch(self, letter: str) -> bool:
+        return self.options_without(letter) != self.options
+
+    def options_without(self, letters: str) -> list[str]:
+        kept, rest = [], self.options
+        while rest:
+            length = option_length(rest[0])
+            word, *value = rest[:length]
+            rest = rest[length:]
+            if match := _SHORT_OPTIONS.fullmatch(word):
+                switches = "".join(each for each in match["switches"] if each not in letters)
+                word = "-" + switches + match["last"] + match["value"]
+            if word != "-":
+                kept += [word, *value]
+        return kept
+
+
+def interpret(words: Sequence[str]) -> PythonCommand:
+    """The command that `words` mean, which may also begin with `python` or an installed tool."""
+    command = PythonCommand.parse(words)
+    after_dashes = command.program[:1] == ["--"]
+    name, *arguments = command.program[after_dashes:] or ["-"]
+    if name.startswith("-") or name.endswith(_PYTHON_SUFFIXES) or os.path.isdir(name):
+        return command
+    if os.path.exists(name) and not after_dashes and not _is_compiled(name):
+        return command
+
+    path = name if os.path.isfile(name) else shutil.which(name)
+    if path is None:
+        return command  # Python reports the missing file.
+    interpreter, *script = _command_behind(path)
+    if not _INTERPRETER.fullmatch(os.path.basename(interpreter)):
+        raise SettingError(
+            f"{quoted(name)} is not a Python program, and oversub runs only those; "
+            "give it a script, -m module or -c code"
+        )
+    if not _is_this_python(interpreter):
+        raise SettingError(
+            f"{quoted(name)} belongs to another Python than oversub's {quoted(sys.executable)}; "
+            f"install oversub there and use {printable(interpreter)} -m oversub run"
+        )
+    return PythonCommand.parse([*command.options, *script, *arguments])
+
+
+def _first_line(path: str) -> bytes:
+    try:
+        if os.path.isfile(path):  # Reading a pipe would take the program out of it.
+            with open(path, "rb") as file:
+                return file.readline(4096)
+    except OSError:
+        pass
+    return b""
+
+
+def _is_compiled(path: str) -> bool:
+    return _first_line(path).startswith(b"\x7fELF")
+
+
+def _command_behind(path: str) -> list[str]:
+    """The words that the kernel would run for `path`, by its #! line."""
+    if _INTERPRETER.fullmatch(os.path.basename(path)):
+        return [path]
+    line = _first_line(path)
+    words = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
+    if words and os.path.basename(words[0]) == "env":
+        words = words[2:] if words[1:2] == ["-S"] else words[1:]
+    if words:
+        words[0] = shutil.which(words[0]) or words[0]
+    return [*words, path]
+
+
+def _is_this_python(path: str) -> bool:
+    # Virtual environments share one executable, and differ in the folder of the link to it.
+    def identity(executable: str) -> tuple[str, str]:
+        return os.path.realpath(os.path.dirname(executable)), os.path.realpath(executable)
+
+    return identity(path) == identity(sys.executable)
