@@ -1,0 +1,82 @@
+"""Options and the closing table of `pytest bench/gpu`."""
+
+from pathlib import Path
+
+import links
+import pytest
+import watch
+from report import Report, load_plain_records
+from workloads import WORKLOADS
+
+REPORT = pytest.StashKey[Report]()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("oversub benchmarks")
+    group.addoption("--report", type=Path, metavar="FILE", help="write every measurement as JSON")
+    group.addoption(
+        "--reuse-plain",
+        type=Path,
+        metavar="FILE",
+        help="take the plain runs of work that does not fit from this machine's earlier --report",
+    )
+    group.addoption(
+        "--set",
+        action="append",
+        default=[],
+        dest="settings",
+        metavar="NAME=VALUE",
+        help="a further oversub setting, such as chunk_size=64M; may be repeated",
+    )
+    group.addoption(
+        "--time-limit", type=float, default=60, metavar="SECONDS", help="for each run of a program"
+    )
+
+
+def pytest_configure(config):
+    settings = {}
+    for setting in config.getoption("settings"):
+        name, equals, value = setting.partition("=")
+        if not equals:
+            raise pytest.UsageError(f"--set takes NAME=VALUE, not {setting!r}")
+        settings["OVERSUB_" + name.upper().removeprefix("OVERSUB_")] = value
+    config.stash[REPORT] = Report(watch.gpu_name(), settings)
+
+
+def pytest_unconfigure(config):
+    """Later than pytest's own summary, so that the table is the last thing printed."""
+    if (report := config.stash.get(REPORT, None)) and report.results:
+        print("", *report.markdown(), sep="\n")
+
+
+@pytest.fixture(scope="session")
+def report(pytestconfig):
+    report = pytestconfig.stash[REPORT]
+    if report.gpu is None:
+        pytest.skip("needs an NVIDIA GPU")
+    return report
+
+
+@pytest.fixture(scope="session")
+def spill_dir(report):
+    from oversub.spill_dir import choose
+
+    asked = report.settings.get("OVERSUB_SPILL_DIR")
+    folder = choose(Path(asked) if asked else None)
+    assert folder, "no local disk to spill to: name one with --set spill_dir=DIR"
+    return folder
+
+
+@pytest.fixture(scope="session")
+def link_speeds(report, spill_dir):
+    try:
+        report.links = links.measure(spill_dir)
+    except Exception as error:  # the times are still worth having
+        print(error)
+    return report.links
+
+
+@pytest.fixture(scope="session")
+def earlier_plain(report, pytestconfig):
+    path = pytestconfig.getoption("reuse_plain")
+    return load_plain_records(path, report.gpu, WORKLOADS) if path else {}

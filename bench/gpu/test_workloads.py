@@ -1,0 +1,83 @@
+"""Runs each workload plain and under oversub, and holds it to its results, budgets and target."""
+
+import contextlib
+import os
+
+import pytest
+import watch
+from report import Result
+from runs import Run
+from workloads import WORKLOADS
+
+
+def measure(result, benchmark, start_plain, start_paged):
+    workload = result.workload
+    with contextlib.ExitStack() as stack:
+        take_turn, core, period = None, None, watch.PERIOD
+        if workload.fits:
+            # A few percent matter here, so the two runs take turns, step by step, on one core.
+            plain = stack.enter_context(start_plain())
+            for _ in range(workload.warmup):
+                plain.step()
+            core = max(os.sched_getaffinity(0))
+            period *= 10
+
+            def take_turn():
+                plain.step(core)
+
+        elif not result.plain.prints:
+            with start_plain() as plain:
+                for _ in range(workload.warmup + workload.steps):
+                    plain.step()
+                plain.finish()
+
+        peaks = watch.Peaks(period)
+        try:
+            with peaks, start_paged() as paged:
+                for _ in range(workload.warmup):
+                    paged.step()
+                benchmark.pedantic(lambda: paged.step(core), setup=take_turn, rounds=workload.steps)
+                while len(result.paged.prints) < workload.warmup + workload.steps:
+                    if take_turn:  # --benchmark-disable runs one round only
+                        take_turn()
+                    paged.step(core)
+                paged.finish()
+            if workload.fits:
+                plain.finish()
+        finally:
+            result.host_peak = peaks.host
+            if result.plain.context_size is not None:
+                result.device_peak = peaks.device - result.plain.context_size
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_workload(workload, benchmark, report, spill_dir, link_speeds, earlier_plain, pytestconfig):
+    result = Result(workload)
+    if not workload.fits:
+        result.plain = earlier_plain.get(workload.name, result.plain)
+    report.results.append(result)
+    limit = pytestconfig.getoption("time_limit")
+    flags = [
+        *("--device-budget", str(workload.device_budget)),
+        *("--host-budget", str(workload.host_budget)),
+        *("--spill-dir", str(spill_dir)),
+        *("--memory", "paged"),
+    ]
+    try:
+        measure(
+            result,
+            benchmark,
+            lambda: Run(workload.command, result.plain, 2 * limit),
+            lambda: Run(workload.command, result.paged, limit, flags, report.settings),
+        )
+    except Exception as error:
+        stderr = result.paged.stderr or result.plain.stderr
+        result.problems.append(f"{error}: {type(error).__name__}\n{stderr[-2500:]}")
+    result.judge(link_speeds)
+    benchmark.extra_info.update(floor=result.floor, ratio=result.ratio, target=workload.target)
+    if path := pytestconfig.getoption("report"):
+        report.save(path)
+    if result.problems:
+        pytest.fail("\n".join(result.problems), pytrace=False)

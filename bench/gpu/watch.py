@@ -1,0 +1,87 @@
+"""Memory use as the machine sees it. Nothing else may run meanwhile."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+PERIOD = 0.025
+PAGE_DESCRIPTOR_SIZE = 64
+
+
+@functools.cache
+def _nvml() -> tuple[Any, Any]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml, pynvml.nvmlDeviceGetHandleByIndex(0)
+
+
+def gpu_name() -> str | None:
+    import pynvml
+
+    try:
+        nvml, gpu = _nvml()
+    except pynvml.NVMLError:
+        return None
+    return f"{nvml.nvmlDeviceGetName(gpu)}, driver {nvml.nvmlSystemGetDriverVersion()}"
+
+
+def device_use() -> int:
+    nvml, gpu = _nvml()
+    return nvml.nvmlDeviceGetMemoryInfo(gpu).used
+
+
+def meminfo() -> dict[str, int]:
+    fields = re.findall(r"(\S+):\s+(\d+) kB", Path("/proc/meminfo").read_text())
+    return {name: int(kib) * 1024 for name, kib in fields}
+
+
+def host_use() -> int:
+    """RAM in use, up to a constant. RSS would miss the driver's pinned pages.
+
+    It rises as MemAvailable falls, with two corrections. A virtual machine may be given more RAM
+    while it runs, and spends a descriptor on each new page. And free pages on the per-CPU lists,
+    which can be gigabytes, are missing from MemAvailable.
+    """
+    memory = meminfo()
+    descriptors = memory["MemTotal"] // mmap.PAGESIZE * PAGE_DESCRIPTOR_SIZE
+    zones = Path("/proc/zoneinfo")
+    per_cpu = re.findall(r"count:\s+(\d+)", zones.read_text()) if zones.exists() else []
+    listed_free = sum(map(int, per_cpu)) * mmap.PAGESIZE
+    return memory["MemTotal"] - memory["MemAvailable"] - descriptors - listed_free
+
+
+class Peaks:
+    """The most that GPU memory and RAM in use rise while the `with` block runs."""
+
+    def __init__(self, period: float = PERIOD) -> None:
+        self.device = 0
+        self.host = 0
+        self._period = period
+        self._before = device_use(), host_use()
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._sample, daemon=True)
+        self._error: Exception | None = None
+
+    def __enter__(self) -> Peaks:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+        if self._error:
+            raise self._error
+
+    def _sample(self) -> None:
+        try:
+            while not self._done.wait(self._period):
+                self.device = max(self.device, device_use() - self._before[0])
+                self.host = max(self.host, host_use() - self._before[1])
+        except Exception as error:  # a watch that stopped must not pass for a low peak
+            self._error = error

@@ -1,0 +1,94 @@
+"""What is measured, and the least time that each workload could take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from links import Links
+
+GIB = 2**30
+PROGRAMS = Path(__file__).parent.parent / "programs"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A program that takes a count of steps, and prints once a step and once more at its end."""
+
+    name: str
+    program: str
+    target: float  # the time allowed, as a multiple of the floor
+    warmup: int
+    steps: int
+    data: int = 0  # bytes that one pass goes through; 0 for work that fits
+    reads: int = 1  # passes in a step that read the data
+    writes: int = 0  # passes in a step that change it
+    arguments: tuple[str, ...] = ()
+    tolerance: float = 1e-6  # relative, for the fractions it prints; integers must be equal
+    device_budget: int = 2 * GIB
+    host_budget: int = 6 * GIB
+
+    @property
+    def command(self) -> list[str]:
+        return [str(PROGRAMS / self.program), str(self.warmup + self.steps), *self.arguments]
+
+    @property
+    def fits(self) -> bool:
+        return self.data <= self.device_budget
+
+    def crossing(self) -> dict[str, int]:
+        """Bytes that must cross each link in a step: the data, less the budgets above the link."""
+        past_device = max(0, self.data - self.device_budget)
+        past_host = max(0, past_device - self.host_budget)
+        return {
+            "to_device": past_device * self.reads,
+            "to_host": past_device * self.writes,
+            "from_spill": past_host * self.reads,
+            "to_spill": past_host * self.writes,
+        }
+
+    def floor(self, plain_seconds: float, links: Links) -> tuple[float, str]:
+        """The slowest of the plain run, the bus and the disk, and which of them that is."""
+        crossing = self.crossing()
+        both_ways = min(crossing["to_device"], crossing["to_host"])
+        bus = (
+            both_ways / links.both_ways
+            + (crossing["to_device"] - both_ways) / links.to_device
+            + (crossing["to_host"] - both_ways) / links.to_host
+        )
+        disk = crossing["from_spill"] / links.disk_read + crossing["to_spill"] / links.disk_write
+        return max((plain_seconds, "plain"), (bus, "bus"), (disk, "disk"))
+
+
+LLAMA_WEIGHTS = 2 * 2_914_685_952
+
+WORKLOADS = [
+    Workload("tiny_operations", "tiny_operations.py", 1.1, warmup=3, steps=40),
+    Workload("small_training", "small_training.py", 1.1, warmup=3, steps=40, tolerance=1e-3),
+    Workload("update", "update_in_place.py", 1.6, warmup=4, steps=7, data=6 * GIB, writes=1),
+    Workload("matmul", "matmul_chain.py", 1.6, warmup=2, steps=3, data=6 * GIB, tolerance=1e-4),
+    # Each of a step's eight tokens reads all the weights.
+    Workload("llama", "llama_generate.py", 1.6, warmup=2, steps=3, data=LLAMA_WEIGHTS, reads=8),
+    Workload(
+        "adamw_foreach",
+        "adamw_training.py",
+        5,
+        warmup=3,
+        steps=5,
+        data=5 * GIB,
+        writes=1,
+        tolerance=1e-4,
+    ),
+    Workload(
+        "adamw_fused",
+        "adamw_training.py",
+        5,
+        warmup=3,
+        steps=5,
+        data=5 * GIB,
+        writes=1,
+        arguments=("--fused",),
+        tolerance=1e-4,
+    ),
+    Workload("repeated_sum", "repeated_sum.py", 2.5, warmup=2, steps=3, data=12 * GIB),
+]
