@@ -23,6 +23,10 @@ class SettingType(ABC, Generic[T]):
     def read(self, text: str, folder: Path) -> T:
         """Raises SettingError with the likely fix. Relative paths start at `folder`."""
 
+    def text_of(self, keyword: object) -> str:
+        """Keywords are read as text too, so that all sources share one syntax."""
+        return str(keyword)
+
     def write(self, value: T) -> str:
         return str(value)
 
@@ -44,6 +48,9 @@ class OrAuto(SettingType[T | None]):
 
     def read(self, text: str, folder: Path) -> T | None:
         return None if text.strip().lower() == AUTO else self._inner.read(text, folder)
+
+    def text_of(self, keyword: object) -> str:
+        return self._inner.text_of(keyword)
 
     def write(self, value: T | None) -> str:
         return AUTO if value is None else self._inner.write(value)
@@ -159,6 +166,7 @@ class Switch(SettingType[bool]):
 
 
 _SECONDS_IN = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_TIME = r"((?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?)\s*([a-z]*)"
 _LONGEST_TIME = 1_000_000
 
 
@@ -169,7 +177,7 @@ class Seconds(SettingType[float]):
         self._zero_allowed = zero_allowed
 
     def read(self, text: str, folder: Path) -> float:
-        match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)\s*([a-z]*)", text.strip().lower())
+        match = re.fullmatch(_TIME, text.strip().lower())
         if match is None or match[2] not in _SECONDS_IN:
             raise SettingError(f"{quoted(text)} is not a time; write seconds, such as 30 or 2.5")
         seconds = float(match[1]) * _SECONDS_IN[match[2]]
@@ -192,20 +200,31 @@ class Seconds(SettingType[float]):
         }
 
 
-class Folder(SettingType[Path]):
-    placeholder = "DIR"
-
-    def read(self, text: str, folder: Path) -> Path:
-        return read_path(text, folder)
-
-    def accepts(self) -> str:
-        return "a folder"
+class _PathLike(SettingType[T]):
+    def text_of(self, keyword: object) -> str:
+        if not isinstance(keyword, str | bytes | os.PathLike):
+            raise SettingError(f"{quoted(keyword)} is not a path; give a str or a Path")
+        return os.fsdecode(keyword)
 
     def schema(self) -> dict[str, Any]:
         return {"type": "string", "minLength": 1}
 
 
-class ProfileReference(SettingType[str]):
+class Folder(_PathLike[Path]):
+    placeholder = "DIR"
+
+    def read(self, text: str, folder: Path) -> Path:
+        if text.strip().lower() in ("none", "off", "no", "false", "0"):
+            raise SettingError(
+                f"{quoted(text)} would name a folder; to turn spilling off, set spill_budget to 0"
+            )
+        return read_path(text, folder)
+
+    def accepts(self) -> str:
+        return "a folder"
+
+
+class ProfileReference(_PathLike[str]):
     placeholder = "NAME|FILE"
 
     def read(self, text: str, folder: Path) -> str:
@@ -214,13 +233,14 @@ class ProfileReference(SettingType[str]):
     def accepts(self) -> str:
         return "a profile's name, or a file"
 
-    def schema(self) -> dict[str, Any]:
-        return {"type": "string", "minLength": 1}
-
 
 def read_path(text: str, folder: Path) -> Path:
     """An absolute path, so that it still holds after the program changes its folder."""
-    if not text.strip() or "\0" in text:
+    try:
+        usable = text.strip() and b"\0" not in os.fsencode(text)
+    except UnicodeError:
+        usable = False
+    if not usable:
         raise SettingError(f"{quoted(text)} is not a path")
     try:
         return (folder / _expand_home(text)).absolute()
@@ -230,16 +250,18 @@ def read_path(text: str, folder: Path) -> Path:
         ) from None
 
 
-_VARIABLE = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
+_VARIABLE = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\}|\{)", re.ASCII)
 
 
 def expand_variables(text: str) -> str:
     """Replace `$NAME` and `${NAME}`. `$$` is a dollar sign."""
 
     def replace(match: re.Match[str]) -> str:
+        if match[0] == "$$":
+            return "$"
         name = match[1] or match[2]
         if name is None:
-            return "$"
+            raise SettingError(f"{quoted(text)} has a form of ${{...}} other than ${{NAME}}")
         # Like a shell, we would otherwise turn $SCRATCH/spill into /spill.
         if not os.environ.get(name):
             raise SettingError(f"${name} is not set; set it, or write $$ for a dollar sign")

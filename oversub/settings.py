@@ -137,11 +137,9 @@ class Declaration(NamedTuple):
     def variable(self) -> str:
         return _PREFIX + self.name.upper()
 
-    def read(self, value: object, origin: str, folder: Path = Path()) -> Given:
-        """Values of every Python type are read as text, so all sources share one syntax."""
+    def read(self, value: object, origin: str) -> Given:
         try:
-            text = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
-            return Given(self.type.read(text, folder), origin)
+            return Given(self.type.read(self.type.text_of(value), Path()), origin)
         except SettingError as error:
             raise SettingError(f"{origin}: {error}") from None
 

@@ -36,6 +36,11 @@ def read_profile(path: Path, origin: str) -> Profile:
             f"{printable(path)}: a profile may hold {LARGEST_FILE // 1024} KiB at most; "
             "is this the right file?"
         )
+    # What a failed copy or a failed <(command) leaves must not pass for a profile with no limits.
+    if not content.strip():
+        raise SettingError(
+            f"{printable(path)}:1: the file is empty; if that is meant, write version: 1 in it"
+        )
     try:
         return _interpret(content, path)
     except Mistake as mistake:

@@ -90,7 +90,10 @@ class _Reader:
                 raise _slip(self._text, self._line) or Mistake(self._line, _FLAT)
 
     def _next(self) -> Any:
-        event: Any = next(self._events)
+        try:
+            event: Any = next(self._events)
+        except (ValueError, OverflowError):  # PyYAML's own, for the likes of "\UFFFFFFFF".
+            raise Mistake(self._line, "an escape or number here is out of range") from None
         self._line = event.start_mark.line + 1
         if getattr(event, "tag", None) not in _PLAIN_TAGS:
             raise Mistake(
