@@ -1,0 +1,134 @@
+"""Runs tests on the simulated driver, the real one, or both.
+
+A test that takes `cuda` (a support.cuda.Cuda with a current context) or `bare_cuda` (one before
+cuInit) has its body run in a fresh child process; its other arguments are pickled. The fixture
+`run` starts such a child by hand, for a test of its output or exit status. The driver is the
+simulated one, unless the test is marked `gpu` or `both_drivers`.
+"""
+
+import contextlib
+import functools
+import inspect
+import subprocess
+import sys
+
+import pytest
+from support import processes, simulator
+
+MARKERS = [
+    "both_drivers: runs once on the simulated driver and once, marked gpu, on the real one",
+    "environment(**variables): set in the test's child processes",
+    "shared_process: may share its child process with other tests so marked",
+]
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("both_drivers"):
+        drivers = ["sim", pytest.param("real", marks=pytest.mark.gpu)]
+        metafunc.parametrize("driver", drivers, indirect=True)
+
+
+@functools.cache
+def has_gpu():
+    # In a child, so that this process stays free of CUDA and safe to fork.
+    probe = (
+        "import ctypes; cuda = ctypes.CDLL('libcuda.so.1');"
+        "raise SystemExit(hasattr(cuda, 'simCounter') or cuda.cuInit(0) != 0)"
+    )
+    return not subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session")
+def sim_folder():
+    """Holds the simulated libcuda.so.1 and libcupti.so.13."""
+    return simulator.build()
+
+
+@pytest.fixture
+def driver(request):
+    return getattr(request, "param", "real" if request.node.get_closest_marker("gpu") else "sim")
+
+
+@pytest.fixture
+def run(request, driver, tmp_path):
+    """support.processes.run, on the test's driver and in its temporary folder."""
+    marked = {}
+    for marker in reversed(list(request.node.iter_markers("environment"))):
+        marked |= marker.kwargs
+
+    def run_child(target, *arguments, env=None, **options):
+        options = {"driver": driver, "cwd": tmp_path, "env": marked | (env or {})} | options
+        return processes.run(target, *arguments, **options)
+
+    return run_child
+
+
+class SharedInterpreters(contextlib.ExitStack):
+    """One child for each driver, replaced after a failure, which may have left it in any state."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+        self._children = {}
+
+    def call(self, driver, function, keywords):
+        child = self._children.pop(driver, None) or self.enter_context(
+            processes.Interpreter(env=processes.environment(driver), cwd=self._folder)
+        )
+        try:
+            child.call(function, keywords=keywords)
+        except BaseException:
+            child.__exit__()
+            raise
+        self._children[driver] = child
+
+
+@pytest.fixture(scope="session")
+def shared_interpreters(tmp_path_factory):
+    with SharedInterpreters(tmp_path_factory.mktemp("shared")) as interpreters:
+        yield interpreters
+
+
+@pytest.fixture
+def bare_cuda(run):
+    """Here, how to run the test's body; in the child, a Cuda."""
+
+    def run_body(function, keywords):
+        sys.stderr.write(run(function, keywords=keywords).stderr)
+
+    return run_body
+
+
+@pytest.fixture
+def cuda(request, driver, bare_cuda, shared_interpreters):
+    """Here, how to run the test's body; in the child, a Cuda with a current context."""
+    marker = request.node.get_closest_marker
+    if marker("shared_process") and not marker("environment"):
+        return functools.partial(shared_interpreters.call, driver)
+    return bare_cuda
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    keywords = {
+        name: pyfuncitem.funcargs[name]
+        for name in inspect.signature(pyfuncitem.obj).parameters
+        if name in pyfuncitem.funcargs
+    }
+    for name in processes.CHILD_FIXTURES:
+        if name in keywords:
+            run_body = keywords.pop(name)
+            run_body(pyfuncitem.obj, keywords)
+            return True
+    return None

@@ -1,0 +1,96 @@
+// Device, stream-ordered and pinned allocations.
+#include "api/call.h"
+#include "model/capture.h"
+
+namespace sim {
+namespace {
+
+CUdeviceptr allocate_now(Mapping::Kind kind, size_t size) {
+  refuse_if_unsafe();
+  require(size > 0);
+  return address_space().allocate(kind, current_context(), size);
+}
+
+void* allocate_pinned(size_t size) {
+  return size ? reinterpret_cast<void*>(allocate_now(Mapping::Kind::kPinned, size)) : nullptr;
+}
+
+MappingPtr claim_for_free(CUdeviceptr address, bool pinned) {
+  MappingPtr mapping = address_space().find(address);
+  require(mapping && mapping->base == address && !mapping->free_is_queued);
+  require(mapping->kind != Mapping::Kind::kVmm && mapping->physical->on_host() == pinned);
+  mapping->free_is_queued = true;
+  return mapping;
+}
+
+void free_now(CUdeviceptr address, bool pinned) {
+  if (!address) return;
+  refuse_if_unsafe();
+  MappingPtr mapping = claim_for_free(address, pinned);
+  // Freeing stream-ordered memory this way is documented not to wait.
+  if (mapping->kind != Mapping::Kind::kStreamOrdered) drain(*mapping->owner);
+  address_space().remove(mapping);
+  require_healthy(*mapping->owner);
+}
+
+std::shared_ptr<Stream> stream_for_memory(CUstream handle) {
+  auto stream = stream_for_work(handle);
+  if (stream->capture) not_modelled("memory nodes in graphs");
+  return stream;
+}
+
+}  // namespace
+
+SIM_CALL(cuMemGetInfo_v2, kContext, free, total) {
+  if (free) *free = free_bytes(current_context().device);
+  if (total) *total = options().device_memory;
+}
+
+SIM_CALL(cuMemAlloc_v2, kContext, dptr, bytesize) {
+  require(dptr);
+  *dptr = allocate_now(Mapping::Kind::kDevice, bytesize);
+}
+
+SIM_CALL(cuMemAllocPitch_v2, kContext, dptr, pPitch, WidthInBytes, Height, ElementSizeBytes) {
+  require(dptr && (ElementSizeBytes == 4 || ElementSizeBytes == 8 || ElementSizeBytes == 16));
+  out(pPitch) = round_up(WidthInBytes, 512);
+  *dptr = allocate_now(Mapping::Kind::kDevice, *pPitch * Height);
+}
+
+SIM_CALL(cuMemFree_v2, kContext, dptr) { free_now(dptr, false); }
+
+SIM_STREAM_CALL(cuMemAllocAsync, _ptsz, dptr, bytesize, hStream) {
+  out(dptr) = 0;
+  if (!bytesize) return;
+  Context& context = *stream_for_memory(hStream)->owner;
+  *dptr = address_space().allocate(Mapping::Kind::kStreamOrdered, context, bytesize);
+}
+
+SIM_STREAM_CALL(cuMemFreeAsync, _ptsz, dptr, hStream) {
+  if (!dptr) return;
+  auto stream = stream_for_memory(hStream);
+  stream->enqueue("a free", [mapping = claim_for_free(dptr, false)](Access&) {
+    Locked locked;
+    address_space().remove(mapping);
+  });
+}
+
+SIM_CALL(cuMemHostAlloc, kContext, pp, bytesize, Flags) {
+  require(pp);
+  *pp = allocate_pinned(bytesize);
+}
+
+SIM_CALL(cuMemAllocHost_v2, kContext, pp, bytesize) {
+  require(pp);
+  *pp = allocate_pinned(bytesize);
+}
+
+SIM_CALL(cuMemFreeHost, kContext, p) { free_now(reinterpret_cast<CUdeviceptr>(p), true); }
+
+SIM_CALL(cuMemHostGetDevicePointer_v2, kContext, pdptr, p, Flags) {
+  MappingPtr mapping = address_space().find(reinterpret_cast<CUdeviceptr>(p));
+  require(Flags == 0 && mapping && mapping->kind == Mapping::Kind::kPinned);
+  out(pdptr) = reinterpret_cast<CUdeviceptr>(p);
+}
+
+}  // namespace sim

@@ -1,0 +1,153 @@
+// Building, reading, updating and launching graphs.
+#include <algorithm>
+#include <span>
+
+#include "api/call.h"
+#include "model/capture.h"
+#include "model/module.h"
+
+namespace sim {
+namespace {
+
+template <class T>
+std::shared_ptr<T> graph_object(auto handle) {
+  return object<T>(handle, CUDA_ERROR_INVALID_VALUE);
+}
+
+template <class T>
+T& command_in(CUgraphNode node) {
+  return out(std::get_if<T>(&graph_object<Node>(node)->command));
+}
+
+Launch launch_from(const CUDA_KERNEL_NODE_PARAMS* p) {
+  require(p);
+  return make_launch(p->func ? p->func : reinterpret_cast<CUfunction>(p->kern),
+                     {p->gridDimX, p->gridDimY, p->gridDimZ},
+                     {p->blockDimX, p->blockDimY, p->blockDimZ}, p->sharedMemBytes, p->kernelParams,
+                     p->extra);
+}
+
+CUgraphNode add_node(CUgraph handle, std::span<const CUgraphNode> after, Command command) {
+  auto graph = graph_object<Graph>(handle);
+  std::vector<Node*> dependencies;
+  for (CUgraphNode node : after) dependencies.push_back(graph_object<Node>(node).get());
+  graph->add(std::move(command), dependencies);
+  return publish<CUgraphNode>(graph->nodes.back());
+}
+
+CUgraphExecUpdateResult compare(const Graph& before, const Graph& after) {
+  if (before.nodes.size() != after.nodes.size()) return CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
+  for (size_t i = 0; i < before.nodes.size(); ++i) {
+    const Node &a = *before.nodes[i], &b = *after.nodes[i];
+    if (a.dependencies != b.dependencies) return CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
+    if (a.command.index() != b.command.index()) return CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED;
+    if (auto* child = std::get_if<ChildGraph>(&a.command)) {
+      if (auto result = compare(**child, *std::get<ChildGraph>(b.command))) return result;
+    }
+  }
+  return CU_GRAPH_EXEC_UPDATE_SUCCESS;
+}
+
+}  // namespace
+
+SIM_CALL(cuGraphCreate, kInit, phGraph, flags) {
+  require(!flags);
+  out(phGraph) = publish<CUgraph>(std::make_shared<Graph>());
+}
+
+SIM_CALL(cuGraphDestroy, kInit, hGraph) { graph_object<Graph>(hGraph)->withdraw_handles(); }
+
+SIM_CALL(cuGraphAddKernelNode_v2, kContext, phGraphNode, hGraph, dependencies, numDependencies,
+         nodeParams) {
+  out(phGraphNode) = add_node(hGraph, {dependencies, numDependencies}, launch_from(nodeParams));
+}
+
+SIM_CALL(cuGraphAddChildGraphNode, kInit, phGraphNode, hGraph, dependencies, numDependencies,
+         childGraph) {
+  out(phGraphNode) =
+      add_node(hGraph, {dependencies, numDependencies}, graph_object<Graph>(childGraph)->clone());
+}
+
+SIM_CALL(cuGraphGetNodes, kInit, hGraph, nodes, numNodes) {
+  auto graph = graph_object<Graph>(hGraph);
+  size_t room = out(numNodes), count = graph->nodes.size();
+  for (size_t i = 0; nodes && i < room; ++i) {
+    nodes[i] = i < count ? publish<CUgraphNode>(graph->nodes[i]) : nullptr;
+  }
+  *numNodes = nodes ? std::min(room, count) : count;
+}
+
+SIM_CALL(cuGraphNodeGetType, kInit, hNode, type) {
+  out(type) = type_of(graph_object<Node>(hNode)->command);
+}
+
+SIM_CALL(cuGraphKernelNodeGetParams_v2, kInit, hNode, nodeParams) {
+  Launch& launch = command_in<Launch>(hNode);
+  std::vector<void*>& pointers = graph_object<Node>(hNode)->argument_pointers;
+  pointers.clear();
+  for (auto [offset, size] : launch.function->parameters) {
+    pointers.push_back(&launch.arguments[offset]);
+  }
+  auto [grid, block] = std::pair(launch.grid, launch.block);
+  out(nodeParams) = {nullptr,        grid[0],  grid[1],  grid[2],
+                     block[0],       block[1], block[2], launch.shared_bytes,
+                     pointers.data()};
+  auto* function = const_cast<Function*>(launch.function.get());
+  if (function->is_kernel) {
+    nodeParams->kern = reinterpret_cast<CUkernel>(function);
+    function = function->as_function.get();
+  }
+  nodeParams->func = reinterpret_cast<CUfunction>(function);
+}
+
+SIM_CALL(cuGraphMemcpyNodeGetParams, kInit, hNode, nodeParams) {
+  out(nodeParams) = command_in<Copy>(hNode).description;
+}
+
+SIM_CALL(cuGraphMemsetNodeGetParams, kInit, hNode, nodeParams) {
+  out(nodeParams) = command_in<Memset>(hNode);
+}
+
+SIM_CALL(cuGraphChildGraphNodeGetGraph, kInit, hNode, phGraph) {
+  out(phGraph) = publish<CUgraph>(command_in<ChildGraph>(hNode));
+}
+
+SIM_CALL(cuGraphInstantiateWithFlags, kContext, phGraphExec, hGraph, flags) {
+  auto exec = std::make_shared<GraphExec>();
+  exec->owner = &current_context();
+  exec->graph = graph_object<Graph>(hGraph)->clone();
+  out(phGraphExec) = publish<CUgraphExec>(exec);
+}
+
+SIM_CALL(cuGraphExecDestroy, kInit, hGraphExec) { withdraw(*graph_object<GraphExec>(hGraphExec)); }
+
+SIM_CALL(cuGraphExecUpdate_v2, kContext, hGraphExec, hGraph, resultInfo) {
+  auto exec = graph_object<GraphExec>(hGraphExec);
+  auto graph = graph_object<Graph>(hGraph)->clone();
+  out(resultInfo) = {compare(*exec->graph, *graph)};
+  require(resultInfo->result == CU_GRAPH_EXEC_UPDATE_SUCCESS, CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE);
+  // Its nodes are still named by those of the graph that it was made from.
+  for (size_t i = 0; i < graph->nodes.size(); ++i) graph->nodes[i]->id = exec->graph->nodes[i]->id;
+  exec->graph = graph;
+}
+
+SIM_CALL(cuGraphExecKernelNodeSetParams_v2, kContext, hGraphExec, hNode, nodeParams) {
+  auto exec = graph_object<GraphExec>(hGraphExec);
+  auto graph = exec->graph->clone();
+  auto node = std::ranges::find(graph->nodes, graph_object<Node>(hNode)->id, &Node::id);
+  require(node != graph->nodes.end() && std::holds_alternative<Launch>((*node)->command));
+  (*node)->command = launch_from(nodeParams);
+  exec->graph = graph;
+}
+
+SIM_CALL(cuGraphLaunch, kContext, hGraph, hStream) {
+  auto exec = graph_object<GraphExec>(hGraph);
+  Job job = [graph = exec->graph](Access& memory) { execute(graph, memory); };
+  // Launches of one graph never overlap, even in different streams.
+  exec->last_launch = uncaptured_stream(hStream)->enqueue("a graph", job, exec->last_launch);
+}
+
+// CUPTI gives this form's first parameter another name.
+SIM_ENTRY(cuGraphLaunch_ptsz, cuGraphLaunch_body, kContext, true, hGraphExec, hStream)
+
+}  // namespace sim

@@ -1,0 +1,77 @@
+// Virtual memory management. None of it needs a context, is stream-ordered, or waits for work.
+#include <span>
+
+#include "api/call.h"
+#include "model/memory.h"
+
+namespace sim {
+namespace {
+
+void require_vmm() { require(options().vmm, CUDA_ERROR_NOT_SUPPORTED); }
+
+int location_of(const CUmemLocation& location) {
+  require_vmm();
+  if (location.type == CU_MEM_LOCATION_TYPE_DEVICE) {
+    require_device(location.id);
+    return location.id;
+  }
+  require(location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA && location.id == 0);
+  require(options().host_numa && options().driver_version >= 12020);
+  return kHost;
+}
+
+int location_of(const CUmemAllocationProp* properties) {
+  require(properties && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED);
+  if (properties->requestedHandleTypes) not_modelled("shareable handles");
+  return location_of(properties->location);
+}
+
+}  // namespace
+
+SIM_CALL(cuMemGetAllocationGranularity, kInit, granularity, prop, option) {
+  location_of(prop);
+  out(granularity) = kGranularity;
+}
+
+SIM_CALL(cuMemAddressReserve, kInit, ptr, size, alignment, addr, flags) {
+  require_vmm();
+  require(ptr && size && size % kGranularity == 0 && !(alignment & (alignment - 1)) && !flags);
+  *ptr = address_space().reserve(size, std::max(alignment, kGranularity));
+}
+
+SIM_CALL(cuMemAddressFree, kInit, ptr, size) { address_space().unreserve({ptr, size}); }
+
+SIM_CALL(cuMemCreate, kInit, handle, size, prop, flags) {
+  require(handle && size && size % kGranularity == 0 && !flags);
+  auto physical = std::make_shared<Physical>(location_of(prop), size);
+  *handle = publish<CUmemGenericAllocationHandle>(physical);
+}
+
+SIM_CALL(cuMemRelease, kInit, handle) {
+  withdraw(*object<Physical>(handle, CUDA_ERROR_INVALID_VALUE));
+}
+
+SIM_CALL(cuMemMap, kInit, ptr, size, offset, handle, flags) {
+  auto physical = object<Physical>(handle, CUDA_ERROR_INVALID_VALUE);
+  require(!flags);
+  require(offset == 0 && size == physical->size, CUDA_ERROR_NOT_SUPPORTED);
+  address_space().map(ptr, physical);
+}
+
+SIM_CALL(cuMemUnmap, kInit, ptr, size) {
+  for (MappingPtr& mapping : address_space().tile({ptr, size})) address_space().remove(mapping);
+}
+
+SIM_CALL(cuMemSetAccess, kInit, ptr, size, desc, count) {
+  require(desc && count);
+  std::vector<MappingPtr> mappings = address_space().tile({ptr, size});
+  for (const CUmemAccessDesc& access : std::span(desc, count)) {
+    if (location_of(access.location) != kHost) continue;
+    for (auto& mapping : mappings) require(mapping->physical->on_host(), CUDA_ERROR_NOT_SUPPORTED);
+  }
+  for (const CUmemAccessDesc& access : std::span(desc, count)) {
+    for (auto& mapping : mappings) mapping->set_access(location_of(access.location), access.flags);
+  }
+}
+
+}  // namespace sim

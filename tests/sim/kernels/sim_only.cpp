@@ -1,0 +1,30 @@
+// The twins of sim_only.ptx, which says what each one does.
+#include "kernels/words.h"
+#include "model/opaque.h"
+
+namespace sim {
+
+SIM_KERNEL(add_through_tensor_map) {
+  TensorMap map = TensorMap::from(launch.argument<CUtensorMap>(0));
+  add_words(memory, map.address(), map.address(), map.size / 4, launch.argument<uint32_t>(1));
+}
+
+SIM_KERNEL(sum_texture) {
+  AddressSpace::Range range;
+  {
+    Locked locked;
+    auto found = textures().find(launch.argument<CUtexObject>(0));
+    if (found == textures().end()) throw Error{CUDA_ERROR_ILLEGAL_ADDRESS, "no such texture"};
+    range = found->second;
+  }
+  memory.atomic_add(launch.argument<CUdeviceptr>(1), sum_words(memory, range.base, range.size / 4));
+}
+
+SIM_KERNEL(hold) {
+  auto flags = launch.argument<CUdeviceptr>(1);
+  memory.load<uint32_t>(launch.argument<CUdeviceptr>(0));
+  memory.store<uint32_t>(flags + 4, 1);
+  memory.spin_until([&] { return memory.load<uint32_t>(flags); });
+}
+
+}  // namespace sim

@@ -1,0 +1,46 @@
+// The types of the driver and of CUPTI's callbacks.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+// Only the driver's own build sees these; the parameter structs of retired calls name them.
+using CUdeviceptr_v1 = unsigned int;
+struct CUDA_MEMCPY2D_v1;
+struct CUDA_MEMCPY3D_v1;
+struct CUDA_ARRAY_DESCRIPTOR_v1;
+struct CUDA_ARRAY3D_DESCRIPTOR_v1;
+
+#include <cupti_driver_cbid.h>
+#include <cupti_result.h>
+#include <generated_cuda_meta.h>
+
+#define SIM_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace sim {
+
+// cupti_callbacks.h needs headers that only the toolkit has, so its layouts are repeated here.
+enum class Site : int { kEnter = 0, kExit = 1 };
+constexpr int kDriverDomain = 1;
+
+struct CallbackData {
+  Site site;
+  const char* function_name;
+  const void* params;
+  void* return_value;
+  const char* symbol_name;
+  CUcontext context;
+  uint32_t context_uid;
+  uint64_t* correlation_data;
+  uint32_t correlation_id;
+};
+
+using Callback = void (*)(void* user, int domain, uint32_t id, const CallbackData* data);
+
+}  // namespace sim
+
+// How libcupti reaches into libcuda.
+SIM_EXPORT CUptiResult simSubscribe(void** subscriber, sim::Callback callback, void* user);
+SIM_EXPORT CUptiResult simUnsubscribe(void* subscriber);
+SIM_EXPORT CUptiResult simEnableCallback(void* subscriber, uint32_t id, bool enable);

@@ -1,0 +1,28 @@
+// The SIM_* environment variables, read once.
+#pragma once
+
+#include <cstdint>
+
+namespace sim {
+
+// A whole number, with an optional binary suffix K, M or G. Aborts on anything else.
+uint64_t number_from_environment(const char* name, uint64_t fallback);
+
+struct Options {
+  uint64_t device_memory = number_from_environment("SIM_DEVICE_MEMORY", 1ull << 30);
+  uint64_t host_memory = number_from_environment("SIM_HOST_MEMORY", 2ull << 30);
+  int device_count = number_from_environment("SIM_DEVICE_COUNT", 1);
+  int driver_version = number_from_environment("SIM_DRIVER_VERSION", 13000);
+  uint64_t seed = number_from_environment("SIM_SEED", 0);
+  uint64_t latency_us = number_from_environment("SIM_LATENCY_US", 400);
+  bool vmm = number_from_environment("SIM_VMM", 1);
+  bool host_numa = number_from_environment("SIM_HOST_NUMA", 1);
+  bool ignore_callback_changes = number_from_environment("SIM_IGNORE_CALLBACK_CHANGES", 0);
+  bool cupti_taken = number_from_environment("SIM_CUPTI_TAKEN", 0);
+};
+
+const Options& options();
+
+[[noreturn]] void reject_variable(const char* name);
+
+}  // namespace sim

@@ -1,0 +1,84 @@
+#include "model/physical.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <random>
+#include <vector>
+
+#include "model/counters.h"
+#include "model/options.h"
+
+namespace sim {
+namespace {
+
+void check_system(bool succeeded, const char* what) {
+  if (succeeded) return;
+  std::perror(("simulated driver: " + std::string(what)).c_str());
+  std::abort();
+}
+
+uint64_t& used_bytes(int location) { return immortal<std::map<int, uint64_t>>()[location]; }
+
+void charge(int location, int64_t bytes) {
+  used_bytes(location) += bytes;
+  Counters& all = counters();
+  (location == kHost ? all.host_bytes : all.device_bytes) += bytes;
+  all.host_peak = std::max(all.host_peak, all.host_bytes);
+  all.device_peak = std::max(all.device_peak, all.device_bytes);
+}
+
+struct Garbage : std::vector<uint64_t> {
+  static constexpr size_t kBlock = 256 << 10, kShifts = 1024;
+  Garbage() : vector(kBlock / sizeof(uint64_t) + kShifts) {
+    std::generate(begin(), end(), std::mt19937_64(options().seed));
+  }
+};
+
+}  // namespace
+
+uint64_t free_bytes(int location) {
+  uint64_t capacity = location == kHost ? options().host_memory : options().device_memory;
+  return capacity - used_bytes(location);
+}
+
+Physical::Physical(int where, size_t bytes) : location(where), size(bytes) {
+  require(size <= free_bytes(location), CUDA_ERROR_OUT_OF_MEMORY);
+  file_ = memfd_create(on_host() ? "sim-host" : "sim-device", MFD_CLOEXEC);
+  check_system(file_ >= 0, "memfd_create");
+  charge(location, size);
+  fill_with_garbage();
+}
+
+Physical::~Physical() {
+  close(file_);
+  charge(location, -int64_t(size));
+}
+
+void Physical::fill_with_garbage() {
+  static size_t made;
+  const uint64_t* garbage = immortal<Garbage>().data() + made++ % Garbage::kShifts;
+  Unlocked unlocked;
+  for (size_t offset = 0; offset < size; offset += Garbage::kBlock) {
+    write(offset, garbage, std::min(Garbage::kBlock, size - offset));
+  }
+}
+
+void Physical::read(size_t offset, void* data, size_t count) const {
+  check_system(pread(file_, data, count, offset) == ssize_t(count), "pread");
+}
+
+void Physical::write(size_t offset, const void* data, size_t count) const {
+  check_system(pwrite(file_, data, count, offset) == ssize_t(count), "pwrite");
+}
+
+void* Physical::map_for_cpu(void* address, bool writable) const {
+  void* mapped = mmap(address, size, PROT_READ | (writable ? PROT_WRITE : 0),
+                      MAP_SHARED | (address ? MAP_FIXED : 0), file_, 0);
+  check_system(mapped != MAP_FAILED, "mmap");
+  return mapped;
+}
+
+}  // namespace sim

@@ -1,0 +1,40 @@
+// Physical memory. Its bytes live in a memfd, so that, like a real GPU's memory and real HOST_NUMA
+// handles, they are in no RSS until the CPU maps them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "model/handles.h"
+
+namespace sim {
+
+constexpr int kHost = -1;  // In place of a device's ordinal.
+
+// Made and destroyed under the driver's lock.
+class Physical : public Object {
+ public:
+  // Charges the location's capacity, and holds garbage.
+  Physical(int location, size_t size);
+  Physical(const Physical&) = delete;
+  ~Physical() override;
+
+  void read(size_t offset, void* data, size_t count) const;
+  void write(size_t offset, const void* data, size_t count) const;
+  // At `address` if that is given.
+  void* map_for_cpu(void* address, bool writable) const;
+
+  bool on_host() const { return location == kHost; }
+
+  const int location;
+  const size_t size;
+
+ private:
+  void fill_with_garbage();
+
+  int file_;
+};
+
+uint64_t free_bytes(int location);
+
+}  // namespace sim

@@ -1,0 +1,1 @@
+"""What tests share: a driver wrapper, the simulated driver's build, and child processes."""

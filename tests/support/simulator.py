@@ -1,0 +1,59 @@
+"""Builds the simulated driver, and says how a process selects it."""
+
+import fcntl
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def cmake(*arguments):
+    """Runs cmake, which like ninja may be in a virtual environment that is not activated."""
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    if "-S" in arguments and shutil.which("ninja", path=path):
+        arguments = (*arguments, "-G", "Ninja")
+    result = subprocess.run(
+        ["cmake", *map(str, arguments)],
+        env={**os.environ, "PATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
+    if result.returncode:
+        raise RuntimeError(f"cmake failed:\n{result.stdout}")
+
+
+@functools.cache
+def build(sanitize="", target="all"):
+    """The folder that holds the libraries, up to date. Concurrent runs take turns."""
+    folder = ROOT / "build" / "-".join(filter(None, ["sim", sanitize]))
+    folder.mkdir(parents=True, exist_ok=True)
+    settings = [
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-DOVERSUB_SANITIZE={sanitize}",
+        f"-DOVERSUB_WERROR={'ON' if os.environ.get('CI') else 'OFF'}",
+    ]
+    # A cache made elsewhere, or by another Python, names paths that may not exist here.
+    stamp, wanted = folder / "configured", repr([str(ROOT), settings])
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists() or stamp.read_text() != wanted:
+            (folder / "CMakeCache.txt").unlink(missing_ok=True)
+            cmake("-S", ROOT / "tests/sim", "-B", folder, *settings)
+            stamp.write_text(wanted)
+        cmake("--build", folder, "--target", target)
+    return folder
+
+
+def environment(folder):
+    search = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
+    return {
+        "LD_LIBRARY_PATH": os.pathsep.join(search),
+        "OVERSUB_CUPTI_LIBRARY": str(folder / "libcupti.so.13"),
+    }
