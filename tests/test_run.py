@@ -125,6 +125,20 @@ def test_a_signal_from_outside(number):
     assert outcome("-m", "oversub", "run", "--quiet") == outcome()
 
 
+def test_the_programs_modules_win_over_those_that_oversub_imported():
+    Path("sub/json").mkdir()
+    for name in ("signal.py", "json/__init__.py", "json/decoder.py"):
+        Path("sub", name).write_text("print('own', __name__)")
+    Path("sub/main.py").write_text("import signal, json.decoder")
+    assert assert_like_python("sub/main.py")[1] == "own signal\nown json\nown json.decoder\n"
+
+
+@pytest.mark.parametrize("descriptor", [0, 2])
+def test_a_closed_standard_stream_stays_closed(descriptor):
+    code = "import sys; print(sys.stdin is None, sys.stderr is None)"
+    assert "True" in assert_like_python("-c", code, preexec_fn=lambda: os.close(descriptor))[1]
+
+
 def test_a_script_in_a_pipe():
     assert assert_like_python("/dev/stdin", stdin="print('piped')")[1] == "piped\n"
 

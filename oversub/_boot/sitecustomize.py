@@ -25,6 +25,7 @@ def _start_oversub() -> BaseException | None:
     sys.path[:] = [entry for entry in sys.path if entry != _FOLDER]
     sys.path_importer_cache.pop(_FOLDER, None)
 
+    imported_before = set(sys.modules)
     _import_launchers_oversub()
     from oversub import bootstrap
 
@@ -37,6 +38,7 @@ def _start_oversub() -> BaseException | None:
         outcome = error
     if launch:
         bootstrap.start(launch)
+    bootstrap.yield_module_names(set(sys.modules) - imported_before - {"sitecustomize"})
     return outcome
 
 
