@@ -168,12 +168,8 @@ class Launch(NamedTuple):
     """Read once: the file may be a pipe, or relative to a folder that the program leaves."""
 
     @classmethod
-    def from_flags(cls, values: Mapping[str, object]) -> "Launch":
-        flags = {
-            name: FLAGS[name].read(value, FLAGS[name].flag)
-            for name, value in values.items()
-            if value is not None
-        }
+    def from_flags(cls, values: Mapping[str, str]) -> "Launch":
+        flags = {name: FLAGS[name].read(value, FLAGS[name].flag) for name, value in values.items()}
         return cls(flags, _from_profile((_from_variables() | flags).get(PROFILE.name)))
 
     def to_json(self) -> list[dict[str, list[str]]]:

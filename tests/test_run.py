@@ -242,8 +242,9 @@ def test_a_profile_in_a_pipe():
         (["--host-budget", "--quiet"], "--host-budget needs a value"),
         (["--device-budget=8M"], "too small to start; write 16M or more"),
         (["--host_budget", "2G"], "did you mean --host-budget?"),
+        (["--host-budget", "2M"], "--host-budget"),
         (["--chunk-size", "2M"], "set OVERSUB_CHUNK_SIZE"),
-        (["--quiet=no"], "--quiet takes no value"),
+        (["--quiet=maybe"], "write true or false"),
         (["--memory", "pagd"], "did you mean paged?"),
         (["--profile", "desktp"], "--profile: there is no profile 'desktp'; did you mean desktop?"),
         (["--spill-dir", "script.py/spill"], "the spill folder"),
@@ -271,7 +272,7 @@ def test_an_ordinary_start_imports_nothing_heavy():
     status, _, imports = python("-X", "importtime", "-m", "oversub", "run", "-c", "")
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert status == 0 and "oversub.runtime" in modules
-    assert not modules & {"yaml", "rich", "numpy", "torch", "cupy"}
+    assert not modules & {"yaml", "typer", "rich", "numpy", "torch", "cupy"}
 
 
 def test_help_lists_the_flags():
