@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from oversub import limits
+from oversub import host_arrays, limits
 from oversub._native import host as native
 from oversub.children import held_by_children
-from oversub.errors import SettingError
+from oversub.errors import OversubError, SettingError
 from oversub.machine import Machine
 from oversub.settings import Settings
 from oversub.sizes import MIB, format_size
@@ -79,7 +79,9 @@ class Governor:
         """Set the limits, then keep them current."""
         self.update(self._settings)
         self._volunteer_for_the_oom_killer()
-        native.start_watchdog()
+        if not native.start_watchdog():
+            raise OversubError("cannot start a thread; check ulimit -u and ulimit -v")
+        host_arrays.attach(self._spill_dir)
         self._thread.start()
         atexit.register(self.stop)
 
@@ -119,6 +121,7 @@ class Governor:
         self._relieve_pressure()
 
     def _watch(self) -> None:
+        native.exempt_this_thread()
         while not self._stopping.wait(_TICK):
             # The program's shortage of memory or descriptors is ours too, and passes.
             with contextlib.suppress(MemoryError, OSError):
@@ -130,7 +133,13 @@ class Governor:
         self._reading, self._read_at = reading, now
 
     def _set_host_limits(self, decided: limits.HostLimits) -> None:
-        native.set_host_limit(decided.limit)
+        native.set_host_limits(
+            decided.limit,
+            decided.signal_at,
+            decided.end_at,
+            self._settings.grace_period,
+            os.fsencode(decided.cause),
+        )
 
     def _set_spill_limit(self) -> None:
         if self._spill_dir is None:
@@ -166,7 +175,9 @@ class Governor:
 
 def _held() -> limits.Held:
     holdings = native.observe()
-    return limits.Held(holdings.anonymous, holdings.swapped, pinned=native.usage().host.charged)
+    return limits.Held(
+        holdings.anonymous, holdings.swapped, native.usage().host.charged, holdings.movable
+    )
 
 
 def _require_working_room(decided: limits.HostLimits, held: limits.Held) -> None:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from oversub import bootstrap, settings
+from oversub import bootstrap, host_arrays, settings
 from oversub.errors import OversubError, SettingError
 from oversub.python_command import PythonCommand
 
@@ -35,6 +35,9 @@ def run(command: PythonCommand, launch: settings.Launch) -> NoReturn:
         originals |= {name: environment.pop(name) for name in hidden}
     python_path = [_BOOT_FOLDER, environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, python_path))
+    preload = host_arrays.launch_environment(environment)
+    originals |= {name: environment.get(name) for name in preload}
+    environment |= preload
     environment[bootstrap.HANDOVER] = json.dumps([originals, launch.to_json()])
 
     try:

@@ -24,6 +24,10 @@ Bytes cpu_mapped_during(Read read) {
 
 }  // namespace
 
+bool has_gpu_driver() {
+  return access("/dev/nvidiactl", F_OK) == 0 || access("/dev/dxg", F_OK) == 0;
+}
+
 Footprint FootprintMeter::read() {
   Bytes total = 0, file = 0, shared = 0, tables = 0, swapped = 0;
   const Bytes doubtful = cpu_mapped_during([&] {
@@ -47,7 +51,7 @@ void FootprintMeter::recount_driver_pages(Bytes change) {
   const Bytes now = file_rss_, then = file_rss_at_recount_;
   if (std::max(now, then) - std::min(now, then) <= change) return;
   file_rss_at_recount_ = now;
-  if (access("/dev/nvidiactl", F_OK) != 0) return;
+  if (!has_gpu_driver()) return;
 
   Bytes pinned = 0;
   const Bytes doubtful = cpu_mapped_during([&] {

@@ -16,6 +16,8 @@ struct Footprint {
   Bytes file_pages = 0;
 };
 
+bool has_gpu_driver();
+
 // Thread-safe; takes no lock and allocates nothing.
 class FootprintMeter {
  public:

@@ -1,24 +1,26 @@
 #pragma once
 
-#include "common/bytes.h"
+#include <string>
+#include <string_view>
 
-// Keeps `Ledger::host.observed` current from a native thread, which runs while C code holds the
-// GIL.
+#include "host/ladder.h"
+#include "host/message.h"
+
+// The native thread that measures the process and carries out the ladder's orders. It runs while C
+// code holds the GIL, takes no lock and allocates nothing.
 namespace oversub::host {
 
-void start_watchdog();
+// False if the thread cannot be started.
+bool start_watchdog();
 void stop_watchdog();
 
-void set_host_limit(Bytes limit);
-// What the program's child processes hold; the governor finds it.
-void set_children(Bytes bytes);
+// `cause` names what sets the limit, for messages.
+void set_host_limits(Bytes limit, const LastResorts&, std::string_view cause);
 
-struct Holdings {
-  Bytes anonymous = 0;  // of this process and its children, in RAM or swap; not the pager's
-  Bytes swapped = 0;
-};
+// "the program holds 5.90 GiB of the 6.00 GiB that --host-budget allows"
+Message describe_use(const State&);
 
-// Takes a fresh reading.
-Holdings observe();
+// A forked child has no threads of ours until it needs them.
+void watch_this_fork();
 
 }  // namespace oversub::host

@@ -1,5 +1,9 @@
 #include "ledger/exemption.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <atomic>
 
 namespace oversub {
@@ -15,9 +19,34 @@ void add_exemptions(int count) {
   std::atomic_signal_fence(std::memory_order_seq_cst);
 }
 
+// Lock-free, because it is read while other threads are stopped. A thread that finds it full is
+// merely stopped with the rest.
+constinit std::atomic<pid_t> g_own_threads[256];
+
+void replace_own_thread(pid_t old_entry, pid_t new_entry) {
+  for (auto& entry : g_own_threads) {
+    if (pid_t expected = old_entry; entry.compare_exchange_strong(expected, new_entry)) return;
+  }
+}
+
+struct OwnThread {
+  OwnThread() { replace_own_thread(0, id); }
+  ~OwnThread() { replace_own_thread(id, 0); }
+  const pid_t id = static_cast<pid_t>(syscall(SYS_gettid));
+};
+
 }  // namespace
 
-void exempt_this_thread() { add_exemptions(1); }
+void exempt_this_thread() {
+  add_exemptions(1);
+  thread_local OwnThread registration;
+}
+
+bool is_own_thread(pid_t thread) {
+  return std::ranges::any_of(g_own_threads, [&](const auto& entry) { return entry == thread; });
+}
+
+void forget_own_threads() { std::ranges::fill(g_own_threads, 0); }
 
 bool this_thread_is_exempt() { return t_exemptions.load(std::memory_order_relaxed) > 0; }
 

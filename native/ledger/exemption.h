@@ -1,16 +1,23 @@
 #pragma once
 
-// The threads that free memory must never wait for it. An exempt thread is never paused, and its
-// mallocs are never refused and never go to a file.
+#include <sys/types.h>
+
+// The threads that free memory must never wait for it. An exempt thread is not paused when memory
+// is short, and its mallocs are never refused and never go to a file.
 namespace oversub {
 
-// For the rest of the thread's life. Call it first thing in each of oversub's own threads.
+// For the rest of the thread's life. Call it first thing in each of oversub's own threads. Such a
+// thread runs on while a host array moves, so it must not write to the program's memory.
 void exempt_this_thread();
 
 bool this_thread_is_exempt();
 
-// For oversub's code on a thread of the program, such as a driver callback. Nests; costs about 1
-// ns.
+// Whether that thread has called `exempt_this_thread`.
+bool is_own_thread(pid_t thread);
+// For a forked child, which has none of them.
+void forget_own_threads();
+
+// For oversub's code on a thread of the program, such as a driver callback. Nests, and is cheap.
 class Exemption {
  public:
   Exemption();

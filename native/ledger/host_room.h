@@ -9,4 +9,8 @@ namespace oversub {
 // says whether `bytes` more now fit in the host budget.
 [[nodiscard]] bool make_host_room(Bytes bytes);
 
+// Call before the driver pins memory of the program's own (cuMemHostRegister), with no lock held
+// that the pager needs. A host array there stays in RAM from now on. False if it does not fit.
+[[nodiscard]] bool prepare_to_pin(const void* start, Bytes size);
+
 }  // namespace oversub

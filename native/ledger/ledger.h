@@ -57,6 +57,11 @@ struct Ledger {
   // Set by the watchdog: brings `host.observed` up to date, and starts the ladder if room is short.
   std::atomic<void (*)()> observe_host{nullptr};
 
+  // Set by the hook if it calls `prepare_to_pin` for all memory that the program registers with the
+  // driver. Until then, ordinary memory of a process that uses a GPU is never moved to a file.
+  std::atomic<bool> host_pins_reported{false};
+  std::atomic<bool (*)(const void* start, Bytes size)> on_host_pin{nullptr};
+
   // Counts the times that the frameworks' pools should have been emptied; the governor polls it.
   std::atomic<std::uint64_t> host_shortages{0};
 

@@ -1,0 +1,182 @@
+#include "host/file_window.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "host/arrays.h"
+#include "host/evictor.h"
+#include "host/read_ahead.h"
+
+namespace oversub::host {
+namespace {
+
+using Mode = Segment::Mode;
+
+// The surveys in between trust that a full segment stays full, and sample an empty one.
+constexpr std::uint64_t kThoroughEvery = 16;
+
+// What the disk is to work on once the lock is released.
+struct Target {
+  std::shared_ptr<ArrayFile> file;
+  Span span;
+};
+
+bool is_full(const Segment& segment) { return segment.cached >= segment.span.size; }
+
+Bytes count_cached(const Segment& segment, bool thorough) {
+  if (segment.mode == Mode::kAnonymous || segment.mode == Mode::kPinned) return 0;
+  if (!thorough && is_full(segment)) return segment.cached;
+  if (const auto cached = segment.file().cached(segment.cache_span())) return *cached;
+  bool any = thorough || segment.cached > 0;
+  for (Bytes at = 0; !any && at < segment.span.size; at += kHugePage) {
+    any = resident_bytes(segment.address + at, getpagesize()) > 0;
+  }
+  return any ? resident_bytes(segment.address, segment.span.size) : 0;
+}
+
+// MADV_DONTNEED would throw away what the program has written to a private mapping.
+void unmap_private(Segment& segment) {
+  madvise(segment.address, segment.span.size, MADV_PAGEOUT);
+  const PageMap pages;
+  // A segment that was written to is the mover's.
+  if (!pages.has_any_page(segment.address, segment.span.size) ||
+      pages.has_own_pages(segment.address, segment.span.size)) {
+    return;
+  }
+  // MADV_PAGEOUT spares pages that another process maps too.
+  if (const StoppedWorld world; world && !pages.has_own_pages(segment.address, segment.span.size)) {
+    madvise(segment.address, segment.span.size, MADV_DONTNEED);
+  }
+}
+
+}  // namespace
+
+Bytes FileWindow::survey(Bytes window) {
+  std::vector<std::shared_ptr<Region>> regions;
+  {
+    const Arrays::Lock lock;
+    regions.assign(Arrays::instance().regions.begin(), Arrays::instance().regions.end());
+  }
+  const bool thorough = ++surveys_ % kThoroughEvery == 1;
+  oldest_first_.clear();
+  cached_ = 0;
+  const ArrayFile* checked = nullptr;
+  for (auto& region : regions) {
+    for (SegmentRef ref{std::move(region)};; ++ref.index) {
+      const Arrays::Lock lock;
+      const Segment* segment = ref.get();
+      if (!segment) break;
+      if (checked != &segment->file()) segment->file().check_writes();
+      checked = &segment->file();
+      survey_segment(ref, thorough);
+    }
+  }
+  const Arrays::Lock lock;
+  std::erase_if(oldest_first_, [](const SegmentRef& ref) { return !ref.get(); });
+  std::ranges::stable_sort(oldest_first_, {}, [](auto& ref) { return ref.get()->grew_at; });
+  find_passes(window / 4);
+  return cached_;
+}
+
+void FileWindow::survey_segment(const SegmentRef& ref, bool thorough) {
+  Segment& segment = *ref.get();
+  const Bytes cached = count_cached(segment, thorough);
+  if (cached > segment.cached) {
+    segment.grew_at = surveys_;
+    segment.written = false;
+  }
+  segment.cached = cached;
+  cached_ += cached;
+  if (cached > 0) oldest_first_.push_back(ref);
+}
+
+// A pass has just filled one segment after another, by its own faults.
+void FileWindow::find_passes(Bytes budget) {
+  for (const SegmentRef& ref : oldest_first_) {
+    const Segment& segment = *ref.get();
+    if (segment.grew_at != surveys_ || segment.read_ahead) continue;
+    const bool follows_one =
+        ref.index == 0 ? is_full(segment) : is_full(ref.region->segments[ref.index - 1]);
+    const SegmentRef next = ref.next();
+    if (const Segment* ahead = next.get();
+        follows_one && ahead && !is_full(*ahead) && ahead->mode != Mode::kAnonymous) {
+      read_ahead_from(next, budget);
+    }
+  }
+}
+
+bool FileWindow::write_behind(Bytes keep, Bytes at_most) {
+  Bytes older = excess(cached_, keep), started = 0;
+  for (const SegmentRef& ref : oldest_first_) {
+    {
+      const Arrays::Lock lock;
+      const Segment* segment = ref.get();
+      if (!segment) continue;
+      if (segment->cached > older) break;
+      older -= segment->cached;
+      if (segment->written) continue;
+      if (started >= at_most) return true;
+      started += segment->cached;
+    }
+    start_writing(ref);
+  }
+  return false;
+}
+
+void FileWindow::evict(Bytes bytes) {
+  std::size_t count = 0;
+  {
+    const Arrays::Lock lock;
+    for (Bytes chosen = 0; chosen < bytes && count < oldest_first_.size(); ++count) {
+      if (const Segment* segment = oldest_first_[count].get()) chosen += segment->cached;
+    }
+  }
+  // The disk writes the next few while we wait for one.
+  constexpr std::size_t kInFlight = 4;
+  for (std::size_t done = 0, started = 0; done < count; ++done) {
+    while (started < std::min(count, done + kInFlight)) start_writing(oldest_first_[started++]);
+    evict_segment(oldest_first_[done]);
+  }
+}
+
+void FileWindow::start_writing(const SegmentRef& ref) {
+  Target target;
+  {
+    const Arrays::Lock lock;
+    Segment* segment = ref.get();
+    if (!segment || std::exchange(segment->written, true)) return;
+    target = {segment->extent->file(), segment->span};
+  }
+  const DiskWork work;
+  target.file->start_writing(target.span);
+}
+
+void FileWindow::evict_segment(const SegmentRef& ref) {
+  Target target;
+  {
+    const Arrays::Lock lock;
+    const Segment* segment = ref.get();
+    if (!segment) return;
+    target = {segment->extent->file(), segment->cache_span()};
+  }
+  {
+    const DiskWork work;
+    target.file->finish_writing(target.span);
+  }
+  {
+    const Arrays::Lock lock;
+    Segment* segment = ref.get();
+    if (!segment) return;
+    if (segment->mode == Mode::kShared)
+      madvise(segment->address, segment->span.size, MADV_DONTNEED);
+    if (segment->mode == Mode::kPrivate) unmap_private(*segment);
+    // Whatever stays, because it was touched again, joins the back of the queue.
+    segment->cached = 0;
+    segment->read_ahead = false;
+  }
+  target.file->drop(target.span);
+}
+
+}  // namespace oversub::host

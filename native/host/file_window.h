@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "host/region.h"
+#include "host/wakeup.h"
+
+namespace oversub::host {
+
+// The cached part of the file-backed arrays. What came in first goes out first. Used by the
+// evictor's thread only, which holds no lock while it waits for the disk.
+class FileWindow {
+ public:
+  // Finds what is cached, and has passes read ahead within a part of `window`. Returns the bytes.
+  Bytes survey(Bytes window);
+
+  // Starts to write all but the newest `keep` bytes, `at_most` a call. Returns whether more is
+  // left.
+  bool write_behind(Bytes keep, Bytes at_most);
+
+  void evict(Bytes bytes);
+
+ private:
+  void survey_segment(const SegmentRef&, bool thorough);
+  void find_passes(Bytes budget);
+  void start_writing(const SegmentRef&);
+  void evict_segment(const SegmentRef&);
+
+  std::vector<SegmentRef> oldest_first_;
+  Bytes cached_ = 0;
+  std::uint64_t surveys_ = 0;
+};
+
+}  // namespace oversub::host

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "host/plan.h"
+
+// Puts the readings together into a State. Thread-safe; takes no lock and allocates nothing.
+namespace oversub::host {
+
+// Takes a fresh reading, and tells the ledger.
+State read_state();
+
+// How much more could be born as ordinary memory, as of the last reading.
+Bytes birth_room();
+
+// Each sets one input of later readings.
+void set_limit(Bytes limit);
+void set_children(Bytes bytes);
+void set_forked();
+void recount_driver_pages(Bytes change);
+
+// The slack that the ledger has when nobody waits for room.
+Bytes usual_slack();
+
+// Between surveys, the cache of the arrays is taken to change as the mapped file pages do.
+// `file_pages` is `State::file_pages` from just before the survey.
+void set_surveyed(Bytes cached, Bytes file_pages);
+
+// Whether a device may be using ordinary memory at its physical address, unknown to us.
+bool may_have_unknown_pins();
+
+// Lets forked children see the whole tree's figures. Call it before the first fork.
+void share_with_forks();
+
+}  // namespace oversub::host

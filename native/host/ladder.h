@@ -1,0 +1,58 @@
+#pragma once
+
+#include "host/evictor.h"
+#include "host/plan.h"
+#include "host/wakeup.h"
+
+namespace oversub::host {
+
+// The governor's thresholds above the limit.
+struct LastResorts {
+  Bytes signal_at = 0;
+  Bytes end_at = 0;
+  Clock::duration grace_period{};
+};
+
+struct Situation {
+  Clock::time_point now;
+  State state;
+  Bytes usual_slack;
+  EvictorStatus evictor;
+  bool pager_at_disk;
+  // The program may grow to this after a refusal, to handle the error.
+  Bytes granted;
+  LastResorts last_resorts;
+};
+
+struct Orders {
+  bool empty_pools = false;
+  bool ask_pager = false;
+  bool ask_evictor = false;
+  bool pause = false;
+  bool refuse = false;
+  bool signal = false;
+  bool end = false;
+};
+
+// Decides which rung the process is on. Reads nothing and changes nothing outside itself.
+class Ladder {
+ public:
+  Orders decide(const Situation&);
+
+ private:
+  bool pager_can_give(const Situation&);
+  bool should_pause(const Situation&, const Plan&, bool relief_is_coming);
+  bool is_to_blame(const State&);
+  void decide_ending(const Situation&, bool exhausted, Orders&);
+
+  Bytes chunks_ = 0;
+  Clock::time_point pager_gave_at_;
+  std::uint64_t progress_ = 0;
+  Clock::time_point progress_at_;
+  bool paused_ = false;
+  Bytes held_within_limit_ = 0;
+  Clock::time_point tolerable_at_;
+  Clock::time_point deadline_ = Clock::time_point::max();
+};
+
+}  // namespace oversub::host

@@ -1,0 +1,272 @@
+#include "host/malloc_hooks.h"
+
+#include <dlfcn.h>
+#include <sys/resource.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "common/notice.h"
+#include "host/arrays.h"
+#include "host/bus_error.h"
+#include "host/gauge.h"
+#include "host/preload/shim.h"
+#include "host/refusal.h"
+#include "host/watchdog.h"
+#include "ledger/host_room.h"
+#include "ledger/ledger.h"
+
+namespace oversub::host {
+namespace {
+
+using namespace std::chrono_literals;
+
+// For a block this large, a fresh look at the process costs nothing by comparison.
+constexpr Bytes kWorthALook = 32 * kMiB;
+
+constinit std::atomic<Shim*> g_shim{nullptr};
+constinit Clock::time_point g_next_look;  // under the lock
+constinit std::atomic<Clock::time_point> g_next_explanation{};
+
+const Allocator& next() { return g_shim.load(std::memory_order_relaxed)->next; }
+
+void* allocate_plainly(const Request& request) {
+  if (request.alignment) return next().memalign(request.alignment, request.size);
+  return request.zeroed ? next().calloc(1, request.size) : next().malloc(request.size);
+}
+
+bool seems_to_fit(Bytes size) { return Arrays::instance().untouched + size <= birth_room(); }
+
+// Both figures overstate: the reading may predate a free, and blocks get filled.
+bool look_again(Bytes size) {
+  const Arrays::Lock lock;
+  const auto start = Clock::now();
+  if (size < kWorthALook && start < g_next_look) return false;
+  Arrays::instance().recount_untouched();
+  read_state();
+  g_next_look = Clock::now() + 20 * (Clock::now() - start);
+  return true;
+}
+
+bool fits_as_ordinary(Bytes size) {
+  if (seems_to_fit(size)) return true;
+  trim_heap();
+  return look_again(size) && seems_to_fit(size);
+}
+
+// With no file to be had, a block may take what the plan would have kept for other uses.
+bool fits_at_all(Bytes size) {
+  if (size > Ledger::instance().host.limit()) return false;
+  look_again(kWorthALook);
+  return make_host_room(size + Arrays::instance().untouched);
+}
+
+void note_ordinary(void* block, Bytes size) {
+  try {
+    const Arrays::Lock lock;
+    Arrays::instance().add_ordinary(static_cast<char*>(block), size);
+  } catch (const std::bad_alloc&) {
+    // It merely cannot move.
+  }
+}
+
+void* allocate_ordinary(const Request& request) {
+  void* block = allocate_plainly(request);
+  if (block) note_ordinary(block, request.size);
+  return block;
+}
+
+void* allocate_in_file(const Request& request) {
+  char* block = nullptr;
+  bool is_zero = false;
+  try {
+    const Arrays::Lock lock;
+    block = Arrays::instance().add_in_file(request.size, request.alignment, is_zero);
+  } catch (const std::bad_alloc&) {
+    errno = ENOMEM;
+  }
+  if (!block) return nullptr;
+  g_shim.load()->split_reads = true;
+  if (request.zeroed && !is_zero) std::memset(block, 0, request.size);
+  return block;
+}
+
+Message why_no_file(int error) {
+  const Account& spill = Ledger::instance().spill;
+  const char* folder = Arrays::instance().store.folder().c_str();
+  if (!*folder) return Message("there is no local disk to spill to. Name one with --spill-dir");
+  if (error == ExtentStore::kOverBudget) {
+    return Message(
+        "%s is used of the %s that --spill-budget and the free space in %s allow. Raise "
+        "--spill-budget or --host-budget, or choose another disk with --spill-dir",
+        format_bytes(spill.used()).c_str(), format_bytes(spill.limit()).c_str(), folder);
+  }
+  if (rlimit cap; error == ENOMEM && !getrlimit(RLIMIT_AS, &cap) && cap.rlim_cur != RLIM_INFINITY) {
+    return Message("ulimit -v caps the address space, files included, at %s. Raise it",
+                   format_bytes(cap.rlim_cur).c_str());
+  }
+  return Message(
+      "a spill file in %s failed: %s. Make room there, or choose another disk with "
+      "--spill-dir",
+      folder, std::strerror(error));
+}
+
+void explain_refusal(Bytes size, int file_error) {
+  if (Clock::now() < g_next_explanation.load()) return;
+  g_next_explanation = Clock::now() + 1s;
+  alert(Message("cannot allocate %s of host memory: %s, and %s", format_bytes(size).c_str(),
+                describe_use(read_state()).c_str(), why_no_file(file_error).c_str()));
+}
+
+void* allocate_array(const Request& request) {
+  watch_this_fork();
+  // Under strict overcommit or ulimit -d the allocator can fail where a file will do.
+  if (void* block = fits_as_ordinary(request.size) ? allocate_ordinary(request) : nullptr) {
+    return block;
+  }
+  if (void* block = allocate_in_file(request)) return block;
+  const int file_error = errno;
+  if (void* block = fits_at_all(request.size) ? allocate_ordinary(request) : nullptr) return block;
+  explain_refusal(request.size, file_error);
+  return nullptr;
+}
+
+// errno is the program's, unless the allocation fails.
+template <class Allocate>
+void* setting_errno(Allocate allocate) {
+  const int before = errno;
+  void* block = allocate();
+  errno = block ? before : ENOMEM;
+  return block;
+}
+
+void* allocate(const Request& request) {
+  if (this_thread_is_exempt() || request.size > PTRDIFF_MAX / 2) return allocate_plainly(request);
+  return setting_errno([&] {
+    if (request.size >= kSmallestArray) return allocate_array(request);
+    return admit_small(request.size, request.caller) ? allocate_plainly(request) : nullptr;
+  });
+}
+
+// Returns whether the allocator has yet to free the block.
+bool forget(void* block) {
+  if (Arrays::Lock::is_held()) return true;
+  const int before = errno;
+  const Arrays::Lock lock;
+  const bool is_allocators = Arrays::instance().remove(static_cast<char*>(block));
+  errno = before;
+  return is_allocators;
+}
+
+void free_block(void* block) {
+  if (forget(block)) next().free(block);
+}
+
+Bytes size_in_file(void* block) {
+  if (Arrays::Lock::is_held()) return 0;
+  const Arrays::Lock lock;
+  return Arrays::instance().size_in_file(static_cast<char*>(block));
+}
+
+std::size_t usable_size(void* block) {
+  const Bytes size = size_in_file(block);
+  return size ? size : next().usable_size(block);
+}
+
+void* reallocate_by_copying(void* block, Bytes old_size, const Request& request) {
+  void* copy = allocate(request);
+  if (!copy) return request.size <= old_size ? block : nullptr;
+  std::memcpy(copy, block, std::min<Bytes>(old_size, request.size));
+  free_block(block);
+  return copy;
+}
+
+void* resize_in_file(void* block, Bytes size) {
+  try {
+    const Arrays::Lock lock;
+    return Arrays::instance().resize_in_file(static_cast<char*>(block), size);
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
+
+// Null, too, if the block has just begun to move to a file.
+void* reallocate_ordinary(void* block, Bytes old_size, Bytes size) {
+  Arrays& arrays = Arrays::instance();
+  {
+    const Arrays::Lock lock;
+    if (arrays.size_in_file(static_cast<char*>(block))) return nullptr;
+    arrays.remove(static_cast<char*>(block));
+  }
+  void* resized = next().realloc(block, size);
+  if (const Bytes now = resized ? size : old_size; now >= kSmallestArray) {
+    note_ordinary(resized ? resized : block, now);
+  }
+  return resized;
+}
+
+void* reallocate(void* block, const Request& request) {
+  if (!block) return allocate(request);
+  if (Arrays::Lock::is_held()) return next().realloc(block, request.size);
+  if (request.size == 0) {
+    free_block(block);
+    return nullptr;
+  }
+  return setting_errno([&]() -> void* {
+    if (request.size > PTRDIFF_MAX / 2) return nullptr;
+    if (!size_in_file(block)) {
+      const Bytes old_size = next().usable_size(block), growth = excess(request.size, old_size);
+      const bool may_stay =
+          growth == 0 || this_thread_is_exempt() ||
+          (request.size < kSmallestArray ? !is_refusing() : fits_as_ordinary(growth));
+      if (may_stay) {
+        if (void* resized = reallocate_ordinary(block, old_size, request.size)) return resized;
+      }
+    } else if (void* resized = resize_in_file(block, request.size)) {
+      return resized;
+    }
+    return reallocate_by_copying(block, usable_size(block), request);
+  });
+}
+
+bool prepare_pin(const void* start, Bytes size) {
+  const auto* first = static_cast<const char*>(start);
+  {
+    const Arrays::Lock lock;
+    if (!Arrays::instance().is_in_file(first, size)) return Arrays::instance().pin(first, size);
+  }
+  if (!make_host_room(size)) return false;
+  const Arrays::Lock lock;
+  return Arrays::instance().pin(first, size);
+}
+
+constexpr Hooks kHooks{allocate, reallocate, free_block, usable_size};
+
+}  // namespace
+
+bool hook_malloc(const std::string& folder) {
+  auto* shim = static_cast<Shim*>(dlsym(RTLD_DEFAULT, kShimSymbol));
+  if (!shim || g_shim) return shim != nullptr;
+  Arrays::instance().store.set_folder(folder);
+  if (!start_evictor()) return false;
+  explain_bus_errors();
+  Ledger::instance().on_host_pin = prepare_pin;
+  read_state();
+  g_shim = shim;
+  shim->hooks = &kHooks;
+  hook_small_mallocs(false);
+  return true;
+}
+
+bool malloc_is_hooked() { return g_shim != nullptr; }
+
+void hook_small_mallocs(bool hooked) {
+  Shim* shim = g_shim;
+  if (!shim || !shim->hooks) return;
+  // Every malloc reads this cache line, so leave it be unless it changes.
+  if (const std::size_t from = hooked ? 0 : kSmallestArray; shim->threshold != from) {
+    shim->threshold = from;
+  }
+}
+
+}  // namespace oversub::host

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "host/region.h"
+
+namespace oversub::host {
+
+// Moves ordinary arrays, and pages that were written since a fork, into files at the same address.
+// Used by the evictor's thread only.
+class Mover {
+ public:
+  // Stops the program meanwhile, so keep `bytes` small. Returns whether anything moved.
+  bool move(Bytes bytes);
+
+ private:
+  struct Move {
+    Segment* segment;
+    std::shared_ptr<Extent> from;  // not to be freed while the world is stopped
+    std::shared_ptr<Extent> to;
+  };
+
+  void choose_from(const std::shared_ptr<Region>&, const PageMap&);
+  void explain_once(const char* problem);
+
+  std::vector<Move> moves_;
+  Bytes wanted_ = 0;
+  // A pass that writes is most likely just past what moved last.
+  SegmentRef moved_last_;
+  bool explained_ = false;
+};
+
+}  // namespace oversub::host

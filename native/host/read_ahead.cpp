@@ -1,0 +1,108 @@
+#include "host/read_ahead.h"
+
+#include <algorithm>
+#include <deque>
+#include <list>
+
+#include "host/arrays.h"
+#include "host/threads.h"
+#include "host/wakeup.h"
+
+namespace oversub::host {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Bytes kDeepest = 128 * kMiB;
+constexpr auto kAbandonedAfter = 1s;
+
+// Pages are read into the cache but not mapped, so the page table shows how far the program is.
+struct Pass {
+  SegmentRef next;
+  std::deque<SegmentRef> ahead;
+  Clock::time_point advanced_at = Clock::now();
+};
+
+struct Read {
+  std::shared_ptr<ArrayFile> file;
+  Span span;
+};
+
+class Reader {
+ public:
+  void add(SegmentRef segment, Bytes budget) {
+    budget_ = budget;
+    const auto has_it = [&](const Pass& pass) { return pass.next == segment; };
+    if ((passes_.size() + 1) * segment.get()->span.size > budget) return;
+    if (std::ranges::any_of(passes_, has_it)) return;
+    passes_.push_back({std::move(segment)});
+    wakeup_.notify();
+  }
+
+  void run() {
+    for (;;) {
+      const auto ticket = wakeup_.ticket();
+      bool idle = false;
+      try {
+        if (const auto read = choose(idle)) {
+          read->file->start_reading(read->span);
+          continue;
+        }
+      } catch (const std::bad_alloc&) {
+      }
+      wakeup_.wait(ticket, idle ? Clock::duration(1h) : 1ms);
+    }
+  }
+
+ private:
+  std::optional<Read> choose(bool& idle) {
+    const PageMap pages;
+    const Arrays::Lock lock;
+    for (Pass& pass : passes_) follow(pass, pages);
+    passes_.remove_if([](const Pass& pass) {
+      const Segment* next = pass.next.get();
+      return !next || next->read_ahead || Clock::now() - pass.advanced_at > kAbandonedAfter;
+    });
+    idle = passes_.empty();
+    if (idle) return std::nullopt;
+
+    Pass& pass = *std::ranges::min_element(passes_, {}, [](auto& p) { return p.ahead.size(); });
+    Segment& segment = *pass.next.get();
+    const Bytes depth = std::min(kDeepest, budget_ / passes_.size());
+    if (!pass.ahead.empty() && (pass.ahead.size() + 1) * segment.span.size > depth) {
+      return std::nullopt;
+    }
+    segment.read_ahead = true;
+    pass.ahead.push_back(std::exchange(pass.next, pass.next.next()));
+    return Read{segment.extent->file(), segment.span};
+  }
+
+  static void follow(Pass& pass, const PageMap& pages) {
+    while (!pass.ahead.empty()) {
+      const Segment* segment = pass.ahead.front().get();
+      if (segment && !pages.is_mapped(segment->address)) return;
+      pass.ahead.pop_front();
+      pass.advanced_at = Clock::now();
+    }
+  }
+
+  Wakeup wakeup_;
+  std::list<Pass> passes_;
+  Bytes budget_ = 0;
+};
+
+constinit Reader* g_reader = nullptr;
+
+}  // namespace
+
+bool start_read_ahead() {
+  // A forked child abandons its parent's.
+  g_reader = new Reader;
+  return start_own_thread("oversub-reader", [] { g_reader->run(); });
+}
+
+void read_ahead_from(SegmentRef segment, Bytes budget) {
+  g_reader->add(std::move(segment), budget);
+}
+
+}  // namespace oversub::host
