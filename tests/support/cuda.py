@@ -196,7 +196,19 @@ class Cuda:
         try:
             yield
         finally:
-            c_uint32.from_address(flag).value = 1
+            self.set_flag(flag)
+
+    def flag(self, address):
+        """Reads a word of pinned memory that running work may write."""
+        if self.simulated:
+            return self.library.simLoadFlag(c_uint64(address))
+        return c_uint32.from_address(address).value
+
+    def set_flag(self, address, value=1):
+        if self.simulated:
+            self.status.simStoreFlag(address, value)  # Atomic, as a sanitizer wants it.
+        else:
+            c_uint32.from_address(address).value = value
 
     @contextlib.contextmanager
     def _word(self):

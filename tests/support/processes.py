@@ -36,7 +36,7 @@ def environment(driver, extra=None):
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, [*inherited, _TESTS]))
     variables["OVERSUB_MEMORY"] = "paged"
     if driver == "sim":
-        variables |= simulator.environment(simulator.build())
+        variables |= simulator.environment()
     variables |= extra or {}
     return {name: str(value) for name, value in variables.items() if value is not None}
 

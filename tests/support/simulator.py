@@ -51,9 +51,24 @@ def build(sanitize="", target="all"):
     return folder
 
 
-def environment(folder):
+def environment():
+    """Selects the simulated driver; with SIM_SANITIZE=address or thread, a sanitized build."""
+    sanitize = os.environ.get("SIM_SANITIZE", "")
+    folder = build(sanitize)
     search = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
-    return {
+    variables = {
         "LD_LIBRARY_PATH": os.pathsep.join(search),
         "OVERSUB_CUPTI_LIBRARY": str(folder / "libcupti.so.13"),
     }
+    if sanitize:
+        # Python is not instrumented, so the runtime is preloaded, and it must find __cxa_throw.
+        runtime = {"address": "libasan.so", "thread": "libtsan.so"}[sanitize]
+        variables["LD_PRELOAD"] = f"{_compiler_file(runtime)} {_compiler_file('libstdc++.so')}"
+        variables["ASAN_OPTIONS"] = "detect_leaks=0:handle_segv=0"
+        variables["TSAN_OPTIONS"] = "halt_on_error=1:handle_segv=0"
+    return variables
+
+
+@functools.cache
+def _compiler_file(name):
+    return subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()

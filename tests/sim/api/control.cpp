@@ -1,4 +1,5 @@
 // The functions by which tests steer and observe the simulated driver.
+#include <atomic>
 #include <string_view>
 
 #include "model/counters.h"
@@ -41,5 +42,10 @@ SIM_EXPORT void simFail(const char* function, uint64_t nth, CUresult status, uin
   Locked locked;
   plan_failure(function, nth, status, times);
 }
+
+// Python has no atomic access to a word that running work reads or writes.
+SIM_EXPORT uint32_t simLoadFlag(uint32_t* flag) { return std::atomic_ref(*flag).load(); }
+
+SIM_EXPORT void simStoreFlag(uint32_t* flag, uint32_t value) { std::atomic_ref(*flag) = value; }
 
 }  // namespace sim
