@@ -9,6 +9,7 @@ simulated one, unless the test is marked `gpu` or `both_drivers`.
 import contextlib
 import functools
 import inspect
+import os
 import subprocess
 import sys
 
@@ -47,6 +48,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def away_from_the_source(tmp_path_factory):
+    """In the checkout, `python -c` and `-m` would import oversub/, not the installed package."""
+    with pytest.MonkeyPatch.context() as patch:
+        if search := os.environ.get("PYTHONPATH"):
+            folders = map(os.path.abspath, search.split(os.pathsep))
+            patch.setenv("PYTHONPATH", os.pathsep.join(folders))
+        patch.chdir(tmp_path_factory.mktemp("cwd"))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -86,7 +86,9 @@ def test_a_relaxed_thread_can_page_during_a_capture(cuda):
 
 
 def test_no_mode_allows_synchronising_the_context(cuda):
-    statuses = during_capture(cuda, cuda.stream(), cuda.status.cuCtxSynchronize, abi.CAPTURE_RELAXED)
+    statuses = during_capture(
+        cuda, cuda.stream(), cuda.status.cuCtxSynchronize, abi.CAPTURE_RELAXED
+    )
     assert statuses == (Status.CAPTURE_UNSUPPORTED, Status.CAPTURE_INVALIDATED)
 
 

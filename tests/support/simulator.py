@@ -9,6 +9,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -26,7 +28,8 @@ def cmake(*arguments):
         check=False,
     )
     if result.returncode:
-        raise RuntimeError(f"cmake failed:\n{result.stdout}")
+        # Every later test would only compile again, and fail alike.
+        pytest.exit(f"cmake failed:\n{result.stdout}", returncode=1)
 
 
 @functools.cache

@@ -46,6 +46,8 @@ SIM_EXPORT void simFail(const char* function, uint64_t nth, CUresult status, uin
 // Python has no atomic access to a word that running work reads or writes.
 SIM_EXPORT uint32_t simLoadFlag(uint32_t* flag) { return std::atomic_ref(*flag).load(); }
 
-SIM_EXPORT void simStoreFlag(uint32_t* flag, uint32_t value) { std::atomic_ref(*flag) = value; }
+SIM_EXPORT void simStoreFlag(uint32_t* flag, uint32_t value) {
+  std::atomic_ref<uint32_t>{*flag}.store(value);
+}
 
 }  // namespace sim
