@@ -136,13 +136,31 @@ def test_two_dimensional_calls_skip_the_padding(cuda, asynchronous):
     assert [cuda.download(data + row * pitch, 4) for row in range(3)] == [b"---.", b"bc-.", b"fg-."]
 
 
-def test_a_three_dimensional_copy_takes_a_box(cuda):
+@pytest.mark.parametrize("bits", [16, 32])
+def test_a_two_dimensional_memset_counts_its_width_in_elements(cuda, bits):
+    data, value = cuda.alloc(1024), b"word"[: bits // 8]
+    cuda.cuMemsetD8_v2(data, 0, 1024)
+    getattr(cuda, f"cuMemsetD2D{bits}Async")(data, 512, int.from_bytes(value, "little"), 3, 2, 0)
+    assert cuda.download(data, 1024) == (3 * value).ljust(512, b"\0") * 2
+
+
+def test_the_default_pool_serves_stream_ordered_allocations(cuda):
+    data = cuda.cuMemAllocFromPoolAsync(OUT, MiB, cuda.cuDeviceGetDefaultMemPool(OUT, 0), 0)
+    cuda.fill(data, MiB, 1)
+    assert cuda.mismatches(data, MiB, 1) == 0
+    cuda.cuMemFreeAsync(data, 0)
+
+
+@pytest.mark.parametrize("peer", [False, True])
+def test_a_three_dimensional_copy_takes_a_box(cuda, peer):
     source, host = cuda.alloc(64), cuda.pinned(8)
     cuda.upload(source, bytes(range(64)))
     copy = abi.Copy3D(srcType=abi.MEMORY_DEVICE, srcDevice=source, srcPitch=4, srcHeight=4)
     copy.dstType, copy.dstHost, copy.dstPitch, copy.dstHeight = abi.MEMORY_HOST, host, 2, 2
     copy.srcX = copy.srcY = copy.srcZ = 1
     copy.width = copy.height = copy.depth = 2
-    cuda.cuMemcpy3DAsync_v2(copy, 0)
+    if peer:
+        copy.srcReserved = copy.dstReserved = cuda.context
+    (cuda.cuMemcpy3DPeerAsync if peer else cuda.cuMemcpy3DAsync_v2)(copy, 0)
     cuda.synchronize()
     assert list(ctypes.string_at(host, 8)) == [21, 22, 25, 26, 37, 38, 41, 42]

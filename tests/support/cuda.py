@@ -18,7 +18,6 @@ MiB = 1 << 20
 OUT = c_uint64  # An unsigned output of any width; any other ctypes type is an output too.
 OUT_INT = c_int
 GRID, BLOCK = 64, 256
-SPIN_TIMEOUT_NS = 20 * 10**9
 _PTX = Path(__file__).parent.parent / "sim"
 
 
@@ -192,7 +191,8 @@ class Cuda:
     def blocked(self, stream):
         """Keeps a kernel running in the stream, so that later work there stays queued."""
         flag = self.pinned(4)
-        self.launch("spin", flag, SPIN_TIMEOUT_NS, stream=stream, grid=1, block=1)
+        timeout_ns = (30 if self.simulated else 5) * 10**9
+        self.launch("spin", flag, timeout_ns, stream=stream, grid=1, block=1)
         try:
             yield
         finally:

@@ -39,6 +39,16 @@ std::shared_ptr<Stream> stream_for_memory(CUstream handle) {
   return stream;
 }
 
+CUdeviceptr allocate_in_stream(size_t size, CUstream stream) {
+  if (!size) return 0;
+  return address_space().allocate(Mapping::Kind::kStreamOrdered, *stream_for_memory(stream)->owner,
+                                  size);
+}
+
+CUmemoryPool default_pool(CUdevice device) {
+  return reinterpret_cast<CUmemoryPool>(&immortal<std::map<CUdevice, char>>()[device]);
+}
+
 }  // namespace
 
 SIM_CALL(cuMemGetInfo_v2, kContext, free, total) {
@@ -60,10 +70,17 @@ SIM_CALL(cuMemAllocPitch_v2, kContext, dptr, pPitch, WidthInBytes, Height, Eleme
 SIM_CALL(cuMemFree_v2, kContext, dptr) { free_now(dptr, false); }
 
 SIM_STREAM_CALL(cuMemAllocAsync, _ptsz, dptr, bytesize, hStream) {
-  out(dptr) = 0;
-  if (!bytesize) return;
-  Context& context = *stream_for_memory(hStream)->owner;
-  *dptr = address_space().allocate(Mapping::Kind::kStreamOrdered, context, bytesize);
+  out(dptr) = allocate_in_stream(bytesize, hStream);
+}
+
+SIM_CALL(cuDeviceGetDefaultMemPool, kInit, pool_out, dev) {
+  require_device(dev);
+  out(pool_out) = default_pool(dev);
+}
+
+SIM_STREAM_CALL(cuMemAllocFromPoolAsync, _ptsz, dptr, bytesize, pool, hStream) {
+  if (pool != default_pool(stream_of(hStream)->owner->device)) not_modelled("other memory pools");
+  out(dptr) = allocate_in_stream(bytesize, hStream);
 }
 
 SIM_STREAM_CALL(cuMemFreeAsync, _ptsz, dptr, hStream) {

@@ -1,4 +1,6 @@
 // Copies. Each returns as early as CUDA's documented synchronisation behaviour allows.
+#include <bit>
+
 #include "api/call.h"
 #include "model/capture.h"
 
@@ -97,6 +99,15 @@ void copy_2d(const CUDA_MEMCPY2D* plane, Form form, CUstream stream = nullptr) {
   copy_3d(d, form, stream);
 }
 
+// With unified addresses, the two contexts add nothing.
+void copy_peer(const CUDA_MEMCPY3D_PEER* peer, Form form, CUstream stream = nullptr) {
+  static_assert(sizeof(CUDA_MEMCPY3D_PEER) == sizeof(CUDA_MEMCPY3D));
+  require(peer);
+  auto d = std::bit_cast<CUDA_MEMCPY3D>(*peer);
+  d.reserved0 = d.reserved1 = nullptr;
+  copy_3d(d, form, stream);
+}
+
 void copy_1d(Endpoint to, Endpoint from, size_t size, Form form, CUstream stream = nullptr) {
   CUDA_MEMCPY3D d{.srcMemoryType = from.type,
                   .dstMemoryType = to.type,
@@ -166,6 +177,12 @@ SIM_STREAM_CALL(cuMemcpy3D_v2, _ptds, pCopy) {
 SIM_STREAM_CALL(cuMemcpy3DAsync_v2, _ptsz, pCopy, hStream) {
   require(pCopy);
   copy_3d(*pCopy, Form::kAsync, hStream);
+}
+
+SIM_STREAM_CALL(cuMemcpy3DPeer, _ptds, pCopy) { copy_peer(pCopy, Form::kSync); }
+
+SIM_STREAM_CALL(cuMemcpy3DPeerAsync, _ptsz, pCopy, hStream) {
+  copy_peer(pCopy, Form::kAsync, hStream);
 }
 
 }  // namespace sim

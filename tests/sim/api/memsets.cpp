@@ -54,4 +54,20 @@ SIM_STREAM_CALL(cuMemsetD2D8Async, _ptsz, dstDevice, dstPitch, uc, Width, Height
   set_async(rows(dstDevice, dstPitch, uc, Width, Height), hStream);
 }
 
+SIM_STREAM_CALL(cuMemsetD2D16_v2, _ptds, dstDevice, dstPitch, us, Width, Height) {
+  set_sync(rows(dstDevice, dstPitch, us, Width, Height));
+}
+
+SIM_STREAM_CALL(cuMemsetD2D16Async, _ptsz, dstDevice, dstPitch, us, Width, Height, hStream) {
+  set_async(rows(dstDevice, dstPitch, us, Width, Height), hStream);
+}
+
+SIM_STREAM_CALL(cuMemsetD2D32_v2, _ptds, dstDevice, dstPitch, ui, Width, Height) {
+  set_sync(rows(dstDevice, dstPitch, ui, Width, Height));
+}
+
+SIM_STREAM_CALL(cuMemsetD2D32Async, _ptsz, dstDevice, dstPitch, ui, Width, Height, hStream) {
+  set_async(rows(dstDevice, dstPitch, ui, Width, Height), hStream);
+}
+
 }  // namespace sim

@@ -40,6 +40,8 @@ void write_attribute(void* data, CUpointer_attribute attribute, CUdeviceptr addr
       return put(int(mapping != nullptr));
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
       return put(int(mapping && mapping->kind == Mapping::Kind::kDevice));
+    case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
+      return put(unsigned(mapping ? mapping->access_from(current_context().device) : 0));
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
     case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS:
       return put(0);
