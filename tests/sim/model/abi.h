@@ -1,20 +1,11 @@
 // The types of the driver and of CUPTI's callbacks.
 #pragma once
 
-#include <cuda.h>
+#include <cupti_result.h>
 
 #include <cstdint>
 
-// Only the driver's own build sees these; the parameter structs of retired calls name them.
-using CUdeviceptr_v1 = unsigned int;
-struct CUDA_MEMCPY2D_v1;
-struct CUDA_MEMCPY3D_v1;
-struct CUDA_ARRAY_DESCRIPTOR_v1;
-struct CUDA_ARRAY3D_DESCRIPTOR_v1;
-
-#include <cupti_driver_cbid.h>
-#include <cupti_result.h>
-#include <generated_cuda_meta.h>
+#include "driver/call_params.h"
 
 #define SIM_EXPORT extern "C" __attribute__((visibility("default")))
 

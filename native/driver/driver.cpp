@@ -1,0 +1,54 @@
+#include "driver/driver.h"
+
+#include <dlfcn.h>
+
+namespace oversub {
+namespace {
+
+thread_local int t_own_calls = 0;
+
+template <class... Args>
+void resolve(void* library, const char* symbol, CUresult (*&entry)(Args...)) {
+  void* address = library ? dlsym(library, symbol) : nullptr;
+  entry = address ? reinterpret_cast<CUresult (*)(Args...)>(address)
+                  : +[](Args...) { return CUDA_ERROR_NOT_SUPPORTED; };
+}
+
+Driver load() {
+  Driver table;
+  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  table.installed = library != nullptr;
+#define OVERSUB_QUOTE(symbol) #symbol
+#define OVERSUB_RESOLVE(name) resolve(library, OVERSUB_QUOTE(name), table.name);
+  OVERSUB_DRIVER_CALLS(OVERSUB_RESOLVE)
+  return table;
+}
+
+std::string describe(const char* call, CUresult result) {
+  const char* name = nullptr;
+  driver().cuGetErrorName(result, &name);
+  return std::string(call) + " failed with " + (name ? name : std::to_string(result));
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver table = load();
+  return table;
+}
+
+DriverError::DriverError(const char* call, CUresult result)
+    : std::runtime_error(describe(call, result)), status(result) {}
+
+OwnCalls::OwnCalls() {
+  if (t_own_calls++ == 0) driver().cuThreadExchangeStreamCaptureMode(&mode_);
+}
+
+OwnCalls::~OwnCalls() {
+  if (t_own_calls == 1) driver().cuThreadExchangeStreamCaptureMode(&mode_);
+  --t_own_calls;
+}
+
+bool OwnCalls::active() { return t_own_calls > 0; }
+
+}  // namespace oversub

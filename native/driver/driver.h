@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <stdexcept>
+#include <string>
+
+// The one door to the CUDA driver. cuda.h turns each name into its versioned symbol.
+#define OVERSUB_DRIVER_CALLS(X)    \
+  X(cuCtxGetCurrent)               \
+  X(cuCtxGetDevice)                \
+  X(cuCtxGetStreamPriorityRange)   \
+  X(cuCtxSetCurrent)               \
+  X(cuCtxSynchronize)              \
+  X(cuDeviceGetAttribute)          \
+  X(cuDeviceGetDefaultMemPool)     \
+  X(cuDevicePrimaryCtxGetState)    \
+  X(cuDevicePrimaryCtxRelease)     \
+  X(cuDevicePrimaryCtxRetain)      \
+  X(cuDriverGetVersion)            \
+  X(cuEventCreate)                 \
+  X(cuEventDestroy)                \
+  X(cuEventQuery)                  \
+  X(cuEventRecord)                 \
+  X(cuEventSynchronize)            \
+  X(cuFuncGetAttribute)            \
+  X(cuFuncGetName)                 \
+  X(cuFuncGetParamInfo)            \
+  X(cuGetErrorName)                \
+  X(cuGraphChildGraphNodeGetGraph) \
+  X(cuGraphGetNodes)               \
+  X(cuGraphKernelNodeGetParams)    \
+  X(cuGraphMemcpyNodeGetParams)    \
+  X(cuGraphMemsetNodeGetParams)    \
+  X(cuGraphNodeGetType)            \
+  X(cuKernelGetAttribute)          \
+  X(cuKernelGetName)               \
+  X(cuKernelGetParamInfo)          \
+  X(cuLaunchKernel)                \
+  X(cuMemAddressFree)              \
+  X(cuMemAddressReserve)           \
+  X(cuMemAlloc)                    \
+  X(cuMemCreate)                   \
+  X(cuMemFree)                     \
+  X(cuMemFreeHost)                 \
+  X(cuMemGetAllocationGranularity) \
+  X(cuMemGetInfo)                  \
+  X(cuMemHostAlloc)                \
+  X(cuMemHostGetDevicePointer)     \
+  X(cuMemMap)                      \
+  X(cuMemRelease)                  \
+  X(cuMemSetAccess)                \
+  X(cuMemUnmap)                    \
+  X(cuMemcpy2DAsync)               \
+  X(cuMemcpy3DAsync)               \
+  X(cuMemcpy3DPeerAsync)           \
+  X(cuMemcpyAsync)                 \
+  X(cuMemcpyDtoDAsync)             \
+  X(cuMemcpyHtoDAsync)             \
+  X(cuMemsetD16Async)              \
+  X(cuMemsetD2D16Async)            \
+  X(cuMemsetD2D32Async)            \
+  X(cuMemsetD2D8Async)             \
+  X(cuMemsetD32Async)              \
+  X(cuMemsetD8Async)               \
+  X(cuModuleGetFunction)           \
+  X(cuModuleLoadData)              \
+  X(cuModuleUnload)                \
+  X(cuPointerGetAttribute)         \
+  X(cuStreamCreateWithPriority)    \
+  X(cuStreamDestroy)               \
+  X(cuStreamIsCapturing)           \
+  X(cuStreamSynchronize)           \
+  X(cuThreadExchangeStreamCaptureMode)
+
+namespace oversub {
+
+// A call that this driver lacks returns CUDA_ERROR_NOT_SUPPORTED.
+struct Driver {
+#define OVERSUB_MEMBER(name) decltype(&::name) name;
+  OVERSUB_DRIVER_CALLS(OVERSUB_MEMBER)
+#undef OVERSUB_MEMBER
+  bool installed = false;
+};
+
+// Loads libcuda on first use, without initialising it.
+const Driver& driver();
+
+class DriverError : public std::runtime_error {
+ public:
+  DriverError(const char* call, CUresult result);
+  CUresult status;
+};
+
+inline void check(CUresult result, const char* call) {
+  if (result != CUDA_SUCCESS) throw DriverError(call, result);
+}
+
+#define OVERSUB_CU(name, ...) ::oversub::check(::oversub::driver().name(__VA_ARGS__), #name)
+
+// While one lives, this thread's driver calls are oversub's own: the hook lets them pass, and they
+// do not disturb a graph capture of the program's.
+class OwnCalls {
+ public:
+  OwnCalls();
+  ~OwnCalls();
+  OwnCalls(const OwnCalls&) = delete;
+  OwnCalls& operator=(const OwnCalls&) = delete;
+
+  static bool active();
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+}  // namespace oversub

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "common/bytes.h"
+
+// Predicts when each piece of memory is needed next. Pure: uses in, distances out.
+//
+// Time is counted in bytes named, so a distance says how much other data passes first. Each piece
+// learns the repeating pattern in its own idle gaps. That needs no two steps of a loop to be alike,
+// so temporaries whose addresses change from step to step do not disturb it.
+namespace oversub {
+
+struct Forecast {
+  Bytes distance;
+  // A pattern says so, and it is worth fetching ahead. Otherwise the distance is an average.
+  bool expected;
+};
+
+class UseHistory {
+ private:
+  friend class Forecaster;
+  static constexpr int kGaps = 32;
+
+  Bytes last_use_ = 0;
+  Bytes next_gap_ = 0;  // 0 if the gaps show no pattern.
+  Bytes mean_gap_ = 0;
+  bool used_ = false;
+  std::uint8_t streak_ = 0;  // Predictions in a row that came true.
+  std::uint8_t count_ = 0;
+  std::array<float, kGaps> gaps_{};  // Newest first.
+};
+
+class Forecaster {
+ public:
+  // The size of the fastest tier, which sets the scale of what counts as "soon".
+  void set_capacity(Bytes capacity) { capacity_ = capacity; }
+
+  void introduce(UseHistory& history) const { history.last_use_ = now_; }
+
+  // One call of the program. `for_each(visit)` calls `visit(history, size)` for each piece named.
+  // Returns whether time moved, which it does not while the same few pieces are named over again.
+  template <class ForEach>
+  bool observe(ForEach for_each) {
+    const Bytes before = now_;
+    for_each([&](const UseHistory& history, Bytes size) {
+      if (!history.used_ || !is_hot(history, before)) now_ += size;
+    });
+    const Bytes first_gap = first_gap_;
+    for_each([&](UseHistory& history, Bytes size) {
+      if (history.used_ && !is_hot(history, before)) learn(history, size, first_gap);
+      history.used_ = true;
+      history.last_use_ = now_;
+    });
+    return now_ != before;
+  }
+
+  Forecast forecast(const UseHistory& history) const;
+
+ private:
+  // Gaps this short never justify a move, so uses within one count as a single use.
+  Bytes burst() const { return capacity_ / 16; }
+  bool is_hot(const UseHistory& history, Bytes at) const {
+    return at - history.last_use_ <= burst();
+  }
+  Bytes tolerance(Bytes gap) const { return gap / 8 + burst() / 2; }
+  bool alike(Bytes a, Bytes b) const;
+  void learn(UseHistory& history, Bytes size, Bytes first_gap);
+  Bytes continue_pattern(const UseHistory& history) const;
+
+  Bytes capacity_ = kGiB;
+  Bytes now_ = 0;
+  // The latest gap between a first and a second use: the guess for pieces used only once.
+  Bytes first_gap_ = 0;
+  // The recent share of bytes that came when predicted.
+  double accuracy_ = 1;
+};
+
+}  // namespace oversub

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "ledger/ledger.h"
+#include "tiers/gpu.h"
+
+namespace oversub {
+
+class Frame;
+using FramePtr = std::unique_ptr<Frame>;
+
+// Physical memory for one chunk, on the GPU or the host. It is charged when it is made, and
+// allocated on first use, so that the slow part needs no lock. One thread uses it at a time.
+class Frame {
+ public:
+  ~Frame();
+
+  Tier tier() const { return tier_; }
+  Bytes size() const { return size_; }
+
+  Gpu::Handle handle();
+  // The address through which oversub's own copies and kernels reach it.
+  CUdeviceptr window();
+
+ private:
+  friend class FramePool;
+  Frame(const Gpu& gpu, Tier tier, Account& account, Bytes size, Bytes charge)
+      : gpu_(gpu), tier_(tier), account_(account), size_(size), charge_(charge) {}
+
+  const Gpu& gpu_;
+  const Tier tier_;
+  Account& account_;
+  const Bytes size_;
+  Bytes charge_;
+  std::optional<Gpu::Handle> handle_;
+  std::optional<Window> window_;
+  // Frames of other sizes whose charge this one took over. They go before it is allocated.
+  std::vector<FramePtr> replaced_;
+};
+
+// Hands out the frames of one tier within its account, and keeps those that come back: a host
+// frame costs twenty times more to make than to fill. Not thread-safe; calls no driver function.
+class FramePool {
+ public:
+  FramePool(const Gpu& gpu, Tier tier, Account& account)
+      : gpu_(gpu), tier_(tier), account_(account) {}
+
+  // The part of the account that the pool leaves to others.
+  void set_slack(Bytes slack) { slack_ = slack; }
+
+  // Each returns null if it cannot be done that way.
+  FramePtr reuse(Bytes size);
+  FramePtr grow(Bytes size);
+  // Either of the above, or else trades cached frames of other sizes for one.
+  FramePtr claim(Bytes size);
+
+  void put(FramePtr frame);
+
+  // Gives up about `bytes` of cached frames, but keeps `keep`. The caller destroys them.
+  std::vector<FramePtr> shed(Bytes bytes, Bytes keep);
+
+  Bytes cached() const { return cached_; }
+  Bytes available() const { return cached_ + room(); }
+  // By how much the account has less room than the slack.
+  Bytes shortfall() const { return excess(account_.used() + slack_, account_.limit()); }
+  // All that the pool could hold, in use or not.
+  Bytes capacity() const { return excess(account_.limit(), account_.observed() + margin()); }
+
+ private:
+  // Growth stops short of the slack, so that a jitter in the account does not make and drop frames.
+  Bytes margin() const { return slack_ + slack_ / 4; }
+  Bytes room() const { return excess(account_.room(), margin()); }
+  FramePtr pop_smallest();
+
+  const Gpu& gpu_;
+  const Tier tier_;
+  Account& account_;
+  Bytes slack_ = 0;
+  Bytes cached_ = 0;
+  std::multimap<Bytes, FramePtr> cache_;
+};
+
+}  // namespace oversub

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+
+#include "common/bytes.h"
+#include "driver/driver.h"
+
+namespace oversub {
+
+enum class Tier : std::uint8_t { kNone, kDevice, kHost, kSpill };
+
+// The unit in which the driver maps memory.
+inline constexpr Bytes kGranule = 2 * kMiB;
+
+// The GPU of the current context, and the driver's virtual memory calls on it. Thread-safe.
+class Gpu {
+ public:
+  using Handle = CUmemGenericAllocationHandle;
+
+  // Throws std::runtime_error if this GPU cannot have paged memory.
+  Gpu();
+
+  CUcontext context() const { return context_; }
+  CUdevice device() const { return device_; }
+
+  Handle create(Tier tier, Bytes size) const;
+  // Leaves nothing mapped if it throws.
+  void map(CUdeviceptr address, Bytes size, Handle handle) const;
+  void map_for_cpu(CUdeviceptr address, Bytes size, Handle handle) const;
+  void unmap(CUdeviceptr address, Bytes size) const;
+
+ private:
+  CUmemLocation location(Tier tier) const;
+  CUmemAllocationProp properties(Tier tier) const;
+  void map_for(Tier user, CUdeviceptr address, Bytes size, Handle handle) const;
+
+  CUcontext context_ = nullptr;
+  CUdevice device_ = 0;
+  int numa_node_ = 0;
+};
+
+// A private mapping of one handle, at an address that the program does not know.
+class Window {
+ public:
+  enum class User { kGpu, kCpu };
+
+  Window(const Gpu& gpu, Gpu::Handle handle, Bytes size, User user);
+  ~Window();
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+
+  CUdeviceptr address() const { return address_; }
+
+ private:
+  CUdeviceptr address_ = 0;
+  Bytes size_;
+};
+
+}  // namespace oversub

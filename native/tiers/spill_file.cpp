@@ -1,0 +1,166 @@
+#include "tiers/spill_file.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <system_error>
+
+namespace oversub {
+namespace {
+
+constexpr Bytes kBlock = 2 * kMiB;
+
+// Calls `visit(index of first block, file offset, size)` for each run of adjacent blocks.
+template <class Visit>
+void for_each_run(const SpillFile::Blocks& blocks, Visit visit) {
+  for (std::size_t first = 0, next = 1; first < blocks.size(); first = next++) {
+    while (next < blocks.size() && blocks[next] == blocks[next - 1] + 1) ++next;
+    visit(first, blocks[first] * kBlock, (next - first) * kBlock);
+  }
+}
+
+[[noreturn]] void fail(int error, const std::string& action) {
+  throw std::system_error(error, std::generic_category(), action);
+}
+
+void punch(int descriptor, const SpillFile::Blocks& blocks) {
+  for_each_run(blocks, [&](std::size_t, Bytes offset, Bytes size) {
+    // Where holes are not supported, the space comes back when the file closes.
+    fallocate(descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size);
+  });
+}
+
+}  // namespace
+
+SpillFile::~SpillFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+  account_.refund(reserved_);
+}
+
+void SpillFile::close_in_child() {
+  if (const int descriptor = descriptor_.exchange(-1); descriptor >= 0) close(descriptor);
+}
+
+Bytes SpillFile::room() const {
+  if (folder_.empty()) return 0;
+  return excess(reserved_, used_) + round_down(account_.room(), kBlock);
+}
+
+void SpillFile::open() {
+  int descriptor = ::open(folder_.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+  if (descriptor < 0 && (errno == EOPNOTSUPP || errno == EISDIR)) {
+    std::string path = folder_ + "/oversub-XXXXXX";
+    descriptor = mkostemp(path.data(), O_CLOEXEC);
+    if (descriptor >= 0) unlink(path.c_str());
+  }
+  if (descriptor < 0) fail(errno, "cannot create a spill file in " + folder_);
+  fcntl(descriptor, F_SETFL, O_DIRECT);  // Refused where the filesystem has no direct I/O.
+  descriptor_ = descriptor;
+}
+
+void SpillFile::grow(Bytes bytes) {
+  const std::string action = "cannot reserve " + format_bytes(bytes) + " in " + folder_;
+  if (folder_.empty() || !account_.charge(bytes)) fail(EDQUOT, action);
+
+  Blocks blocks;
+  auto hole = holes_.begin();
+  std::uint32_t end = end_;
+  try {
+    while (blocks.size() * kBlock < bytes) blocks.push_back(hole != holes_.end() ? *hole++ : end++);
+    // Past this limit the kernel would send SIGXFSZ.
+    if (rlimit limit; getrlimit(RLIMIT_FSIZE, &limit) == 0 && end * kBlock > limit.rlim_cur) {
+      fail(EFBIG, action);
+    }
+    if (descriptor_ < 0) open();
+    for_each_run(blocks, [&](std::size_t, Bytes offset, Bytes size) {
+      while (fallocate(descriptor_, 0, offset, size) != 0 && errno != EOPNOTSUPP) {
+        if (errno != EINTR) fail(errno, action);
+      }
+    });
+  } catch (...) {
+    if (descriptor_ >= 0) punch(descriptor_, blocks);
+    account_.refund(bytes);
+    throw;
+  }
+  holes_.erase(holes_.begin(), hole);
+  end_ = end;
+  free_.insert(blocks.begin(), blocks.end());
+  reserved_ += bytes;
+}
+
+void SpillFile::reserve(Bytes total) {
+  std::lock_guard lock(mutex_);
+  if (total > reserved_) grow(round_up(total - reserved_, kBlock));
+}
+
+void SpillFile::trim(Bytes total) {
+  std::lock_guard lock(mutex_);
+  Blocks blocks;
+  while (!free_.empty() && reserved_ >= total + kBlock) {
+    blocks.push_back(free_.extract(std::prev(free_.end())).value());
+    reserved_ -= kBlock;
+  }
+  std::ranges::reverse(blocks);
+  punch(descriptor_, blocks);
+  holes_.insert(blocks.begin(), blocks.end());
+  account_.refund(blocks.size() * kBlock);
+}
+
+SpillFile::Blocks SpillFile::take(Bytes size) {
+  std::lock_guard lock(mutex_);
+  if (size > free_.size() * kBlock) grow(size - free_.size() * kBlock);
+  Blocks blocks(size / kBlock);
+  for (std::uint32_t& block : blocks) block = free_.extract(free_.begin()).value();
+  used_ += size;
+  return blocks;
+}
+
+void SpillFile::give(Blocks& blocks) {
+  if (blocks.empty()) return;
+  std::lock_guard lock(mutex_);
+  free_.insert(blocks.begin(), blocks.end());
+  used_ -= blocks.size() * kBlock;
+  blocks.clear();
+}
+
+void SpillFile::write(const Blocks& blocks, std::byte* data) { transfer(blocks, data, true); }
+
+void SpillFile::read(const Blocks& blocks, std::byte* data) { transfer(blocks, data, false); }
+
+void SpillFile::transfer(const Blocks& blocks, std::byte* data, bool writing) {
+  for_each_run(blocks, [&](std::size_t first, Bytes offset, Bytes size) {
+    transfer_run(data + first * kBlock, offset, size, writing);
+  });
+}
+
+void SpillFile::transfer_run(std::byte* data, Bytes offset, Bytes size, bool writing) {
+  const int file = descriptor_;
+  const auto action = [&] {
+    return std::string(writing ? "cannot write" : "cannot read") + " the spill file in " + folder_;
+  };
+  bool direct = fcntl(file, F_GETFL) & O_DIRECT;
+  for (Bytes done = 0; done < size;) {
+    const ssize_t count = writing ? pwrite(file, data + done, size - done, offset + done)
+                                  : pread(file, data + done, size - done, offset + done);
+    if (count > 0) {
+      done += count;
+    } else if (count == 0) {
+      fail(EIO, action());
+    } else if (direct && (errno == EINVAL || errno == EFAULT)) {
+      // Some filesystems and drivers take the flag and then refuse the transfer.
+      fcntl(file, F_SETFL, 0);
+      direct = false;
+    } else if (errno != EINTR) {
+      fail(errno, action());
+    }
+  }
+  if (fcntl(file, F_GETFL) & O_DIRECT) return;
+  // Otherwise the page cache would hold the very memory that spilling is meant to free.
+  if (writing && fdatasync(file) != 0) fail(errno, action());
+  posix_fadvise(file, offset, size, POSIX_FADV_DONTNEED);
+}
+
+}  // namespace oversub
