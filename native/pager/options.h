@@ -1,0 +1,34 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <string>
+
+#include "common/bytes.h"
+#include "common/clock.h"
+
+namespace oversub {
+
+// So many bytes, or a share of the GPU's memory.
+struct Amount {
+  Bytes size = 0;
+  double fraction = 0;
+
+  Bytes of(Bytes total) const { return size + static_cast<Bytes>(fraction * total); }
+};
+
+// The settings that the pager acts on; oversub/settings.py describes them.
+struct PagerOptions {
+  std::optional<Amount> device_budget;
+  std::optional<Amount> device_headroom;
+  std::string spill_dir;
+  std::optional<Bytes> chunk_size;
+  bool moves = true;
+  bool prefetch = true;
+  bool torture = false;
+  Duration stall_timeout = 120s;
+  // An adapter tiles operations, so an allocation need not fit in memory all at once.
+  bool allow_oversized = false;
+};
+
+}  // namespace oversub

@@ -1,0 +1,244 @@
+// The pager's life, and its threads: one scheduler, and the workers that carry out moves.
+#include "pager/pager.h"
+
+#include <pthread.h>
+#include <sys/prctl.h>
+
+#include <bit>
+#include <csignal>
+
+#include "ledger/exemption.h"
+
+namespace oversub {
+namespace {
+
+// Signals are the program's, so our threads start with all of them blocked.
+template <class Body>
+std::thread start_thread(const char* name, CUcontext context, Body body) {
+  struct AllBlocked {
+    AllBlocked() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &before);
+    }
+    ~AllBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+    sigset_t before;
+  } blocked;
+  return std::thread([=] {
+    exempt_this_thread();
+    pthread_setname_np(pthread_self(), name);
+    prctl(PR_SET_TIMERSLACK, 1000);
+    OwnCalls own;
+    driver().cuCtxSetCurrent(context);
+    body();
+  });
+}
+
+// Chunks in flight are lost to the budget, so they are a small share of it, but large enough that
+// remapping costs little beside the copy.
+Bytes default_chunk_size(Bytes device_capacity, Bytes host_capacity) {
+  const Bytes share = std::min(device_capacity / 48, host_capacity / 32);
+  return std::clamp(std::bit_floor(share), kGranule, 64 * kMiB);
+}
+
+}  // namespace
+
+Pager::Pager(const PagerOptions& options)
+    : spill_(options.moves ? options.spill_dir : "", Ledger::instance().spill),
+      fences_(gpu_.context()),
+      mover_(gpu_, spill_, kMaxMoves),
+      options_(options),
+      residence_(gpu_, device_account_, Ledger::instance().host, spill_),
+      planner_(table_, residence_, forecaster_) {
+  count_driver_memory(0);
+  Lock lock(mutex_);
+  refresh_device_limit(lock);
+  FramePool& host = residence_.pool(Tier::kHost);
+  chunk_size_ = options.chunk_size.value_or(default_chunk_size(device_limit(), host.capacity()));
+  // Two spare frames let any two chunks trade places. They are charged now and allocated on use.
+  for (Bytes spare = 0; spare < host_spare(); spare += chunk_size_)
+    host.put(host.grow(chunk_size_));
+  scheduler_ = start_thread("oversub-pager", gpu_.context(), [this] { schedule(); });
+}
+
+Pager::~Pager() {
+  table_.for_each_allocation([&](Allocation& each) { freed_.push_back(each.shared_from_this()); });
+  for (const auto& allocation : freed_) {
+    for (Chunk& chunk : allocation->chunks) {
+      if (chunk.mapped) driver().cuMemUnmap(chunk.address, chunk.size);
+      residence_.leave(chunk);
+    }
+  }
+}
+
+void Pager::configure(const PagerOptions& options) {
+  Lock lock(mutex_);
+  const bool moves = options_.moves;
+  options_ = options;
+  options_.moves = moves;  // Static memory has no fences to move by.
+  refresh_device_limit(lock);
+  request_plan();
+}
+
+bool Pager::stop() {
+  Lock lock(mutex_);
+  if (std::exchange(stopping_, true)) return false;
+  scheduler_wanted_.notify_all();
+  work_queued_.notify_all();
+  changed_.notify_all();
+  if (!changed_.wait_for(lock, patience(), [&] { return residence_.moves_under_way() == 0; })) {
+    return false;
+  }
+  lock.unlock();
+  scheduler_.join();
+  for (std::thread& worker : workers_) worker.join();
+  return true;
+}
+
+void Pager::refresh_device_limit(Lock& lock) {
+  device_limit_read_ = Clock::now();
+  residence_.pool(Tier::kHost).set_slack(Ledger::instance().host_slack);
+  std::size_t unused = 0, total = 0;
+  const Bytes held_before = device_account_.used();
+  lock.unlock();
+  const CUresult status = driver().cuMemGetInfo(&unused, &total);
+  lock.lock();
+  if (status != CUDA_SUCCESS) return;
+
+  // Headroom is for what the driver allocates out of our sight: code, stacks and graphs.
+  const Bytes usual =
+      options_.device_budget ? 0 : std::max(total / 64, std::min(total / 8, 256 * kMiB));
+  const Bytes headroom = options_.device_headroom ? options_.device_headroom->of(total) : usual;
+  const Bytes held = std::min(held_before, device_account_.used());
+  const Bytes asked = options_.device_budget ? options_.device_budget->of(total) : total;
+  device_account_.set_limit(std::min(asked, excess(held + unused, headroom)));
+  forecaster_.set_capacity(std::max(device_limit(), kGranule));
+}
+
+void Pager::update_pressure() {
+  const bool off_device = residence_.bytes_in(Tier::kDevice) < residence_.allocated();
+  const bool over_budget = residence_.pool(Tier::kDevice).shortfall() > 0;
+  exceeds_memory_ = spill_needed(live_bytes()) > 0;
+  spilled_ |= residence_.bytes_in(Tier::kHost) > 0;
+  pressured_ = options_.moves && (off_device || over_budget || !demands_.empty() || expelling_ > 0);
+}
+
+void Pager::request_plan() {
+  update_pressure();
+  if (!std::exchange(plan_requested_, true)) scheduler_wanted_.notify_one();
+}
+
+void Pager::plan() {
+  update_pressure();
+  if (!pressured_ || stopping_) return;
+  // A pass looks at every chunk. With very many, it must not take over the lock.
+  const Instant start = Clock::now();
+  if (start < next_plan_) return request_plan();
+
+  Demand* demand = demands_.empty() ? nullptr : demands_.front();
+  if (demand) {
+    demand->forget_freed();
+    demand->assign(movable_capacity(Tier::kDevice), movable_capacity(Tier::kHost));
+  }
+  planner_.plan({demand, calls_, chunk_size_, host_spare(), options_.prefetch, options_.torture});
+  const Duration cost = since(start);
+  next_plan_ = cost > 200us ? start + std::min<Duration>(3 * cost, cost + 5ms) : Instant{};
+
+  const int unstaffed = static_cast<int>(residence_.queued()) - idle_workers_;
+  for (int hired = 0; hired < unstaffed && workers_.size() < kMaxMoves; ++hired) {
+    const int slot = static_cast<int>(workers_.size());
+    try {
+      workers_.push_back(
+          start_thread("oversub-mover", gpu_.context(), [this, slot] { work(slot); }));
+    } catch (const std::system_error&) {
+      break;  // Those that we have will get to it.
+    }
+    ++idle_workers_;
+  }
+  for (std::size_t move = 0; move < residence_.queued(); ++move) work_queued_.notify_one();
+}
+
+void Pager::work(int slot) {
+  Lock lock(mutex_);
+  while (true) {
+    work_queued_.wait(lock, [&] { return stopping_ || residence_.queued() > 0; });
+    if (residence_.queued() == 0) return;
+    Move move = residence_.next();
+    --idle_workers_;
+    lock.unlock();
+    mover_.run(move, slot);
+    lock.lock();
+    ++idle_workers_;
+
+    // Someone else took GPU memory since the limit was read.
+    if (move.out_of_memory && move.target && move.target->tier() == Tier::kDevice) {
+      device_account_.set_limit(excess(device_account_.used(), move.target->size()));
+      device_limit_read_ = Clock::now();
+    }
+    const bool was_freed = move.chunk->owner->freed;
+    residence_.finish(move);
+    plan();
+    if (was_freed || !move.error.empty()) request_plan();
+    changed_.notify_all();
+  }
+}
+
+void Pager::poll_fences(Lock& lock) {
+  lock.unlock();
+  const bool advanced = fences_.poll();
+  lock.lock();
+  if (!advanced) return;
+  plan_requested_ = true;
+  changed_.notify_all();
+}
+
+// Destroys cached frames: those that a budget has no room for, or all but the spares.
+void Pager::shed_frames(Lock& lock, bool all_spare) {
+  for (const Tier tier : {Tier::kDevice, Tier::kHost}) {
+    FramePool& pool = residence_.pool(tier);
+    const Bytes keep = tier == Tier::kHost ? host_spare() : 0;
+    const Bytes shortfall = pool.shortfall();
+    if (tier == Tier::kHost && shortfall > 0) {
+      residence_.drop_shadows(excess(shortfall + keep, pool.cached()));
+    }
+    std::vector<FramePtr> frames = pool.shed(all_spare ? pool.cached() : shortfall, keep);
+    if (frames.empty()) continue;
+    Bytes bytes = 0;
+    for (const FramePtr& frame : frames) bytes += frame->size();
+    residence_.expect_refund(tier, bytes, +1);
+    lock.unlock();
+    frames.clear();
+    lock.lock();
+    residence_.expect_refund(tier, bytes, -1);
+    changed_.notify_all();
+  }
+}
+
+void Pager::schedule() {
+  Lock lock(mutex_);
+  Instant planned{};
+  Instant last_news{};
+  while (!stopping_) {
+    if (since(device_limit_read_) > 500ms) refresh_device_limit(lock);
+    residence_.pool(Tier::kHost).set_slack(Ledger::instance().host_slack);
+    update_pressure();
+    const bool watching = pressured_ || !freed_.empty();
+    if (watching) poll_fences(lock);
+    reap(lock);
+    shed_frames(lock, false);
+    if (Clock::now() >= next_plan_ && (plan_requested_ || since(planned) > 10ms)) {
+      if (std::exchange(plan_requested_, false)) last_news = Clock::now();
+      plan();
+      planned = Clock::now();
+    }
+
+    // The driver cannot tell us when work ends, so ask, less and less often while nothing happens.
+    Duration pause = watching ? 20ms : 250ms;
+    if (watching && (plan_requested_ || fences_.outstanding())) {
+      pause = std::clamp<Duration>(since(last_news) / 16, 50us, 2ms);
+    }
+    if (!stopping_) scheduler_wanted_.wait_for(lock, pause);
+  }
+}
+
+}  // namespace oversub

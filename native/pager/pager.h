@@ -1,0 +1,207 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <limits>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <utility>
+
+#include "common/clock.h"
+#include "pager/mover.h"
+#include "pager/options.h"
+#include "pager/planner.h"
+
+namespace oversub {
+
+// A range of addresses that a call may touch.
+struct Operand {
+  enum class Use : std::uint8_t {
+    kDense,   // Wanted on the GPU.
+    kSparse,  // Only about `touched` bytes of it: cheaper over the bus, until that adds up.
+    kListed,  // Named by a pointer table that may be out of date.
+    kHeld,    // Named by a recent call, which may have built a table. It need only be mapped.
+  };
+
+  Extent extent;
+  Use use = Use::kDense;
+  Bytes touched = 0;
+};
+
+// The operands of a call that is inside the driver. Reused from call to call.
+struct Lease {
+  std::vector<Want> wants;
+  Bytes bytes = 0;
+};
+
+// A request that the tiers cannot serve. Nothing was changed, and the message says what would help.
+class PagingError : public std::runtime_error {
+ public:
+  PagingError(const std::string& message, CUresult result)
+      : std::runtime_error(message), status(result) {}
+  CUresult status;
+  Bytes oversized = 0;  // The size of a call's operands, if that is what was too much.
+};
+
+struct PagerStats {
+  Bytes device_used = 0;
+  Bytes device_peak = 0;
+  Bytes device_limit = 0;
+  Bytes allocated = 0;
+  Traffic moved;
+  bool spilled = false;
+  double stalled_seconds = 0;
+};
+
+// Paged memory on one GPU. Thread-safe. It waits only with its lock released, and never for ever.
+// Callers on the program's threads hold an OwnCalls, except around `acquire` and `release`.
+class Pager {
+ public:
+  // For the current context. Throws std::exception if it cannot have paged memory.
+  explicit Pager(const PagerOptions& options);
+  // Only after `stop` has returned true.
+  ~Pager();
+
+  const Gpu& gpu() const { return gpu_; }
+  const Table& table() const { return table_; }  // Only its lock-free calls.
+  Fences& fences() { return fences_; }
+  void configure(const PagerOptions& options);
+  // Ends our threads. False if a move would not finish.
+  bool stop();
+  // For the watchdog and for a forked child, so neither takes the lock.
+  void wake() { scheduler_wanted_.notify_one(); }
+  void close_in_child() { spill_.close_in_child(); }
+
+  // pager_memory.cpp
+  CUdeviceptr allocate(Bytes size);
+  // False if no allocation starts there. With `after`, it is freed in stream order, with no wait.
+  bool free(CUdeviceptr address, std::optional<Fence> after = std::nullopt);
+  // The allocation as the program asked for it, if `address` is inside.
+  std::optional<Extent> requested_extent(CUdeviceptr address);
+  // Memory that the driver holds for the program counts against the device budget.
+  void count_driver_memory(std::int64_t change);
+  // Makes `size` bytes free on the GPU for the driver. False if none could be.
+  bool give_way(Bytes size);
+
+  // pager_calls.cpp
+  // Maps and pins all the operands at once, or throws PagingError.
+  void acquire(std::span<const Operand> operands, Lease& lease);
+  // Turns the pins into a fence on `stream`, or just drops them if the call failed.
+  void release(Lease& lease, Timeline* stream);
+  bool is_on_device(Extent extent);
+  // The size of the chunks that these ranges touch: of all of them, or of those in one tier.
+  Bytes footprint(std::span<const Extent> extents, std::optional<Tier> only = std::nullopt);
+
+  // pager_hints.cpp
+  void keep(Extent extent);
+  void unkeep(Extent extent);
+  void prefetch(Extent extent);
+  void evict(Extent extent);
+  void note_graph_use(CUdeviceptr address);
+  std::vector<Extent> used_by_graphs();
+  // A framework's pool handed this block out, or took it back. The first returns a ticket; if that
+  // is passed to the second, the news is dropped when the block has been handed out again since.
+  std::uint64_t block_reused(Extent block);
+  void block_freed(Extent block, std::optional<std::uint64_t> ticket);
+
+  // pager_reports.cpp
+  PagerStats stats();
+  // What the operands of one call may add up to.
+  Bytes operand_capacity();
+  Bytes device_limit() const { return device_account_.limit(); }
+  // Whether live data is more than GPU and host memory hold, or would be with `size` more.
+  bool exceeds_memory() const { return exceeds_memory_; }
+  bool would_exceed_memory(Bytes size);
+  Bytes largest_allocation() const { return largest_allocation_; }
+  // The first broken invariant, or "" if all hold.
+  std::string audit();
+
+ private:
+  // Far past any budget, and safe to add to.
+  static constexpr Bytes kLargestRequest = Bytes{1} << 62;
+  using Lock = std::unique_lock<std::mutex>;
+
+  // pager.cpp
+  void plan();
+  void request_plan();
+  void update_pressure();
+  void refresh_device_limit(Lock& lock);
+  void schedule();
+  void work(int slot);
+  void poll_fences(Lock& lock);
+  void shed_frames(Lock& lock, bool all_spare);
+
+  // pager_memory.cpp
+  void reserve_room(Lock& lock, Bytes size);
+  std::vector<FramePtr> claim_frames(Allocation& allocation);
+  void map_frames(Allocation& allocation, std::vector<FramePtr>& frames);
+  void await_reaping(Lock& lock, const Allocation* only);
+  void reap(Lock& lock);
+  Bytes spill_needed(Bytes data) const;
+  Bytes live_bytes() const { return allocated_ - pooled_; }
+
+  // pager_calls.cpp
+  void collect(std::span<const Operand> operands, Lease& lease);
+  void await(Lock& lock, Demand& demand);
+  void wait_until_met(Lock& lock, Demand& demand);
+
+  // pager_hints.cpp
+  std::span<Chunk> chunks_of(Extent extent);
+  void set_pooled(Allocation& allocation, bool pooled);
+  void change_keeps(Chunk& chunk, int keeps);
+
+  // pager_reports.cpp
+  Bytes capacity(Tier tier) const;
+  Bytes movable_capacity(Tier tier) const;
+  Bytes host_spare() const { return options_.moves ? 2 * chunk_size_ : 0; }
+  Duration patience() const { return options_.stall_timeout / 12; }
+  std::string describe_tiers() const;
+  PagingError no_room(const std::string& problem, const std::string& cure) const;
+
+  Gpu gpu_;
+  Account device_account_;
+  SpillFile spill_;
+  Fences fences_;
+  Mover mover_;
+
+  std::mutex mutex_;
+  PagerOptions options_;
+  Bytes chunk_size_ = 0;
+  Table table_;
+  Residence residence_;
+  Forecaster forecaster_;
+  Planner planner_;
+
+  std::uint64_t calls_ = 0;
+  std::uint64_t tickets_ = 0;
+  std::deque<Demand*> demands_;                     // The first is being served.
+  std::vector<std::shared_ptr<Allocation>> freed_;  // Waiting for their last users.
+  int reaping_ = 0;
+  int expelling_ = 0;
+  Bytes allocated_ = 0;  // Promised to the program, whether backed yet or not.
+  Bytes pooled_ = 0;     // The part of that which lies unused in a framework's pool.
+  std::atomic<Bytes> largest_allocation_{0};
+  std::atomic<bool> exceeds_memory_{false};
+  Bytes driver_memory_ = 0;
+  Bytes kept_on_device_ = 0;
+  Bytes kept_on_host_ = 0;
+  Instant device_limit_read_{};
+  Instant stalled_since_{};
+  Duration stalled_{};
+  bool spilled_ = false;
+
+  // Something is off the GPU or waiting, so fences are polled and moves planned.
+  std::atomic<bool> pressured_{false};
+  bool plan_requested_ = false;
+  Instant next_plan_{};
+  bool stopping_ = false;
+  std::condition_variable changed_;  // For callers: a move has finished or a fence has passed.
+  std::condition_variable work_queued_;
+  std::condition_variable scheduler_wanted_;
+  int idle_workers_ = 0;
+  std::vector<std::thread> workers_;
+  std::thread scheduler_;
+};
+
+}  // namespace oversub

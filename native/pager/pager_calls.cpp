@@ -1,0 +1,202 @@
+// Getting a call's operands into place, and letting go of them.
+#include <cmath>
+#include <unordered_set>
+
+#include "pager/pager.h"
+
+namespace oversub {
+namespace {
+
+// How long a call holds out for the best victims, and how long others pause for a starved one.
+constexpr Duration kChoosy = 20ms;
+constexpr Duration kCourtesy = 50ms;
+
+bool is_suspicion(Operand::Use use) {
+  return use == Operand::Use::kListed || use == Operand::Use::kHeld;
+}
+
+}  // namespace
+
+void Pager::collect(std::span<const Operand> operands, Lease& lease) {
+  ++calls_;
+  lease.wants.clear();
+  lease.bytes = 0;
+  for (const Operand& operand : operands) {
+    Allocation* allocation = table_.find(operand.extent.address);
+    if (!allocation) continue;
+    const bool held = operand.use == Operand::Use::kHeld;
+    bool dense = !held;
+    if (operand.use == Operand::Use::kSparse) {
+      // Rent until the rent would have bought it, so neither choice costs much more than the best.
+      allocation->touched += operand.touched;
+      dense = allocation->touched >= operand.extent.size / 4;
+      if (dense) allocation->touched = 0;
+    }
+    for (Chunk& chunk : allocation->overlapping(operand.extent.address, operand.extent.size)) {
+      if (std::exchange(chunk.named_by, calls_) == calls_) continue;
+      if (!held) {
+        chunk.dead_from = 0;
+        chunk.hint = Hint::kNone;
+        chunk.fetched_early = false;
+        lease.bytes += chunk.size;
+      }
+      const bool on_device = dense && options_.moves && chunk.keeps == 0;
+      const bool dead = chunk.dead_from != 0 && calls_ >= chunk.dead_from;
+      if (dead && !chunk.reachable()) continue;
+      lease.wants.push_back(
+          {&chunk, on_device, is_suspicion(operand.use), on_device ? Tier::kDevice : Tier::kHost});
+    }
+  }
+}
+
+void Pager::acquire(std::span<const Operand> operands, Lease& lease) {
+  Lock lock(mutex_);
+  changed_.wait_for(lock, kCourtesy,
+                    [&] { return demands_.empty() || !demands_.front()->starved; });
+  collect(operands, lease);
+  const bool time_moved = forecaster_.observe([&](auto visit) {
+    for (const Want& want : lease.wants) {
+      if (want.on_device) visit(want.chunk->history, want.chunk->size);
+    }
+  });
+
+  Demand demand{lease.wants};
+  if (!demand.met() || (options_.torture && options_.moves)) await(lock, demand);
+  std::erase_if(lease.wants, [](const Want& want) { return want.goal == Tier::kNone; });
+  for (const Want& want : lease.wants) ++want.chunk->pins;
+  if (time_moved && pressured_) request_plan();
+}
+
+void Pager::release(Lease& lease, Timeline* stream) {
+  const Bytes mark_every = pressured_ ? chunk_size_ : std::numeric_limits<Bytes>::max();
+  const auto fence =
+      stream ? std::optional(fences_.issue(*stream, lease.bytes, mark_every)) : std::nullopt;
+  if (lease.wants.empty()) return;
+  Lock lock(mutex_);
+  for (const Want& want : lease.wants) {
+    --want.chunk->pins;
+    if (fence) want.chunk->fences.add(*fence);
+  }
+  lease.wants.clear();
+  if (!demands_.empty()) request_plan();
+}
+
+void Pager::await(Lock& lock, Demand& demand) {
+  // Another thread may free an operand meanwhile.
+  std::vector<std::shared_ptr<Allocation>> owners;
+  for (const Want& want : demand.wants) {
+    if (owners.empty() || owners.back().get() != want.chunk->owner) {
+      owners.push_back(want.chunk->owner->shared_from_this());
+    }
+  }
+  // If not all of them fit on the GPU, small operands are the likelier to be read many times.
+  std::ranges::stable_sort(demand.wants, {},
+                           [](const Want& want) { return want.chunk->owner->size; });
+
+  if (demands_.empty()) stalled_since_ = Clock::now();
+  demands_.push_back(&demand);
+  const auto leave_queue = [&] {
+    std::erase(demands_, &demand);
+    if (demands_.empty()) stalled_ += since(stalled_since_);
+    request_plan();
+    changed_.notify_all();
+  };
+  try {
+    wait_until_met(lock, demand);
+  } catch (...) {
+    demand.wants.clear();
+    leave_queue();
+    throw;
+  }
+  leave_queue();
+}
+
+void Pager::wait_until_met(Lock& lock, Demand& demand) {
+  // Only work that was issued before this call counts as progress, because that much is finite.
+  const FenceSet earlier_work = fences_.everything_issued();
+  std::uint64_t progress = 0;
+  Instant last_progress = Clock::now();
+  Instant last_turn = last_progress;
+  bool planned = false;
+
+  while (true) {
+    const bool served = demands_.front() == &demand;
+    if (served && !std::exchange(planned, true)) {
+      if (options_.torture) next_plan_ = {};
+      plan();
+      if (!demand.met()) request_plan();
+    }
+    const std::uint64_t now_done = residence_.moves_done() + earlier_work.progress();
+    if (std::exchange(progress, now_done) != now_done) last_progress = last_turn = Clock::now();
+    const Duration waited = since(last_progress);
+    const bool moving = residence_.moves_under_way() > 0;
+
+    demand.forget_freed();
+    const bool flushing = options_.torture && (!served || moving || planner_.left_to_expel() > 0) &&
+                          waited < (moving ? patience() : kChoosy);
+    if (demand.met() && !flushing) return;
+
+    const auto fail = [&](const std::string& problem) {
+      return no_room("cannot make room for the " + format_bytes(demand.required_bytes()) +
+                         " that one GPU operation uses: " + problem,
+                     "Raise --host-budget or --device-budget, or work on smaller pieces");
+    };
+    if (stopping_) throw PagingError("the process is exiting", CUDA_ERROR_DEINITIALIZED);
+    if (const CUresult failure = fences_.failure(); failure != CUDA_SUCCESS) {
+      throw PagingError(DriverError("earlier GPU work", failure).what(), failure);
+    }
+    // With nothing running and nothing moving, only the limits can still change.
+    const bool at_rest = served && !moving && !fences_.outstanding() && waited > patience() / 8;
+    if (!demand.fits && waited > patience() / 8) {
+      PagingError error = fail("they must all be in memory at once");
+      error.oversized = demand.required_bytes();
+      throw error;
+    }
+    if (at_rest && demand.over_the_bus && waited > patience() / 4) {
+      throw fail(residence_.last_error().empty() ? "nothing can be moved"
+                                                 : residence_.last_error());
+    }
+    if (waited > options_.stall_timeout) {
+      throw fail("earlier GPU work holds the memory, and has made no progress for " +
+                 std::to_string(std::lround(seconds(waited))) +
+                 " s. It may be waiting for this very operation (see OVERSUB_STALL_TIMEOUT)");
+    }
+
+    const auto before = std::pair(demand.impatient, demand.over_the_bus);
+    demand.impatient = waited > kChoosy;
+    demand.starved = demand.impatient && !moving && !at_rest && earlier_work.passed();
+    demand.over_the_bus |= at_rest || waited > patience();
+    if (before != std::pair(demand.impatient, demand.over_the_bus)) request_plan();
+    // What holds this call up may itself be waiting for one that is queued behind it.
+    if (served && demands_.size() > 1 && since(last_turn) > patience()) {
+      demands_.pop_front();
+      demands_.push_back(&demand);
+      last_turn = Clock::now();
+      planned = false;
+      changed_.notify_all();
+    }
+    changed_.wait_for(lock, kChoosy / 2);
+  }
+}
+
+bool Pager::is_on_device(Extent extent) {
+  Lock lock(mutex_);
+  return std::ranges::all_of(chunks_of(extent), [](const Chunk& chunk) {
+    return chunk.home == Tier::kDevice && chunk.reachable();
+  });
+}
+
+Bytes Pager::footprint(std::span<const Extent> extents, std::optional<Tier> only) {
+  Lock lock(mutex_);
+  std::unordered_set<const Chunk*> seen;
+  Bytes total = 0;
+  for (const Extent& extent : extents) {
+    for (const Chunk& chunk : chunks_of(extent)) {
+      if (only.value_or(chunk.home) == chunk.home && seen.insert(&chunk).second)
+        total += chunk.size;
+    }
+  }
+  return total;
+}
+
+}  // namespace oversub

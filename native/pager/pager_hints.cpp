@@ -1,0 +1,136 @@
+// What the program and its pools tell the pager about their memory.
+#include "pager/pager.h"
+
+namespace oversub {
+namespace {
+
+// Code that takes the address of a temporary, lets go of it and only then launches is wrong, but
+// it works under a pool. So a freed block stays intact through this many calls.
+constexpr std::uint64_t kCallsOfGrace = 2;
+
+}  // namespace
+
+std::span<Chunk> Pager::chunks_of(Extent extent) {
+  Allocation* allocation = table_.find(extent.address);
+  return allocation ? allocation->overlapping(extent.address, extent.size) : std::span<Chunk>();
+}
+
+void Pager::change_keeps(Chunk& chunk, int keeps) {
+  Bytes& kept = chunk.home == Tier::kDevice ? kept_on_device_ : kept_on_host_;
+  if (chunk.keeps == 0 && keeps > 0) kept += chunk.size;
+  if (chunk.keeps > 0 && keeps == 0) kept -= chunk.size;
+  chunk.keeps = keeps;
+}
+
+void Pager::keep(Extent extent) {
+  Lock lock(mutex_);
+  if (!options_.moves) return;
+  Lease lease;
+  const Operand operand{extent};
+  collect({&operand, 1}, lease);
+  // The rest of the program still has to pass through the GPU.
+  Demand demand{.wants = lease.wants, .device_reserve = capacity(Tier::kDevice) / 4};
+  await(lock, demand);
+  for (const Want& want : lease.wants) change_keeps(*want.chunk, want.chunk->keeps + 1);
+}
+
+void Pager::unkeep(Extent extent) {
+  Lock lock(mutex_);
+  for (Chunk& chunk : chunks_of(extent)) {
+    if (chunk.keeps == 0) continue;
+    chunk.fences.add(fences_.everything_issued());  // Its users were not tracked.
+    change_keeps(chunk, chunk.keeps - 1);
+  }
+}
+
+void Pager::prefetch(Extent extent) {
+  Lock lock(mutex_);
+  for (Chunk& chunk : chunks_of(extent)) chunk.hint = Hint::kFetch;
+  request_plan();
+}
+
+void Pager::evict(Extent extent) {
+  Lock lock(mutex_);
+  if (!options_.moves) return;
+  for (Chunk& chunk : chunks_of(extent)) chunk.hint = Hint::kExpel;
+  const auto remains = [](const Chunk& chunk) {
+    return chunk.hint == Hint::kExpel && chunk.keeps == 0 &&
+           (chunk.home == Tier::kDevice || chunk.moving);
+  };
+  ++expelling_;
+  request_plan();
+  const FenceSet earlier_work = fences_.everything_issued();
+  Instant last_progress = Clock::now();
+  for (std::uint64_t progress = 0; !stopping_ && std::ranges::any_of(chunks_of(extent), remains);) {
+    const std::uint64_t now_done = residence_.moves_done() + earlier_work.progress();
+    if (std::exchange(progress, now_done) != now_done) last_progress = Clock::now();
+    const bool at_rest = earlier_work.passed() && residence_.moves_under_way() == 0;
+    if (since(last_progress) > (at_rest ? patience() / 64 : patience())) break;
+    changed_.wait_for(lock, 10ms);
+  }
+  --expelling_;
+  update_pressure();
+  // The point of asking is to have the GPU's memory back.
+  shed_frames(lock, true);
+}
+
+void Pager::note_graph_use(CUdeviceptr address) {
+  Lock lock(mutex_);
+  Allocation* allocation = table_.find(address);
+  if (!allocation || std::exchange(allocation->in_graph, true)) return;
+  set_pooled(*allocation, false);
+  for (Chunk& chunk : allocation->chunks) chunk.dead_from = 0;
+}
+
+std::vector<Extent> Pager::used_by_graphs() {
+  Lock lock(mutex_);
+  std::vector<Extent> extents;
+  table_.for_each_allocation([&](const Allocation& allocation) {
+    if (allocation.in_graph) extents.push_back({allocation.base, allocation.size});
+  });
+  return extents;
+}
+
+void Pager::set_pooled(Allocation& allocation, bool pooled) {
+  if (std::exchange(allocation.pooled, pooled) == pooled) return;
+  pooled ? pooled_ += allocation.size : pooled_ -= allocation.size;
+  update_pressure();
+}
+
+void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
+  Lock lock(mutex_);
+  Allocation* allocation = table_.find(block.address);
+  if (!allocation || allocation->in_graph ||
+      ticket.value_or(allocation->ticket) != allocation->ticket ||
+      block != Extent{allocation->base, allocation->requested}) {
+    return;
+  }
+  set_pooled(*allocation, true);
+  // Even work whose pointer to it the hook missed must be over before the contents go.
+  const FenceSet users = fences_.everything_issued();
+  for (Chunk& chunk : allocation->chunks) {
+    chunk.dead_from = calls_ + kCallsOfGrace;
+    chunk.hint = Hint::kNone;
+    chunk.fences.add(users);
+  }
+}
+
+std::uint64_t Pager::block_reused(Extent block) {
+  Lock lock(mutex_);
+  // A write through a missed pointer must fault, not land in a chunk that is being dropped.
+  changed_.wait(lock, [&] {
+    return std::ranges::none_of(chunks_of(block), [](const Chunk& chunk) {
+      return chunk.moving && chunk.heading == Tier::kNone;
+    });
+  });
+  Allocation* allocation = table_.find(block.address);
+  if (!allocation) return 0;
+  set_pooled(*allocation, false);
+  for (Chunk& chunk : allocation->overlapping(block.address, block.size)) {
+    const bool was_freed = std::exchange(chunk.dead_from, 0) != 0;
+    if (was_freed && !chunk.mapped && chunk.idle()) residence_.clear(chunk);
+  }
+  return allocation->ticket = ++tickets_;
+}
+
+}  // namespace oversub

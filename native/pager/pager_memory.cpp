@@ -1,0 +1,230 @@
+// Allocating and freeing.
+#include "pager/pager.h"
+
+namespace oversub {
+namespace {
+
+// Our kernel's keys and code.
+constexpr Bytes kOwnBuffers = kGranule;
+
+}  // namespace
+
+// The disk space that must be set aside for so much data.
+Bytes Pager::spill_needed(Bytes data) const {
+  const Bytes overflow = excess(data, capacity(Tier::kDevice) + capacity(Tier::kHost));
+  return overflow > 0 ? overflow + 2 * chunk_size_ : 0;
+}
+
+// Promises `size` bytes in some tier, so that running out is an error here and not in a kernel.
+void Pager::reserve_room(Lock& lock, Bytes size) {
+  const std::string problem = "cannot allocate " + format_bytes(size);
+  if (!options_.allow_oversized &&
+      size > movable_capacity(Tier::kDevice) + movable_capacity(Tier::kHost)) {
+    throw no_room(problem + ": one array must fit in GPU and host memory together",
+                  "Raise --host-budget or --device-budget");
+  }
+  const auto fits = [&] {
+    return spill_needed(allocated_ + size) <= spill_.used() + spill_.room();
+  };
+  if (!fits()) await_reaping(lock, nullptr);
+  if (!fits()) {
+    throw no_room(
+        problem,
+        !options_.moves ? "Static placement uses no disk: raise --host-budget or --device-budget"
+        : spill_.folder().empty()
+            ? "Give a --spill-dir on a local disk, or raise --host-budget"
+            : "Raise --spill-budget or --host-budget, or give a --spill-dir with more space");
+  }
+  allocated_ += size;
+  // What lies in a pool counts against the budgets, so that a refusal makes the pool release it,
+  // but it is never written, and takes no disk.
+  const Bytes needed = spill_needed(live_bytes());
+  if (needed <= spill_.reserved()) return;
+  lock.unlock();
+  try {
+    spill_.reserve(needed);
+  } catch (const std::system_error& error) {
+    lock.lock();
+    allocated_ -= size;
+    throw no_room(problem + ": " + error.what(),
+                  "Give a --spill-dir with more space, or raise --host-budget");
+  }
+  lock.lock();
+}
+
+// A frame for each chunk that is backed at once, and null for those that wait for their first use.
+std::vector<FramePtr> Pager::claim_frames(Allocation& allocation) {
+  std::vector<FramePtr> frames;
+  for (const Chunk& chunk : allocation.chunks) {
+    FramePtr frame = demands_.empty() ? residence_.claim(Tier::kDevice, chunk.size) : nullptr;
+    if (!frame && !options_.moves) frame = residence_.claim(Tier::kHost, chunk.size);
+    frames.push_back(std::move(frame));
+  }
+  return frames;
+}
+
+// Drops the frames that the driver will not give.
+void Pager::map_frames(Allocation& allocation, std::vector<FramePtr>& frames) {
+  for (std::size_t index = 0; index < frames.size(); ++index) {
+    FramePtr& frame = frames[index];
+    try {
+      if (frame) gpu_.map(allocation.chunks[index].address, frame->size(), frame->handle());
+    } catch (const DriverError&) {
+      frame.reset();
+    }
+  }
+}
+
+CUdeviceptr Pager::allocate(Bytes size) {
+  Lock lock(mutex_);
+  if (since(device_limit_read_) > 100ms) refresh_device_limit(lock);
+  const Bytes rounded = round_up(std::min(size, kLargestRequest), kGranule);
+  reserve_room(lock, rounded);
+  const std::shared_ptr<Allocation> allocation = table_.make(size, chunk_size_);
+  if (!allocation) {
+    allocated_ -= rounded;
+    throw no_room("cannot allocate " + format_bytes(size) + ": no GPU addresses are left",
+                  "Free some arrays, or raise `ulimit -v`");
+  }
+
+  std::vector<FramePtr> frames = claim_frames(*allocation);
+  lock.unlock();
+  map_frames(*allocation, frames);
+  lock.lock();
+
+  bool complete = true;
+  for (std::size_t index = 0; index < frames.size(); ++index) {
+    Chunk& chunk = allocation->chunks[index];
+    complete &= frames[index] != nullptr;
+    forecaster_.introduce(chunk.history);
+    residence_.enter(chunk, std::move(frames[index]));
+  }
+  if (!complete && !options_.moves) {
+    freed_.push_back(allocation);
+    reap(lock);
+    throw no_room("cannot allocate " + format_bytes(size),
+                  "Raise --host-budget or --device-budget");
+  }
+  table_.publish(allocation);
+  largest_allocation_ = std::max<Bytes>(largest_allocation_, rounded);
+  update_pressure();
+  return allocation->base;
+}
+
+bool Pager::free(CUdeviceptr address, std::optional<Fence> after) {
+  Lock lock(mutex_);
+  Allocation* found = table_.find(address);
+  if (!found || found->base != address) return false;
+  if (stopping_) return true;
+
+  const std::shared_ptr<Allocation> allocation = table_.withdraw(*found);
+  // Like the driver's, a plain free outwaits all earlier work, whatever that seemed to name.
+  FenceSet users;
+  after ? users.add(*after) : users.add(fences_.everything_issued());
+  for (Chunk& chunk : allocation->chunks) {
+    chunk.fences.add(users);
+    change_keeps(chunk, 0);
+  }
+  freed_.push_back(allocation);
+  changed_.notify_all();
+  if (!after) await_reaping(lock, allocation.get());
+  if (!freed_.empty()) request_plan();
+  return true;
+}
+
+// If the work takes too long, the scheduler finishes the job later.
+void Pager::await_reaping(Lock& lock, const Allocation* only) {
+  const auto pending = [&] {
+    if (!only) return !freed_.empty() || reaping_ > 0;
+    return !only->reaped;
+  };
+  for (const Instant start = Clock::now(); pending() && !stopping_;) {
+    poll_fences(lock);
+    reap(lock);
+    if (!pending() || fences_.failure() != CUDA_SUCCESS || since(start) > patience()) break;
+    changed_.wait_for(lock, std::clamp<Duration>(since(start) / 16, 10us, 1ms));
+  }
+}
+
+// Returns the memory of freed allocations that nothing uses any more.
+void Pager::reap(Lock& lock) {
+  const auto unused = std::ranges::partition(freed_, [](const auto& allocation) {
+    return !std::ranges::all_of(allocation->chunks, &Chunk::idle);
+  });
+  if (unused.empty()) return;
+  const std::vector<std::shared_ptr<Allocation>> batch(unused.begin(), unused.end());
+  freed_.erase(unused.begin(), unused.end());
+  ++reaping_;
+
+  std::vector<const Chunk*> stuck;
+  lock.unlock();
+  for (const auto& allocation : batch) {
+    for (const Chunk& chunk : allocation->chunks) {
+      if (chunk.mapped && driver().cuMemUnmap(chunk.address, chunk.size) != CUDA_SUCCESS) {
+        stuck.push_back(&chunk);
+      }
+    }
+  }
+  lock.lock();
+
+  for (const auto& allocation : batch) {
+    for (Chunk& chunk : allocation->chunks) {
+      chunk.mapped = std::ranges::count(stuck, &chunk) > 0;
+    }
+    // A frame that is still mapped must not be handed out again. Try once more later.
+    if (std::ranges::any_of(allocation->chunks, &Chunk::mapped)) {
+      freed_.push_back(allocation);
+      continue;
+    }
+    for (Chunk& chunk : allocation->chunks) residence_.leave(chunk);
+    table_.recycle(*allocation);
+    set_pooled(*allocation, false);
+    allocated_ -= allocation->size;
+  }
+  // While data overflows, the frames are about to be needed, and host ones are slow to make.
+  const bool overflowing = live_bytes() > capacity(Tier::kDevice);
+  if (!overflowing || !options_.moves) shed_frames(lock, true);
+  const Bytes needed = spill_needed(live_bytes());
+  lock.unlock();
+  spill_.trim(needed);
+  lock.lock();
+
+  for (const auto& allocation : batch) {
+    allocation->reaped = std::ranges::none_of(allocation->chunks, &Chunk::mapped);
+  }
+  --reaping_;
+  update_pressure();
+  if (pressured_) request_plan();
+  changed_.notify_all();
+}
+
+std::optional<Extent> Pager::requested_extent(CUdeviceptr address) {
+  Lock lock(mutex_);
+  const Allocation* allocation = table_.find(address);
+  if (!allocation || address >= allocation->base + allocation->size) return std::nullopt;
+  return Extent{allocation->base, allocation->requested};
+}
+
+void Pager::count_driver_memory(std::int64_t change) {
+  Lock lock(mutex_);
+  driver_memory_ += change;
+  // It cannot move, so it must not leave the pager without room to work in.
+  const Bytes counted = std::min(driver_memory_, device_limit() / 2);
+  device_account_.set_observed(kOwnBuffers + round_up(counted, kGranule));
+  if (scheduler_.joinable() && residence_.pool(Tier::kDevice).shortfall() > 0) request_plan();
+}
+
+bool Pager::give_way(Bytes size) {
+  Lock lock(mutex_);
+  const Bytes before = device_account_.used();
+  if (!options_.moves || size > device_account_.charged()) return false;
+  device_account_.set_limit(excess(before, size + kGranule));
+  request_plan();
+  changed_.wait_for(lock, patience(), [&] {
+    device_limit_read_ = Clock::now();
+    return stopping_ || device_account_.overdraft() == 0;
+  });
+  return device_account_.used() < before;
+}
+
+}  // namespace oversub

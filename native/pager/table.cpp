@@ -1,0 +1,133 @@
+#include "pager/table.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+
+namespace oversub {
+namespace {
+
+constexpr Bytes kLargestArena = 4096 * kGiB;
+constexpr Bytes kSmallestArena = 256 * kMiB;
+// After each allocation, so that a pointer to its end is not also one to the next one's start.
+constexpr Bytes kGap = kGranule;
+
+Bytes preferred_arena_size() {
+  rlimit limit;
+  const bool limited = getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  // Under `ulimit -v` the reservation counts, and the program needs its share.
+  const Bytes share = limited ? round_down(limit.rlim_cur / 2, kGranule) : kLargestArena;
+  return std::clamp(share, kSmallestArena, kLargestArena);
+}
+
+}  // namespace
+
+Table::Table() {
+  for (arena_.size = preferred_arena_size();; arena_.size = round_down(arena_.size / 2, kGranule)) {
+    const CUresult status =
+        driver().cuMemAddressReserve(&arena_.address, arena_.size, kGranule, 0, 0);
+    if (status == CUDA_SUCCESS) break;
+    if (arena_.size <= kSmallestArena) check(status, "cuMemAddressReserve");
+  }
+  // Mapped rather than allocated, so that only the parts in use take memory.
+  void* slots = mmap(nullptr, arena_.size / kGranule * sizeof *slots_, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (slots == MAP_FAILED) {
+    driver().cuMemAddressFree(arena_.address, arena_.size);
+    throw std::bad_alloc();
+  }
+  slots_ = static_cast<std::atomic<Slot>*>(slots);
+  unused_[arena_.address] = arena_.size;
+}
+
+Table::~Table() {
+  munmap(slots_, arena_.size / kGranule * sizeof *slots_);
+  driver().cuMemAddressFree(arena_.address, arena_.size);
+}
+
+std::optional<Extent> Table::extent_of(std::uint64_t address) const {
+  if (!covers(address)) return std::nullopt;
+  const Slot slot = slots_[(address - arena_.address) / kGranule];
+  if (slot.count == 0) return std::nullopt;
+  return Extent{arena_.address + slot.first * kGranule, slot.count * kGranule};
+}
+
+Allocation* Table::find(std::uint64_t address) const {
+  const auto extent = extent_of(address);
+  return extent ? live_.at(extent->address).get() : nullptr;
+}
+
+// Goes round the arena, so that a stale pointer names nothing for as long as possible.
+std::optional<CUdeviceptr> Table::take_addresses(Bytes size) {
+  for (const CUdeviceptr from : {cursor_, arena_.address}) {
+    auto range = unused_.upper_bound(from);
+    if (range != unused_.begin()) --range;
+    for (; range != unused_.end(); ++range) {
+      const CUdeviceptr start = std::max(range->first, from);
+      const CUdeviceptr end = range->first + range->second;
+      if (start + size > end) continue;
+      range->second = start - range->first;
+      if (range->second == 0) unused_.erase(range);
+      cursor_ = start + size;
+      if (cursor_ < end) unused_[cursor_] = end - cursor_;
+      return start;
+    }
+  }
+  return std::nullopt;
+}
+
+std::shared_ptr<Allocation> Table::make(Bytes requested, Bytes chunk_size) {
+  if (requested > arena_.size) return nullptr;
+  const Bytes size = round_up(requested, kGranule);
+  const auto base = take_addresses(size + kGap);
+  if (!base) return nullptr;
+
+  auto allocation = std::make_shared<Allocation>();
+  allocation->base = *base;
+  allocation->requested = requested;
+  allocation->size = size;
+  allocation->chunks = std::vector<Chunk>(round_up(size, chunk_size) / chunk_size);
+  Bytes offset = 0;
+  for (Chunk& chunk : allocation->chunks) {
+    chunk.owner = allocation.get();
+    chunk.address = *base + offset;
+    chunk.size = std::min(chunk_size, size - offset);
+    offset += chunk.size;
+  }
+  return allocation;
+}
+
+void Table::set_slots(const Allocation& allocation, Slot slot) {
+  const Bytes first = (allocation.base - arena_.address) / kGranule;
+  for (Bytes index = 0; index < (allocation.size + kGap) / kGranule; ++index) {
+    slots_[first + index].store(slot, std::memory_order_release);
+  }
+}
+
+void Table::publish(std::shared_ptr<Allocation> allocation) {
+  set_slots(*allocation,
+            {static_cast<std::uint32_t>((allocation->base - arena_.address) / kGranule),
+             static_cast<std::uint32_t>(allocation->size / kGranule)});
+  live_[allocation->base] = allocation;
+}
+
+std::shared_ptr<Allocation> Table::withdraw(Allocation& allocation) {
+  set_slots(allocation, {0, 0});
+  allocation.freed = true;
+  return std::move(live_.extract(allocation.base).mapped());
+}
+
+void Table::recycle(const Allocation& allocation) {
+  auto range = unused_.emplace(allocation.base, allocation.size + kGap).first;
+  const auto merge_next = [&](auto left) {
+    const auto right = std::next(left);
+    if (right == unused_.end() || left->first + left->second != right->first) return;
+    left->second += right->second;
+    unused_.erase(right);
+  };
+  merge_next(range);
+  if (range != unused_.begin()) merge_next(std::prev(range));
+}
+
+}  // namespace oversub
