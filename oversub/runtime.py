@@ -1,9 +1,114 @@
-"""Starts oversub in this process."""
+"""Starts oversub in this process: the governor, the GPU's pager and the frameworks' adapters."""
 
-from oversub import spill_dir
+import atexit
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from oversub import _native, adapters, spill_dir
+from oversub._native import gpu
+from oversub.errors import OversubError, SettingError
 from oversub.governor import Governor
-from oversub.settings import Settings
+from oversub.settings import Settings, resolve
+from oversub.sizes import Budget
+
+# The first on which host memory can be mapped dependably.
+_OLDEST_CUDA = 12050
+_OLDEST_DRIVER = 555
+# What the pager has been built on by the time that the program could change it.
+_FIXED_AT_START = ("spill_dir", "placement", "chunk_size")
+
+
+class _Running:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._cuda_version = gpu.driver_version()
+        _require_recent_driver(self._cuda_version)
+        self._spill_dir = spill_dir.choose(settings.spill_dir)
+        self._governor = Governor(settings, self._spill_dir)
+        self._governor.start()
+        self._cupti = _find_cupti() if self._cuda_version else ""
+        self._configure()
+        if self._cuda_version:
+            adapters.install(settings, self._governor)
+        atexit.register(_print_summary, os.getpid())
+
+    def update(self, settings: Settings) -> None:
+        for name in _FIXED_AT_START:
+            if getattr(settings, name) != getattr(self.settings, name):
+                raise SettingError(f"{name} cannot change once oversub has started")
+        self._governor.update(settings)
+        self.settings = settings
+        self._configure()
+
+    def _configure(self) -> None:
+        settings = self.settings
+        _native.set_quiet(settings.quiet)
+        if not self._cuda_version:
+            return
+        gpu.start(
+            device_budget=_amount(settings.device_budget),
+            device_headroom=_amount(settings.device_headroom),
+            spill_dir=os.fsencode(self._spill_dir or ""),
+            chunk_size=settings.chunk_size,
+            moves=settings.placement == "adaptive",
+            prefetch=settings.prefetch,
+            torture=settings.torture,
+            stall_timeout=settings.stall_timeout,
+            cupti_path=os.fsencode(self._cupti),
+        )
+
+
+_lock = threading.RLock()
+_running: _Running | None = None
+_keywords: dict[str, object] = {}
 
 
 def start(settings: Settings) -> None:
-    Governor(settings, spill_dir.choose(settings.spill_dir)).start()
+    """Start, or put other settings in force. Raises OversubError, and then changes nothing."""
+    global _running
+    with _lock:
+        if _running:
+            _running.update(settings)
+        else:
+            _running = _Running(settings)
+
+
+def start_with(keywords: Mapping[str, object]) -> None:
+    """Like `start`, with keywords that add to those of earlier calls."""
+    with _lock:
+        merged = _keywords | {name: value for name, value in keywords.items() if value is not None}
+        start(resolve(**{**keywords, **merged}))
+        _keywords.update(merged)
+
+
+def _amount(budget: Budget | None) -> gpu.Amount | None:
+    return budget and gpu.Amount(budget.size or 0, budget.fraction or 0)
+
+
+def _require_recent_driver(cuda_version: int) -> None:
+    if 0 < cuda_version < _OLDEST_CUDA:
+        raise OversubError(
+            f"this NVIDIA driver supports CUDA {cuda_version // 1000}.{cuda_version % 1000 // 10}, "
+            f"which is too old for paged memory: install driver {_OLDEST_DRIVER} or newer"
+        )
+
+
+def _find_cupti() -> str | Path:
+    """Empty if there is none, which the pager reports if the program comes to use the GPU."""
+    if path := os.environ.get("OVERSUB_CUPTI_LIBRARY"):
+        return path
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    try:
+        return load_nvidia_dynamic_lib("cupti").abs_path or ""
+    except (OSError, RuntimeError):
+        return ""
+
+
+def _print_summary(pid: int) -> None:
+    from oversub import statistics
+
+    if os.getpid() == pid and (line := statistics.summary()):
+        _native.notice(line)

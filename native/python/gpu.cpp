@@ -1,7 +1,171 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "frameworks/torch_pool.h"
+#include "hook/call.h"
+#include "hook/crossing.h"
+#include "hook/pointer_tables.h"
+#include "ledger/exemption.h"
 #include "python/bindings.h"
+#include "runtime/runtime.h"
 
 namespace oversub::python {
+namespace {
 
-void bind_gpu(nanobind::module_) {}
+namespace nb = nanobind;
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using Ranges = std::vector<std::pair<CUdeviceptr, Bytes>>;
+
+std::vector<Extent> extents_from(const Ranges& ranges) {
+  std::vector<Extent> extents;
+  for (const auto& [address, size] : ranges) extents.push_back({address, size});
+  return extents;
+}
+
+// `otherwise` until the program's first allocation.
+template <class Result, class Use>
+Result with_pager(Result otherwise, Use use) {
+  const Exemption exemption;
+  Pager* pager = Session::instance().pager();
+  return pager ? use(*pager) : otherwise;
+}
+
+template <void (Pager::*Hint)(Extent)>
+void hint(CUdeviceptr address, Bytes size) {
+  with_pager(0, [&](Pager& pager) {
+    const OwnCalls own;
+    (pager.*Hint)({address, size});
+    return 0;
+  });
+}
+
+// Lives as long as a pool's block is handed out.
+class BlockInUse {
+ public:
+  BlockInUse(CUdeviceptr address, Bytes size)
+      : block_{address, size}, ticket_(runtime::block_reused(block_)) {}
+  BlockInUse(const BlockInUse&) = delete;
+  ~BlockInUse() { runtime::block_freed(block_, ticket_); }
+
+ private:
+  Extent block_;
+  std::uint64_t ticket_;
+};
+
+void bind_start(nb::module_& gpu) {
+  nb::class_<Amount>(gpu, "Amount").def(nb::init<Bytes, double>(), "size"_a, "fraction"_a);
+  gpu.def("driver_version", &runtime::driver_version);
+  gpu.def(
+      "start",
+      [](std::optional<Amount> device_budget, std::optional<Amount> device_headroom,
+         const nb::bytes& spill_dir, std::optional<Bytes> chunk_size, bool moves, bool prefetch,
+         bool torture, double stall_timeout, const nb::bytes& cupti_path) {
+        const auto timeout = std::chrono::duration<double>(std::min(stall_timeout, 1e8));
+        const PagerOptions options{device_budget,
+                                   device_headroom,
+                                   spill_dir.c_str(),
+                                   chunk_size,
+                                   moves,
+                                   prefetch,
+                                   torture,
+                                   std::chrono::duration_cast<Duration>(timeout)};
+        const std::string path = cupti_path.c_str();
+        const nb::gil_scoped_release released;
+        const Exemption exemption;
+        runtime::start(options, path);
+      },
+      "device_budget"_a.none(), "device_headroom"_a.none(), "spill_dir"_a, "chunk_size"_a.none(),
+      "moves"_a, "prefetch"_a, "torture"_a, "stall_timeout"_a, "cupti_path"_a);
+}
+
+void bind_reports(nb::module_& gpu) {
+  nb::class_<Traffic>(gpu, "Traffic")
+      .def_ro("to_device", &Traffic::to_device)
+      .def_ro("to_host", &Traffic::to_host)
+      .def_ro("to_spill", &Traffic::to_spill)
+      .def_ro("from_spill", &Traffic::from_spill);
+  nb::class_<PagerStats>(gpu, "Stats")
+      .def_ro("device_used", &PagerStats::device_used)
+      .def_ro("device_peak", &PagerStats::device_peak)
+      .def_ro("device_limit", &PagerStats::device_limit)
+      .def_ro("allocated", &PagerStats::allocated)
+      .def_ro("moved", &PagerStats::moved)
+      .def_ro("spilled", &PagerStats::spilled)
+      .def_ro("stalled_seconds", &PagerStats::stalled_seconds);
+  gpu.def("stats", [] { return Session::instance().stats(); }, WithoutGil());
+  gpu.def(
+      "audit", [] { return with_pager<std::string>("", std::mem_fn(&Pager::audit)); },
+      WithoutGil());
+  gpu.def("take_refusal", [] {
+    const std::string reason = Session::instance().take_refusal();
+    return nb::steal(PyUnicode_DecodeFSDefault(reason.c_str()));  // It may hold a path.
+  });
+}
+
+void bind_adapters(nb::module_& gpu) {
+  gpu.def("watch_torch_pool", &watch_torch_pool);
+  gpu.def("needs_adapters", &runtime::needs_adapters, WithoutGil());
+  gpu.def("allocate_unhooked", &runtime::allocate_unhooked, WithoutGil());
+  gpu.def("free_unhooked", &runtime::free_unhooked, WithoutGil());
+  nb::class_<BlockInUse>(gpu, "BlockInUse").def(nb::init<CUdeviceptr, Bytes>());
+  gpu.def("forget_pointers", [](CUdeviceptr address, Bytes size) {
+    PointerTables::instance().forget({address, size});
+  });
+  gpu.def("allocation_size", [](CUdeviceptr address) {
+    return with_pager<Bytes>(
+        0, [&](Pager& pager) { return pager.requested_extent(address).value_or(Extent{}).size; });
+  });
+}
+
+// For operations on arrays that do not fit in memory whole.
+void bind_operands(nb::module_& gpu) {
+  gpu.def("allow_oversized", [](bool allow) { Session::instance().allow_oversized(allow); });
+  gpu.def("operand_capacity",
+          [] { return with_pager<Bytes>(0, std::mem_fn(&Pager::operand_capacity)); });
+  gpu.def("largest_allocation",
+          [] { return with_pager<Bytes>(0, std::mem_fn(&Pager::largest_allocation)); });
+  gpu.def("exceeds_memory", &exceeds_memory);
+  gpu.def("footprint", [](const Ranges& ranges) {
+    return with_pager<Bytes>(0,
+                             [&](Pager& pager) { return pager.footprint(extents_from(ranges)); });
+  });
+  gpu.def("spilled", [](const Ranges& ranges) {
+    return with_pager<Bytes>(
+        0, [&](Pager& pager) { return pager.footprint(extents_from(ranges), Tier::kSpill); });
+  });
+  gpu.def(
+      "declare",
+      [](const Ranges& ranges, bool guarded) {
+        Call& call = Call::current();
+        call.operands.declare(extents_from(ranges));
+        call.guarded = guarded;
+        return std::exchange(call.refused_bytes, 0);
+      },
+      "ranges"_a, "guarded"_a = false);
+}
+
+}  // namespace
+
+void bind_gpu(nb::module_ gpu) {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const PagingError& error) {
+      const bool no_room = error.status == CUDA_ERROR_OUT_OF_MEMORY;
+      PyErr_Format(no_room ? PyExc_MemoryError : PyExc_RuntimeError, "oversub: %s", error.what());
+    }
+  });
+  bind_start(gpu);
+  bind_reports(gpu);
+  bind_adapters(gpu);
+  bind_operands(gpu);
+  gpu.def("keep", &hint<&Pager::keep>, WithoutGil());
+  gpu.def("unkeep", &hint<&Pager::unkeep>, WithoutGil());
+  gpu.def("prefetch", &hint<&Pager::prefetch>, WithoutGil());
+  gpu.def("evict", &hint<&Pager::evict>, WithoutGil());
+}
 
 }  // namespace oversub::python

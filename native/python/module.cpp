@@ -6,6 +6,7 @@
 
 NB_MODULE(_native, module) {
   module.def("set_quiet", &oversub::set_quiet);
+  module.def("notice", [](const std::string& text) { oversub::notice(text); });
   module.def("format_bytes", &oversub::format_bytes);
   oversub::python::bind_host(module.def_submodule("host"));
   oversub::python::bind_gpu(module.def_submodule("gpu"));

@@ -1,0 +1,84 @@
+#include "hook/call.h"
+
+#include <pthread.h>
+
+#include "hook/crossing.h"
+
+namespace oversub {
+
+Call& Call::current() {
+  static thread_local Call* call = nullptr;
+  if (call) return *call;
+  static const pthread_key_t key = [] {
+    pthread_key_t made;
+    pthread_key_create(&made, [](void*) { delete std::exchange(call, nullptr); });
+    return made;
+  }();
+  call = new Call;
+  pthread_setspecific(key, call);
+  return *call;
+}
+
+void Call::enter(CUcontext current_context, bool per_thread_default) {
+  context = current_context;
+  per_thread_default_ = per_thread_default;
+  pager = Session::instance().pager();
+  if (pager) operands.begin(*pager);
+}
+
+void Call::leave(CUresult& result) {
+  if (answer_) result = *std::exchange(answer_, std::nullopt);
+  finish_use(result);
+  if (at_exit) std::exchange(at_exit, nullptr)(result);
+}
+
+CUstream Call::stream(CUstream handle) const {
+  if (handle) return handle;
+  return per_thread_default_ ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+}
+
+bool Call::is_capturing(CUstream handle) const {
+  if (!pager->fences().capturing()) return false;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  driver().cuStreamIsCapturing(stream(handle), &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+bool Call::use(CUstream handle) {
+  Session& session = Session::instance();
+  if (crossing() == Crossing::refuse_until_launch) crossing() = Crossing::allow;
+  if (refused_bytes > 0) {
+    answer(CUDA_SUCCESS);
+    return false;
+  }
+  if (session.poisoned() == CUDA_SUCCESS) {
+    // Captured work does not run now. Its graph names the operands when it is launched.
+    if (is_capturing(handle)) {
+      for (const Operand& operand : operands.list()) pager->note_graph_use(operand.extent.address);
+      return true;
+    }
+    try {
+      Timeline& timeline = pager->fences().timeline(context, stream(handle));
+      if (!operands.list().empty()) pager->acquire(operands.list(), lease_);
+      timeline_ = &timeline;
+      return true;
+    } catch (const PagingError& error) {
+      if (guarded && error.oversized > 0) {
+        refused_bytes = error.oversized;
+        answer(CUDA_SUCCESS);
+        return false;
+      }
+      if (error.status == CUDA_ERROR_ILLEGAL_ADDRESS) session.explain_fault();
+      session.poison(error.what(), error.status);
+    }
+  }
+  answer(session.poisoned());
+  return false;
+}
+
+void Call::finish_use(CUresult result) {
+  Timeline* timeline = std::exchange(timeline_, nullptr);
+  if (timeline) pager->release(lease_, result == CUDA_SUCCESS ? timeline : nullptr);
+}
+
+}  // namespace oversub

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <string_view>
+
+#include "driver/call_params.h"
+#include "hook/operands.h"
+#include "hook/session.h"
+
+namespace oversub {
+
+// The driver call that a thread is in, from its entry callback to its exit callback.
+//
+// The hook answers a call by making its arguments harmless on entry, and writing the outputs and
+// the result on exit.
+class Call {
+ public:
+  // The calling thread's. It outlives thread-local destructors, which may still call the driver.
+  static Call& current();
+
+  void enter(CUcontext current_context, bool per_thread_default);
+  void leave(CUresult& result);
+
+  // With the default stream spelled out.
+  CUstream stream(CUstream handle) const;
+  bool is_capturing(CUstream handle) const;
+
+  // Gets `operands` into place and pins them until the call leaves. If that cannot be done, the
+  // call gets an error as its answer and the handler must cancel it.
+  [[nodiscard]] bool use(CUstream handle);
+  // For work that a handler issues itself, in place of the program's call.
+  void finish_use(CUresult result);
+
+  void answer(CUresult result) { answer_ = result; }
+
+  CUcontext context = nullptr;
+  Pager* pager = nullptr;  // Null until the first allocation.
+  Operands operands;
+  std::function<void(CUresult&)> at_exit;
+  int depth = 0;
+
+  // Set by an adapter that will report it: operands that cannot fit then cancel this thread's work
+  // without poisoning the process, and their size is left in `refused_bytes`.
+  bool guarded = false;
+  Bytes refused_bytes = 0;
+
+  // Edited copies of arguments that the program passed by pointer to const.
+  union {
+    CUlaunchConfig launch;
+    CUDA_MEMCPY2D copy_2d;
+    CUDA_MEMCPY3D copy_3d;
+    CUDA_MEMCPY3D_PEER copy_3d_peer;
+  } stand_in;
+
+ private:
+  bool per_thread_default_ = false;
+  std::optional<CUresult> answer_;
+  Lease lease_;
+  Timeline* timeline_ = nullptr;
+};
+
+// The entry handler for each driver call that the hook watches.
+class Handlers {
+ public:
+  struct Entry {
+    void (*enter)(Call&, void* params) = nullptr;
+    bool per_thread_default = false;
+    // It runs or waits for work, so it must fail once a call has been cancelled.
+    bool is_work = false;
+    // It matters before there is a pager.
+    bool always = false;
+  };
+  enum Kind { kWork, kPaged, kAlways };
+
+  template <class Params, class Handler>
+  void add(std::size_t id, std::string_view name, Kind kind, Handler) {
+    entries_[id] = {
+        [](Call& call, void* params) { Handler{}(call, *static_cast<Params*>(params)); },
+        name.ends_with("_ptsz") || name.ends_with("_ptds"), kind == kWork, kind == kAlways};
+  }
+  // For a call whose arguments do not matter.
+  void add_wait(std::size_t id) {
+    entries_[id] = {[](Call&, void*) {}, false, true, false};
+  }
+
+  const auto& entries() const { return entries_; }
+
+ private:
+  std::array<Entry, CUPTI_DRIVER_TRACE_CBID_SIZE> entries_{};
+};
+
+// `handler` is a lambda without captures, of a Call and the call's parameter struct.
+#define OVERSUB_ON(kind, name, handler) \
+  handlers.add<name##_params>(CUPTI_DRIVER_TRACE_CBID_##name, #name, Handlers::kind, handler)
+// The same, and for the form whose default stream is per thread.
+#define OVERSUB_ON_BOTH(kind, name, suffix, handler)                                           \
+  handlers.add<name##_params>(CUPTI_DRIVER_TRACE_CBID_##name, #name, Handlers::kind, handler); \
+  handlers.add<name##_params>(CUPTI_DRIVER_TRACE_CBID_##name##suffix, #suffix, Handlers::kind, \
+                              handler)
+
+void add_memory_handlers(Handlers& handlers);
+void add_pointer_handlers(Handlers& handlers);
+void add_launch_handlers(Handlers& handlers);
+void add_copy_handlers(Handlers& handlers);
+void add_graph_handlers(Handlers& handlers);
+void add_stream_handlers(Handlers& handlers);
+
+}  // namespace oversub

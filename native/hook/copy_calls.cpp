@@ -1,0 +1,258 @@
+// Copies and memsets. Their ranges are known, so a large one is issued in pieces, and only a piece
+// needs to be in memory at a time.
+#include "hook/call.h"
+#include "hook/copy_extents.h"
+#include "hook/pointer_tables.h"
+
+namespace oversub {
+namespace {
+
+struct Order {
+  CUstream stream;
+  bool waits;
+};
+
+// A call with no stream is on the default one, and waits.
+template <class Params>
+Order order_of(const Params& params) {
+  if constexpr (requires { params.hStream; }) return {params.hStream, false};
+  return {nullptr, true};
+}
+
+void name(Call& call, CopyExtents extents) {
+  call.operands.add_range(extents.target);
+  call.operands.add_range(extents.source);
+}
+
+// Runs a call that is made of `units` equal steps. `extents(first, count)` gives the bytes of some
+// steps, and `issue(first, count, stream)` runs them. False if the program's own call must then be
+// cancelled: it has failed, or has been carried out here.
+template <class Extents, class Issue>
+bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue issue) {
+  Pager& pager = *call.pager;
+  name(call, extents(0, units));
+  const Bytes piece = std::clamp(pager.device_limit() / 16, kGranule, 256 * kMiB);
+  Bytes longest = 0;
+  for (const Operand& operand : call.operands.list()) {
+    if (operand.extent.size > 2 * piece && !pager.is_on_device(operand.extent)) {
+      longest = std::max(longest, operand.extent.size);
+    }
+  }
+  // The driver refuses a range that runs out of its allocation, and does so before it writes.
+  const bool valid = std::ranges::all_of(call.operands.list(), [&](const Operand& operand) {
+    const auto whole = pager.table().extent_of(operand.extent.address);
+    return whole && operand.extent.size <= excess(whole->end(), operand.extent.address);
+  });
+  if (longest == 0 || !valid || call.is_capturing(order.stream)) return call.use(order.stream);
+
+  const Bytes step = std::max<Bytes>(piece / std::max<Bytes>(longest / units, 1), 1);
+  const CUstream stream = call.stream(order.stream);
+  CUresult status = CUDA_SUCCESS;
+  for (Bytes first = 0; first < units && status == CUDA_SUCCESS; first += step) {
+    const Bytes count = std::min(step, units - first);
+    call.operands.begin(pager);
+    name(call, extents(first, count));
+    if (!call.use(stream)) return false;
+    if (const Bytes next = first + count; next < units) {
+      const CopyExtents ahead = extents(next, std::min(2 * step, units - next));
+      pager.prefetch(ahead.target);
+      pager.prefetch(ahead.source);
+    }
+    status = issue(first, count, stream);
+    call.finish_use(status);
+  }
+  if (status == CUDA_SUCCESS && order.waits) status = driver().cuStreamSynchronize(stream);
+  call.answer(status);
+  return false;
+}
+
+template <class Address>
+CUdeviceptr address_of(Address address) {
+  return (CUdeviceptr)address;
+}
+
+template <class Params, class Target, class Source>
+void copy_bytes(Call& call, Params& params, Target to, Source from) {
+  const CUdeviceptr target = address_of(to), source = address_of(from);
+  PointerTables::instance().note_copy(call.pager->table(), {target, params.ByteCount}, source);
+  const auto extents = [&](Bytes first, Bytes count) {
+    return CopyExtents{{target + first, count}, {source + first, count}};
+  };
+  const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
+    return driver().cuMemcpyAsync(target + first, source + first, count, stream);
+  };
+  if (!run_in_pieces(call, order_of(params), params.ByteCount, extents, issue))
+    params.ByteCount = 0;
+}
+
+CUresult issue_block(const CUDA_MEMCPY2D& copy, CUstream stream) {
+  return driver().cuMemcpy2DAsync(&copy, stream);
+}
+CUresult issue_block(const CUDA_MEMCPY3D& copy, CUstream stream) {
+  return driver().cuMemcpy3DAsync(&copy, stream);
+}
+CUresult issue_block(const CUDA_MEMCPY3D_PEER& copy, CUstream stream) {
+  return driver().cuMemcpy3DPeerAsync(&copy, stream);
+}
+
+template <class Params, class Copy>
+void copy_block(Call& call, Params& params, Copy& stand_in) {
+  if (!params.pCopy) return;
+  const Copy& whole = *params.pCopy;
+  Bytes planes = 1;
+  if constexpr (requires { whole.Depth; }) planes = whole.Depth;
+  const auto part = [&](Bytes first, Bytes count) {
+    Copy copy = whole;
+    if constexpr (requires { whole.Depth; }) {
+      if (planes > 1) {
+        copy.srcZ += first, copy.dstZ += first, copy.Depth = count;
+        return copy;
+      }
+    }
+    copy.srcY += first, copy.dstY += first, copy.Height = count;
+    return copy;
+  };
+  const auto extents = [&](Bytes first, Bytes count) { return extents_of(part(first, count)); };
+  const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
+    return issue_block(part(first, count), stream);
+  };
+  if (run_in_pieces(call, order_of(params), planes > 1 ? planes : whole.Height, extents, issue))
+    return;
+  stand_in = whole;
+  stand_in.WidthInBytes = 0;
+  params.pCopy = &stand_in;
+}
+
+template <class Params, class Value, class Fill>
+void fill_line(Call& call, Params& params, Value value, Fill fill) {
+  PointerTables::instance().forget({params.dstDevice, params.N * sizeof value});
+  const auto extents = [&](Bytes first, Bytes count) {
+    return CopyExtents{{params.dstDevice + first * sizeof value, count * sizeof value}, {}};
+  };
+  const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
+    return fill(params.dstDevice + first * sizeof value, value, count, stream);
+  };
+  if (!run_in_pieces(call, order_of(params), params.N, extents, issue)) params.N = 0;
+}
+
+template <class Params, class Value, class Fill>
+void fill_rows(Call& call, Params& params, Value value, Fill fill) {
+  const auto row = [&](Bytes index) { return params.dstDevice + index * params.dstPitch; };
+  const auto extents = [&](Bytes first, Bytes count) {
+    return CopyExtents{
+        {row(first), span_of_rows(params.Width * sizeof value, count, params.dstPitch)}, {}};
+  };
+  const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
+    return fill(row(first), params.dstPitch, value, params.Width, count, stream);
+  };
+  if (!run_in_pieces(call, order_of(params), params.Height, extents, issue)) params.Width = 0;
+}
+
+Extent extent_of(const CUmemcpy3DOperand& operand, const CUextent3D& size) {
+  if (operand.type != CU_MEMCPY_OPERAND_TYPE_POINTER) return {};
+  // Lengths count the other side's elements, which have up to 16 bytes.
+  const auto& place = operand.op.ptr;
+  const Bytes rows = std::max(place.layerHeight, size.height) * size.depth;
+  return {place.ptr, rows * std::max(place.rowLength, size.width) * 16};
+}
+
+void add_copies(Handlers& handlers) {
+  const auto any = [](Call& call, auto& p) { copy_bytes(call, p, p.dst, p.src); };
+  const auto up = [](Call& call, auto& p) { copy_bytes(call, p, p.dstDevice, p.srcHost); };
+  const auto down = [](Call& call, auto& p) { copy_bytes(call, p, p.dstHost, p.srcDevice); };
+  const auto across = [](Call& call, auto& p) { copy_bytes(call, p, p.dstDevice, p.srcDevice); };
+  OVERSUB_ON_BOTH(kWork, cuMemcpy, _ptds, any);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyAsync, _ptsz, any);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyHtoD_v2, _ptds, up);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyHtoDAsync_v2, _ptsz, up);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoH_v2, _ptds, down);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoHAsync_v2, _ptsz, down);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoD_v2, _ptds, across);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoDAsync_v2, _ptsz, across);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyPeer, _ptds, across);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyPeerAsync, _ptsz, across);
+
+  const auto rows = [](Call& call, auto& p) { copy_block(call, p, call.stand_in.copy_2d); };
+  const auto planes = [](Call& call, auto& p) { copy_block(call, p, call.stand_in.copy_3d); };
+  const auto peer = [](Call& call, auto& p) { copy_block(call, p, call.stand_in.copy_3d_peer); };
+  OVERSUB_ON_BOTH(kWork, cuMemcpy2D_v2, _ptds, rows);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy2DUnaligned_v2, _ptds, rows);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy2DAsync_v2, _ptsz, rows);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3D_v2, _ptds, planes);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DAsync_v2, _ptsz, planes);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DPeer, _ptds, peer);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DPeerAsync, _ptsz, peer);
+
+  const auto to_array = [](Call& call, auto& p) {
+    call.operands.add_range({p.srcDevice, p.ByteCount});
+    if (!call.use(nullptr)) p.ByteCount = 0;
+  };
+  const auto from_array = [](Call& call, auto& p) {
+    call.operands.add_range({p.dstDevice, p.ByteCount});
+    if (!call.use(nullptr)) p.ByteCount = 0;
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoA_v2, _ptds, to_array);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyAtoD_v2, _ptds, from_array);
+
+  const auto batch = [](Call& call, auto& p) {
+    for (std::size_t index = 0; index < p.count; ++index) {
+      const Extent target{p.dsts[index], p.sizes[index]};
+      PointerTables::instance().note_copy(call.pager->table(), target, p.srcs[index]);
+      name(call, {target, {p.srcs[index], p.sizes[index]}});
+    }
+    if (!call.use(p.hStream)) p.count = 0;
+  };
+  const auto batch_3d = [](Call& call, auto& p) {
+    for (const CUDA_MEMCPY3D_BATCH_OP& copy : std::span(p.opList, p.numOps)) {
+      name(call, {extent_of(copy.dst, copy.extent), extent_of(copy.src, copy.extent)});
+    }
+    if (!call.use(p.hStream)) p.numOps = 0;
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemcpyBatchAsync, _ptsz, batch);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyBatchAsync_v2, _ptsz, batch);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DBatchAsync, _ptsz, batch_3d);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DBatchAsync_v2, _ptsz, batch_3d);
+}
+
+void add_memsets(Handlers& handlers) {
+  const auto line_8 = [](Call& call, auto& p) {
+    fill_line(call, p, p.uc, driver().cuMemsetD8Async);
+  };
+  const auto line_16 = [](Call& call, auto& p) {
+    fill_line(call, p, p.us, driver().cuMemsetD16Async);
+  };
+  const auto line_32 = [](Call& call, auto& p) {
+    fill_line(call, p, p.ui, driver().cuMemsetD32Async);
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemsetD8_v2, _ptds, line_8);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD8Async, _ptsz, line_8);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD16_v2, _ptds, line_16);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD16Async, _ptsz, line_16);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD32_v2, _ptds, line_32);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD32Async, _ptsz, line_32);
+
+  const auto rows_8 = [](Call& call, auto& p) {
+    fill_rows(call, p, p.uc, driver().cuMemsetD2D8Async);
+  };
+  const auto rows_16 = [](Call& call, auto& p) {
+    fill_rows(call, p, p.us, driver().cuMemsetD2D16Async);
+  };
+  const auto rows_32 = [](Call& call, auto& p) {
+    fill_rows(call, p, p.ui, driver().cuMemsetD2D32Async);
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D8_v2, _ptds, rows_8);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D8Async, _ptsz, rows_8);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D16_v2, _ptds, rows_16);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D16Async, _ptsz, rows_16);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D32_v2, _ptds, rows_32);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D32Async, _ptsz, rows_32);
+}
+
+}  // namespace
+
+void add_copy_handlers(Handlers& handlers) {
+  add_copies(handlers);
+  add_memsets(handlers);
+}
+
+}  // namespace oversub

@@ -1,0 +1,235 @@
+// CUDA graphs. A replay is one call, so the operands of all its nodes are read from the graph when
+// it is instantiated or updated, and named together at each launch.
+#include <unordered_map>
+
+#include "hook/call.h"
+#include "hook/copy_extents.h"
+#include "hook/pointer_tables.h"
+
+namespace oversub {
+namespace {
+
+struct NodeUse {
+  std::vector<std::uint64_t> words;
+  std::vector<CopyExtents> copies;
+  // The driver will not show what is inside, as with a conditional node.
+  bool opaque = false;
+
+  template <class Params>
+  void add_kernel(const Params& params) {
+    CUfunction function = params.func;
+    if constexpr (requires { params.kern; }) {
+      if (!function) function = reinterpret_cast<CUfunction>(params.kern);
+    }
+    const std::uint64_t blocks = std::uint64_t{params.gridDimX} * params.gridDimY * params.gridDimZ;
+    scan_arguments({function, blocks, 0, 0, params.kernelParams, params.extra}, words);
+  }
+  template <class Params>
+  void add_memset(const Params& params) {
+    const Bytes size = span_of_rows(params.width * params.elementSize, params.height, params.pitch);
+    copies.push_back({{params.dst, size}, {}});
+  }
+  void add_node(CUgraphNode node);
+  void add_graph(CUgraph graph);
+};
+
+std::vector<CUgraphNode> nodes_of(CUgraph graph) {
+  std::size_t count = 0;
+  OVERSUB_CU(cuGraphGetNodes, graph, nullptr, &count);
+  std::vector<CUgraphNode> nodes(count);
+  if (count > 0) OVERSUB_CU(cuGraphGetNodes, graph, nodes.data(), &count);
+  return nodes;
+}
+
+void NodeUse::add_graph(CUgraph graph) {
+  for (const CUgraphNode node : nodes_of(graph)) add_node(node);
+}
+
+void NodeUse::add_node(CUgraphNode node) try {
+  CUgraphNodeType type;
+  OVERSUB_CU(cuGraphNodeGetType, node, &type);
+  if (type == CU_GRAPH_NODE_TYPE_KERNEL) {
+    CUDA_KERNEL_NODE_PARAMS params{};
+    OVERSUB_CU(cuGraphKernelNodeGetParams, node, &params);
+    add_kernel(params);
+  } else if (type == CU_GRAPH_NODE_TYPE_MEMCPY) {
+    CUDA_MEMCPY3D params{};
+    OVERSUB_CU(cuGraphMemcpyNodeGetParams, node, &params);
+    copies.push_back(extents_of(params));
+  } else if (type == CU_GRAPH_NODE_TYPE_MEMSET) {
+    CUDA_MEMSET_NODE_PARAMS params{};
+    OVERSUB_CU(cuGraphMemsetNodeGetParams, node, &params);
+    add_memset(params);
+  } else if (type == CU_GRAPH_NODE_TYPE_GRAPH) {
+    CUgraph child;
+    OVERSUB_CU(cuGraphChildGraphNodeGetGraph, node, &child);
+    add_graph(child);
+  } else {
+    opaque |= type == CU_GRAPH_NODE_TYPE_CONDITIONAL || type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP;
+  }
+} catch (const DriverError&) {
+  opaque = true;
+}
+
+// What each executable graph uses. Thread-safe, and never destroyed.
+class Graphs {
+ public:
+  static Graphs& instance() {
+    static Graphs& graphs = *new Graphs;
+    return graphs;
+  }
+
+  void read(Pager& pager, CUgraphExec exec, CUgraph graph) {
+    const OwnCalls own;
+    Executable fresh;
+    for (const CUgraphNode node : nodes_of(graph)) {
+      fresh.nodes[node].add_node(node);
+      protect(pager, fresh.nodes[node]);
+    }
+    std::lock_guard lock(mutex_);
+    executables_[exec] = std::move(fresh);
+  }
+
+  void change(Pager& pager, CUgraphExec exec, CUgraphNode node, NodeUse use) {
+    protect(pager, use);
+    std::lock_guard lock(mutex_);
+    executables_[exec].nodes[node] = std::move(use);
+    executables_[exec].merged.reset();
+  }
+
+  void forget(CUgraphExec exec) {
+    std::lock_guard lock(mutex_);
+    executables_.erase(exec);
+  }
+
+  std::shared_ptr<const NodeUse> use_of(CUgraphExec exec) {
+    std::lock_guard lock(mutex_);
+    const auto found = executables_.find(exec);
+    if (found == executables_.end()) return nullptr;
+    if (!found->second.merged) found->second.merged = merge(found->second);
+    return found->second.merged;
+  }
+
+ private:
+  struct Executable {
+    std::unordered_map<CUgraphNode, NodeUse> nodes;
+    std::shared_ptr<const NodeUse> merged;
+  };
+
+  static void protect(Pager& pager, const NodeUse& use) {
+    const auto note = [&](CUdeviceptr address) {
+      if (pager.table().covers(address)) pager.note_graph_use(address);
+    };
+    std::ranges::for_each(use.words, note);
+    for (const CopyExtents& copy : use.copies) note(copy.target.address), note(copy.source.address);
+  }
+
+  static std::shared_ptr<const NodeUse> merge(const Executable& executable) {
+    auto all = std::make_shared<NodeUse>();
+    for (const auto& [node, use] : executable.nodes) {
+      all->words.insert(all->words.end(), use.words.begin(), use.words.end());
+      all->copies.insert(all->copies.end(), use.copies.begin(), use.copies.end());
+      all->opaque |= use.opaque;
+    }
+    std::ranges::sort(all->words);
+    all->words.erase(std::ranges::unique(all->words).begin(), all->words.end());
+    return all;
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<CUgraphExec, Executable> executables_;
+};
+
+void name_operands(Call& call, const NodeUse& use) {
+  for (const CopyExtents& copy : use.copies) {
+    if (copy.source.size == copy.target.size) {
+      PointerTables::instance().note_copy(call.pager->table(), copy.target, copy.source.address);
+    }
+    call.operands.add_range(copy.target);
+    call.operands.add_range(copy.source);
+  }
+  if (use.opaque) {
+    for (const Extent& extent : call.pager->used_by_graphs()) call.operands.add_range(extent);
+  }
+  call.operands.words() = use.words;
+  call.operands.add_launch({});
+}
+
+// `describe(use, params)` says what the node uses once the driver has accepted the change.
+template <class Params, class Describe>
+void change_node(Call& call, Params& params, Describe) {
+  call.at_exit = [&call, &params](CUresult& result) {
+    if (result != CUDA_SUCCESS) return;
+    const OwnCalls own;
+    NodeUse use;
+    Describe{}(use, params);
+    Graphs::instance().change(*call.pager, params.hGraphExec, params.hNode, std::move(use));
+  };
+}
+
+void add_node_changes(Handlers& handlers) {
+  const auto kernel = [](Call& call, auto& params) {
+    change_node(call, params, [](NodeUse& use, auto& p) { use.add_kernel(*p.nodeParams); });
+  };
+  const auto copy = [](Call& call, auto& params) {
+    change_node(call, params,
+                [](NodeUse& use, auto& p) { use.copies = {extents_of(*p.copyParams)}; });
+  };
+  const auto fill = [](Call& call, auto& params) {
+    change_node(call, params, [](NodeUse& use, auto& p) { use.add_memset(*p.memsetParams); });
+  };
+  const auto child = [](Call& call, auto& params) {
+    change_node(call, params, [](NodeUse& use, auto& p) { use.add_graph(p.childGraph); });
+  };
+  const auto any = [](Call& call, auto& params) {
+    change_node(call, params, [](NodeUse& use, auto& p) {
+      const CUgraphNodeParams& node = *p.nodeParams;
+      if (node.type == CU_GRAPH_NODE_TYPE_KERNEL) use.add_kernel(node.kernel);
+      if (node.type == CU_GRAPH_NODE_TYPE_MEMCPY) use.copies = {extents_of(node.memcpy.copyParams)};
+      if (node.type == CU_GRAPH_NODE_TYPE_MEMSET) use.add_memset(node.memset);
+      if (node.type == CU_GRAPH_NODE_TYPE_GRAPH) use.add_graph(node.graph.graph);
+    });
+  };
+  OVERSUB_ON(kPaged, cuGraphExecKernelNodeSetParams, kernel);
+  OVERSUB_ON(kPaged, cuGraphExecKernelNodeSetParams_v2, kernel);
+  OVERSUB_ON(kPaged, cuGraphExecMemcpyNodeSetParams, copy);
+  OVERSUB_ON(kPaged, cuGraphExecMemsetNodeSetParams, fill);
+  OVERSUB_ON(kPaged, cuGraphExecChildGraphNodeSetParams, child);
+  OVERSUB_ON(kPaged, cuGraphExecNodeSetParams, any);
+}
+
+}  // namespace
+
+void add_graph_handlers(Handlers& handlers) {
+  const auto instantiate = [](Call& call, auto& params) {
+    call.at_exit = [&call, &params](CUresult& result) {
+      if (result == CUDA_SUCCESS)
+        Graphs::instance().read(*call.pager, *params.phGraphExec, params.hGraph);
+    };
+  };
+  OVERSUB_ON(kPaged, cuGraphInstantiate, instantiate);
+  OVERSUB_ON(kPaged, cuGraphInstantiate_v2, instantiate);
+  OVERSUB_ON(kPaged, cuGraphInstantiateWithFlags, instantiate);
+  OVERSUB_ON_BOTH(kPaged, cuGraphInstantiateWithParams, _ptsz, instantiate);
+
+  const auto update = [](Call& call, auto& params) {
+    call.at_exit = [&call, &params](CUresult& result) {
+      if (result == CUDA_SUCCESS)
+        Graphs::instance().read(*call.pager, params.hGraphExec, params.hGraph);
+    };
+  };
+  OVERSUB_ON(kPaged, cuGraphExecUpdate, update);
+  OVERSUB_ON(kPaged, cuGraphExecUpdate_v2, update);
+  add_node_changes(handlers);
+
+  const auto launch = [](Call& call, auto& params) {
+    if (const auto use = Graphs::instance().use_of(params.hGraph)) name_operands(call, *use);
+    if (!call.use(params.hStream)) params.hGraph = nullptr;
+  };
+  OVERSUB_ON_BOTH(kWork, cuGraphLaunch, _ptsz, launch);
+
+  const auto destroy = [](Call&, auto& params) { Graphs::instance().forget(params.hGraphExec); };
+  OVERSUB_ON(kPaged, cuGraphExecDestroy, destroy);
+}
+
+}  // namespace oversub

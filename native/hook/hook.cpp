@@ -1,0 +1,126 @@
+#include "hook/hook.h"
+
+#include "driver/cupti.h"
+#include "hook/call.h"
+#include "ledger/exemption.h"
+
+namespace oversub::hook {
+namespace {
+
+struct State {
+  std::mutex mutex;
+  Handlers handlers;
+  std::optional<Cupti> cupti;
+  std::string problem;
+  std::atomic<bool> trusted{true};
+};
+
+State& state() {
+  static State& instance = *new State;
+  return instance;
+}
+
+constexpr CUdeviceptr kProbeAnswer = 0x0e550b00;
+thread_local bool t_probing = false;
+
+// Answers one cuMemAlloc, and says so only if the driver did not carry it out as well.
+void answer_probe(const CallbackData& data) {
+  auto& params = *static_cast<cuMemAlloc_v2_params*>(data.params);
+  if (data.site == CallbackData::kEnter) {
+    params.bytesize = 0;
+  } else if (*data.result != CUDA_SUCCESS || *params.dptr == 0) {
+    *params.dptr = kProbeAnswer;
+    *data.result = CUDA_SUCCESS;
+  }
+}
+
+bool calls_can_be_answered() {
+  CUcontext context = nullptr;
+  driver().cuCtxGetCurrent(&context);
+  bool answered = false;
+  // On a thread of its own, because a call made inside a callback gets none.
+  std::thread([&] {
+    exempt_this_thread();
+    OwnCalls own;
+    driver().cuCtxSetCurrent(context);
+    CUdeviceptr address = 0;
+    t_probing = true;
+    const CUresult status = driver().cuMemAlloc(&address, 1);
+    t_probing = false;
+    answered = status == CUDA_SUCCESS && address == kProbeAnswer;
+    if (status == CUDA_SUCCESS && !answered) driver().cuMemFree(address);
+  }).join();
+  return answered;
+}
+
+void dispatch(const Handlers::Entry& entry, const CallbackData& data) {
+  Call& call = Call::current();
+  Session& session = Session::instance();
+  if (data.site == CallbackData::kEnter) {
+    if (++call.depth > 1 || !state().trusted) return;
+    call.enter(data.context, entry.per_thread_default);
+    if (call.pager || entry.always) entry.enter(call, data.params);
+    return;
+  }
+  if (call.depth == 0) return;  // It was entered before we subscribed.
+  struct Unwind {
+    ~Unwind() { --depth; }
+    int& depth;
+  } unwind{call.depth};
+  if (call.depth > 1) return;
+  call.leave(*data.result);
+  if (!entry.is_work || !call.pager) return;
+  if (*data.result == CUDA_ERROR_ILLEGAL_ADDRESS) session.explain_fault();
+  if (const CUresult poison = session.poisoned(); poison != CUDA_SUCCESS) *data.result = poison;
+}
+
+void on_driver_call(void*, int, std::uint32_t id, const CallbackData* data) noexcept {
+  if (t_probing && id == CUPTI_DRIVER_TRACE_CBID_cuMemAlloc_v2) return answer_probe(*data);
+  if (OwnCalls::active()) return;
+  const Exemption exemption;
+  try {
+    dispatch(state().handlers.entries()[id], *data);
+  } catch (const std::exception& error) {
+    Session::instance().poison(
+        std::string(data->function_name) + " failed in oversub: " + error.what() + ".",
+        CUDA_ERROR_UNKNOWN);
+  }
+}
+
+}  // namespace
+
+void attach(const std::string& cupti_path) {
+  State& hook = state();
+  std::lock_guard lock(hook.mutex);
+  if (hook.cupti || !hook.problem.empty()) return;
+  for (const auto add : {add_memory_handlers, add_pointer_handlers, add_launch_handlers,
+                         add_copy_handlers, add_graph_handlers, add_stream_handlers}) {
+    add(hook.handlers);
+  }
+  try {
+    hook.cupti.emplace(cupti_path, on_driver_call);
+  } catch (const std::runtime_error& error) {
+    hook.problem = error.what();
+    return;
+  }
+  for (std::uint32_t id = 0; id < hook.handlers.entries().size(); ++id) {
+    if (hook.handlers.entries()[id].enter) hook.cupti->watch(id);
+  }
+}
+
+void give_up(const std::string& reason) {
+  std::lock_guard lock(state().mutex);
+  state().problem = reason;
+}
+
+std::string problem() {
+  State& hook = state();
+  std::lock_guard lock(hook.mutex);
+  if (hook.problem.empty() && !calls_can_be_answered()) {
+    hook.problem = "this driver does not let CUPTI answer its calls";
+  }
+  hook.trusted = hook.problem.empty();
+  return hook.problem;
+}
+
+}  // namespace oversub::hook

@@ -1,0 +1,134 @@
+#include "hook/kernels.h"
+
+#include <cstring>
+#include <mutex>
+#include <shared_mutex>
+#include <string_view>
+#include <unordered_map>
+
+#include "driver/driver.h"
+#include "hook/multi_tensor.h"
+
+namespace oversub {
+namespace {
+
+constexpr std::uint64_t kMostThreadsOfSmallKernel = 32768;
+
+struct Kernel {
+  std::vector<std::size_t> argument_sizes;
+  bool has_shared_memory = false;
+  bool named_like_table_builder = false;
+  std::optional<MultiTensorLayout> multi_tensor;
+};
+
+struct Cache {
+  std::shared_mutex mutex;
+  std::unordered_map<CUfunction, Kernel> kernels;
+};
+
+Cache& cache() {
+  static Cache& instance = *new Cache;
+  return instance;
+}
+
+Kernel describe(CUfunction function) {
+  const OwnCalls own;
+  const Driver& cu = driver();
+  const auto as_kernel = reinterpret_cast<CUkernel>(function);
+  std::size_t offset, size;
+  const bool is_function = cu.cuFuncGetParamInfo(function, 0, &offset, &size) == CUDA_SUCCESS;
+
+  Kernel kernel;
+  for (std::size_t index = 0;; ++index) {
+    const CUresult status = is_function ? cu.cuFuncGetParamInfo(function, index, &offset, &size)
+                                        : cu.cuKernelGetParamInfo(as_kernel, index, &offset, &size);
+    if (status != CUDA_SUCCESS) break;
+    kernel.argument_sizes.push_back(size);
+  }
+  if (kernel.argument_sizes.empty()) return kernel;
+
+  int shared = 0;
+  const char* symbol = nullptr;
+  if (is_function) {
+    cu.cuFuncGetAttribute(&shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
+    cu.cuFuncGetName(&symbol, function);
+  } else {
+    CUdevice device = 0;
+    cu.cuCtxGetDevice(&device);
+    cu.cuKernelGetAttribute(&shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, as_kernel, device);
+    cu.cuKernelGetName(&symbol, as_kernel);
+  }
+  kernel.has_shared_memory = shared > 0;
+  const std::string_view name = symbol ? symbol : "";
+  // CuPy's, PyTorch's and MAGMA's builders, which for a large batch are not small launches.
+  for (const std::string_view part : {"arange", "_ptrs", "set_pointer", "prepare_grouped_gemm"}) {
+    kernel.named_like_table_builder |= name.find(part) != name.npos;
+  }
+  kernel.multi_tensor = MultiTensorLayout::recognise(name, kernel.argument_sizes[0]);
+  return kernel;
+}
+
+void scan(const void* data, std::size_t size, std::vector<std::uint64_t>& words) {
+  for (std::size_t offset = 0; offset + 8 <= size; offset += 8) {
+    std::uint64_t word;
+    std::memcpy(&word, static_cast<const std::byte*>(data) + offset, 8);
+    if (word >> 32 != 0 && word >> 57 == 0) words.push_back(word);
+  }
+}
+
+void scan_packed(void** extra, std::vector<std::uint64_t>& words) {
+  const void* buffer = nullptr;
+  std::size_t size = 0;
+  for (; *extra != CU_LAUNCH_PARAM_END; extra += 2) {
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) buffer = extra[1];
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<std::size_t*>(extra[1]);
+  }
+  if (buffer) scan(buffer, size, words);
+}
+
+KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
+                       std::vector<std::uint64_t>& words) {
+  if (launch.arguments) {
+    for (std::size_t index = 0; index < kernel.argument_sizes.size(); ++index) {
+      const void* argument = launch.arguments[index];
+      if (index == 0 && kernel.multi_tensor &&
+          kernel.multi_tensor->read(argument, launch.blocks, words)) {
+        continue;
+      }
+      if (argument) scan(argument, kernel.argument_sizes[index], words);
+    }
+  } else if (launch.extra) {
+    scan_packed(launch.extra, words);
+  }
+  const std::uint64_t threads = launch.blocks * launch.threads_per_block;
+  const bool small = threads <= kMostThreadsOfSmallKernel && launch.shared_bytes == 0 &&
+                     !kernel.has_shared_memory && !kernel.multi_tensor;
+  // What a known builder names is about to be used in earnest.
+  return {small && !kernel.named_like_table_builder, small || kernel.named_like_table_builder,
+          threads};
+}
+
+}  // namespace
+
+KernelTraits scan_arguments(const KernelLaunch& launch, std::vector<std::uint64_t>& words) {
+  if (!launch.function) return {};
+  {
+    std::shared_lock lock(cache().mutex);
+    const auto known = cache().kernels.find(launch.function);
+    if (known != cache().kernels.end()) return scan_with(known->second, launch, words);
+  }
+  const Kernel kernel = describe(launch.function);
+  // No arguments may also mean that the driver failed to say, so that is not remembered.
+  if (!kernel.argument_sizes.empty()) {
+    std::lock_guard lock(cache().mutex);
+    cache().kernels.emplace(launch.function, kernel);
+  }
+  return scan_with(kernel, launch, words);
+}
+
+void forget_kernels() {
+  std::lock_guard lock(cache().mutex);
+  cache().kernels.clear();
+}
+
+}  // namespace oversub

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace oversub {
+
+struct KernelLaunch {
+  CUfunction function;  // Or a CUkernel, which launches also take.
+  std::uint64_t blocks;
+  std::uint64_t threads_per_block;
+  unsigned shared_bytes;
+  void** arguments;
+  void** extra;
+};
+
+// What can be told of a launch without knowing what its kernel does.
+struct KernelTraits {
+  // Too few threads to fill a GPU, and none that cooperate: it cannot be reading much, or often.
+  bool small = false;
+  // It may be turning a base address into a table of pointers, for a later kernel.
+  bool may_build_table = false;
+  std::uint64_t threads = 0;
+};
+
+// Appends each argument word that could be a GPU address.
+KernelTraits scan_arguments(const KernelLaunch& launch, std::vector<std::uint64_t>& words);
+
+// Function handles are reused once their module is unloaded.
+void forget_kernels();
+
+}  // namespace oversub

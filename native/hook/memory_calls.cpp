@@ -1,0 +1,165 @@
+// Allocating and freeing. The hook answers these below the frameworks' pools, so that each keeps
+// its own cache, statistics and out-of-memory error.
+#include <unordered_map>
+
+#include "hook/call.h"
+#include "hook/callers.h"
+#include "hook/pointer_tables.h"
+#include "ledger/host_room.h"
+
+namespace oversub {
+namespace {
+
+// The pitch that the driver gives on every GPU so far.
+constexpr Bytes kPitchUnit = 512;
+
+// The allocations that were left to the driver. Thread-safe, and never destroyed.
+class DriverMemory {
+ public:
+  static DriverMemory& instance() {
+    static DriverMemory& memory = *new DriverMemory;
+    return memory;
+  }
+
+  void add(Pager& pager, Extent extent) {
+    std::unique_lock lock(mutex_);
+    if (std::exchange(pager_, &pager) != &pager) sizes_.clear();
+    const Bytes replaced = std::exchange(sizes_[extent.address], extent.size);
+    lock.unlock();
+    pager.count_driver_memory(extent.size - replaced);
+  }
+
+  void remove(Pager& pager, CUdeviceptr address) {
+    std::unique_lock lock(mutex_);
+    const auto entry = sizes_.extract(address);
+    if (!entry || pager_ != &pager) return;
+    lock.unlock();
+    pager.count_driver_memory(-entry.mapped());
+    PointerTables::instance().forget({address, entry.mapped()});
+  }
+
+ private:
+  std::mutex mutex_;
+  Pager* pager_ = nullptr;
+  std::unordered_map<CUdeviceptr, Bytes> sizes_;
+};
+
+// `retry` repeats the driver's own call, for when our chunks were in its way.
+void leave_to_driver(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry) {
+  call.at_exit = [&pager = *call.pager, output, size, retry](CUresult& result) {
+    const OwnCalls own;
+    if (result == CUDA_ERROR_OUT_OF_MEMORY && retry && pager.give_way(size)) result = retry();
+    if (result == CUDA_SUCCESS) DriverMemory::instance().add(pager, {*output, size});
+  };
+}
+
+// True if the call is answered here, and must be made harmless.
+bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry = {}) {
+  const OwnCalls own;
+  Session& session = Session::instance();
+  Pager* pager = session.open(call.context);
+  if (!pager || !session.hooked() || !output) return false;
+  call.pager = pager;
+  if (size < kSmallestPaged || called_from_communication_library()) {
+    leave_to_driver(call, output, size, std::move(retry));
+    return false;
+  }
+  const CUdeviceptr address = session.allocate(*pager, size);
+  call.answer(address ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY);
+  call.at_exit = [output, address](CUresult&) { *output = address; };
+  return true;
+}
+
+// Likewise. With a stream, the memory is freed in its order.
+bool free(Call& call, CUdeviceptr address, std::optional<CUstream> stream) {
+  Pager& pager = *call.pager;
+  const auto extent = pager.table().extent_of(address);
+  if (!extent) {
+    DriverMemory::instance().remove(pager, address);
+    return false;
+  }
+  const OwnCalls own;
+  std::optional<Fence> after;
+  if (stream) {
+    after = pager.fences().issue(pager.fences().timeline(call.context, call.stream(*stream)), 0, 0);
+  }
+  const bool freed = pager.free(address, after);
+  if (freed) PointerTables::instance().forget(*extent);
+  call.answer(freed ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE);
+  return true;
+}
+
+void add_device_memory(Handlers& handlers) {
+  const auto plain = [](Call& call, auto& params) {
+    const auto retry = [&params] { return driver().cuMemAlloc(params.dptr, params.bytesize); };
+    if (allocate(call, params.dptr, params.bytesize, retry)) params.bytesize = 0;
+  };
+  OVERSUB_ON(kAlways, cuMemAlloc_v2, plain);
+
+  const auto pitched = [](Call& call, auto& params) {
+    const Bytes pitch = round_up(params.WidthInBytes, kPitchUnit);
+    Bytes size;
+    if (!params.pPitch || __builtin_mul_overflow(pitch, params.Height, &size)) return;
+    if (!allocate(call, params.dptr, size)) return;
+    params.WidthInBytes = params.Height = 0;
+    call.at_exit = [write_address = std::move(call.at_exit), &params, pitch](CUresult& result) {
+      write_address(result);
+      *params.pPitch = pitch;
+    };
+  };
+  OVERSUB_ON(kAlways, cuMemAllocPitch_v2, pitched);
+
+  // In a capture these become graph nodes, whose memory is the driver's.
+  const auto ordered = [](Call& call, auto& params) {
+    if (call.pager && call.is_capturing(params.hStream)) return;
+    if (allocate(call, params.dptr, params.bytesize)) params.bytesize = 0;
+  };
+  OVERSUB_ON_BOTH(kAlways, cuMemAllocAsync, _ptsz, ordered);
+
+  // A pool of the program's own making may be for export or on the host, so it is left alone.
+  const auto pooled = [](Call& call, auto& params) {
+    if (call.pager && call.is_capturing(params.hStream)) return;
+    CUdevice device;
+    CUmemoryPool default_pool;
+    const bool is_default =
+        driver().cuCtxGetDevice(&device) == CUDA_SUCCESS &&
+        driver().cuDeviceGetDefaultMemPool(&default_pool, device) == CUDA_SUCCESS &&
+        params.pool == default_pool;
+    if (is_default && allocate(call, params.dptr, params.bytesize)) params.bytesize = 0;
+  };
+  OVERSUB_ON_BOTH(kAlways, cuMemAllocFromPoolAsync, _ptsz, pooled);
+
+  const auto free_now = [](Call& call, auto& params) {
+    if (free(call, params.dptr, std::nullopt)) params.dptr = 0;
+  };
+  const auto free_in_order = [](Call& call, auto& params) {
+    if (!call.is_capturing(params.hStream) && free(call, params.dptr, params.hStream))
+      params.dptr = 0;
+  };
+  OVERSUB_ON(kPaged, cuMemFree_v2, free_now);
+  OVERSUB_ON_BOTH(kPaged, cuMemFreeAsync, _ptsz, free_in_order);
+}
+
+// Pinned buffers show in RSS at once, and nothing can move them, so there must be room beforehand.
+void add_pinned_memory(Handlers& handlers) {
+  const auto pin = [](Call& call, auto& params) {
+    if (params.bytesize < kMiB || make_host_room(params.bytesize)) return;
+    const Account& host = Ledger::instance().host;
+    Session::instance().refuse("cannot pin " + format_bytes(params.bytesize) + " of host memory: " +
+                               format_bytes(host.used()) + " of " + format_bytes(host.limit()) +
+                               " is in use. Raise --host-budget, or pin less at a time.");
+    params.bytesize = 0;
+    call.answer(CUDA_ERROR_OUT_OF_MEMORY);
+  };
+  OVERSUB_ON(kAlways, cuMemHostAlloc, pin);
+  OVERSUB_ON(kAlways, cuMemAllocHost_v2, pin);
+}
+
+}  // namespace
+
+void add_memory_handlers(Handlers& handlers) {
+  add_device_memory(handlers);
+  add_pinned_memory(handlers);
+}
+
+}  // namespace oversub

@@ -1,0 +1,114 @@
+#include "hook/pointer_tables.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace oversub {
+namespace {
+
+bool cpu_can_read(const Table& table, CUdeviceptr address) {
+  if (address == 0 || table.covers(address)) return false;
+  unsigned type = 0;
+  // Pageable memory is unknown to the driver, which then gives an error.
+  const CUresult status =
+      driver().cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address);
+  return status == CUDA_ERROR_INVALID_VALUE ||
+         (status == CUDA_SUCCESS && type == CU_MEMORYTYPE_HOST);
+}
+
+}  // namespace
+
+PointerTables& PointerTables::instance() {
+  static PointerTables& tables = *new PointerTables;
+  return tables;
+}
+
+void PointerTables::note_copy(const Table& table, Extent target, CUdeviceptr source) {
+  constexpr Bytes kWord = sizeof(std::uint64_t);
+  const bool scanned =
+      target.size >= kWord && target.size <= kLargestScanned && cpu_can_read(table, source);
+  if (!scanned && empty()) return;
+
+  Region copy{target.end()};
+  std::lock_guard lock(mutex_);
+  if (scanned) {
+    for (Bytes offset = -target.address % kWord; offset + kWord <= target.size; offset += kWord) {
+      std::uint64_t word;
+      std::memcpy(&word, reinterpret_cast<const void*>(source + offset), kWord);
+      if (table.extent_of(word) || region_at(word)) copy.pointers[target.address + offset] = word;
+    }
+  } else {
+    const CUdeviceptr end = source + target.size;
+    for (auto each = first_touching(source); each != regions_.end() && each->first < end; ++each) {
+      for (const auto& [place, word] : each->second.pointers) {
+        if (place >= source && place < end) copy.pointers[place - source + target.address] = word;
+      }
+    }
+  }
+  erase(target);
+  if (!copy.pointers.empty()) insert(target, std::move(copy));
+  update_bounds();
+}
+
+void PointerTables::forget(Extent overwritten) {
+  if (overwritten.address >= high_ || overwritten.end() <= low_) return;
+  std::lock_guard lock(mutex_);
+  erase(overwritten);
+  update_bounds();
+}
+
+void PointerTables::follow(std::vector<std::uint64_t>& words) {
+  if (empty() || std::ranges::none_of(words, [&](auto word) { return may_hold(word); })) return;
+  std::lock_guard lock(mutex_);
+  ++walks_;
+  for (std::size_t index = 0; index < words.size(); ++index) {
+    Region* region = region_at(words[index]);
+    if (!region || std::exchange(region->followed_in, walks_) == walks_) continue;
+    for (const auto& entry : region->pointers) words.push_back(entry.second);
+  }
+}
+
+PointerTables::Region* PointerTables::region_at(std::uint64_t address) {
+  if (!may_hold(address)) return nullptr;
+  const auto next = regions_.upper_bound(address);
+  if (next == regions_.begin() || address >= std::prev(next)->second.end) return nullptr;
+  return &std::prev(next)->second;
+}
+
+PointerTables::Regions::iterator PointerTables::first_touching(CUdeviceptr address) {
+  auto region = regions_.upper_bound(address);
+  if (region != regions_.begin() && std::prev(region)->second.end >= address) --region;
+  return region;
+}
+
+void PointerTables::erase(Extent range) {
+  auto region = first_touching(range.address);
+  while (region != regions_.end() && region->first < range.end()) {
+    auto& pointers = region->second.pointers;
+    pointers.erase(pointers.lower_bound(range.address), pointers.lower_bound(range.end()));
+    region = pointers.empty() ? regions_.erase(region) : std::next(region);
+  }
+}
+
+// Neighbours are joined, because a table may be uploaded one entry at a time.
+void PointerTables::insert(Extent range, Region region) {
+  CUdeviceptr start = range.address;
+  auto other = first_touching(start);
+  while (other != regions_.end() && other->first <= region.end) {
+    start = std::min(start, other->first);
+    region.end = std::max(region.end, other->second.end);
+    if (other->second.pointers.size() > region.pointers.size()) {
+      region.pointers.swap(other->second.pointers);
+    }
+    region.pointers.merge(other->second.pointers);
+    other = regions_.erase(other);
+  }
+  regions_.emplace(start, std::move(region));
+}
+
+void PointerTables::update_bounds() {
+  low_ = regions_.empty() ? 0 : regions_.begin()->first;
+  high_ = regions_.empty() ? 0 : regions_.rbegin()->second.end;
+}
+
+}  // namespace oversub

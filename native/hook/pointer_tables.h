@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "pager/table.h"
+
+namespace oversub {
+
+// Remembers the pointers that the program has copied into GPU memory, so that a kernel which is
+// given only the table still names what it points to. Thread-safe, and never destroyed.
+class PointerTables {
+ public:
+  // Larger uploads are data, and scanning them would cost more than copying them.
+  static constexpr Bytes kLargestScanned = 256 * kKiB;
+
+  static PointerTables& instance();
+
+  bool empty() const { return high_ == 0; }
+
+  // `source` is on the host, or on a GPU, where it may be a table itself.
+  void note_copy(const Table& table, Extent target, CUdeviceptr source);
+  void forget(Extent overwritten);
+  // Appends to `words` the contents of each table that one of them points into.
+  void follow(std::vector<std::uint64_t>& words);
+
+ private:
+  struct Region {
+    CUdeviceptr end;
+    std::map<CUdeviceptr, std::uint64_t> pointers;  // By where they are stored.
+    std::uint64_t followed_in = 0;
+  };
+  using Regions = std::map<CUdeviceptr, Region>;
+
+  bool may_hold(std::uint64_t word) const { return word >= low_ && word < high_; }
+  Region* region_at(std::uint64_t address);
+  Regions::iterator first_touching(CUdeviceptr address);
+  void erase(Extent range);
+  void insert(Extent range, Region region);
+  void update_bounds();
+
+  std::mutex mutex_;
+  Regions regions_;
+  std::uint64_t walks_ = 0;
+  std::atomic<std::uint64_t> low_{0};
+  std::atomic<std::uint64_t> high_{0};
+};
+
+}  // namespace oversub

@@ -1,0 +1,101 @@
+// Streams, captures, waits and contexts.
+#include "hook/call.h"
+#include "hook/pointer_tables.h"
+
+namespace oversub {
+namespace {
+
+void add_captures(Handlers& handlers) {
+  // A capture may hold the program's first allocation, so the pager must know of it by then.
+  const auto begin = [](Call& call, auto&) {
+    const OwnCalls own;
+    Pager* pager = call.pager ? call.pager : Session::instance().open(call.context);
+    if (!pager) return;
+    pager->fences().begin_capture();
+    call.at_exit = [pager](CUresult& result) {
+      if (result != CUDA_SUCCESS) pager->fences().end_capture();
+    };
+  };
+  OVERSUB_ON_BOTH(kAlways, cuStreamBeginCapture, _ptsz, begin);
+  OVERSUB_ON_BOTH(kAlways, cuStreamBeginCapture_v2, _ptsz, begin);
+  OVERSUB_ON_BOTH(kAlways, cuStreamBeginCaptureToGraph, _ptsz, begin);
+
+  // Some errors end the capture and some do not.
+  const auto end = [](Call& call, auto& params) {
+    if (!call.is_capturing(params.hStream)) return;
+    call.at_exit = [&call, stream = params.hStream](CUresult&) {
+      if (!call.is_capturing(stream)) call.pager->fences().end_capture();
+    };
+  };
+  OVERSUB_ON_BOTH(kPaged, cuStreamEndCapture, _ptsz, end);
+}
+
+void add_memory_operations(Handlers& handlers) {
+  const auto single = [](Call& call, auto& params) {
+    call.operands.add_range({params.addr, sizeof params.value});
+    if (!call.use(params.stream)) params.addr = 0;
+  };
+  OVERSUB_ON_BOTH(kWork, cuStreamWaitValue32, _ptsz, single);
+  OVERSUB_ON_BOTH(kWork, cuStreamWaitValue64, _ptsz, single);
+  OVERSUB_ON_BOTH(kWork, cuStreamWriteValue32, _ptsz, single);
+  OVERSUB_ON_BOTH(kWork, cuStreamWriteValue64, _ptsz, single);
+  OVERSUB_ON_BOTH(kWork, cuStreamWaitValue32_v2, _ptsz, single);
+  OVERSUB_ON_BOTH(kWork, cuStreamWaitValue64_v2, _ptsz, single);
+  OVERSUB_ON_BOTH(kWork, cuStreamWriteValue32_v2, _ptsz, single);
+  OVERSUB_ON_BOTH(kWork, cuStreamWriteValue64_v2, _ptsz, single);
+
+  const auto batch = [](Call& call, auto& params) {
+    for (const CUstreamBatchMemOpParams& each : std::span(params.paramArray, params.count)) {
+      call.operands.add_range({each.waitValue.address, 8});  // Where a write has its address too.
+    }
+    if (!call.use(params.stream)) params.count = 0;
+  };
+  OVERSUB_ON_BOTH(kWork, cuStreamBatchMemOp, _ptsz, batch);
+  OVERSUB_ON_BOTH(kWork, cuStreamBatchMemOp_v2, _ptsz, batch);
+}
+
+void close_context(Call& call, CUcontext context) {
+  const OwnCalls own;
+  if (context != call.pager->gpu().context()) return;
+  driver().cuCtxSetCurrent(context);
+  Session::instance().close(context);
+  driver().cuCtxSetCurrent(call.context);
+  call.pager = nullptr;
+  forget_kernels();
+  PointerTables::instance().forget({0, ~Bytes{0}});
+}
+
+void add_contexts(Handlers& handlers) {
+  const auto destroy = [](Call& call, auto& params) { close_context(call, params.ctx); };
+  const auto reset = [](Call& call, auto& params) {
+    const Gpu& gpu = call.pager->gpu();
+    if (params.dev == gpu.device()) close_context(call, gpu.context());
+  };
+  OVERSUB_ON(kPaged, cuCtxDestroy_v2, destroy);
+  OVERSUB_ON(kPaged, cuDevicePrimaryCtxReset, reset);
+  OVERSUB_ON(kPaged, cuDevicePrimaryCtxReset_v2, reset);
+}
+
+}  // namespace
+
+void add_stream_handlers(Handlers& handlers) {
+  const auto destroy = [](Call& call, auto& params) {
+    call.pager->fences().retire(params.hStream);
+  };
+  OVERSUB_ON(kPaged, cuStreamDestroy, destroy);
+  OVERSUB_ON(kPaged, cuStreamDestroy_v2, destroy);
+
+  for (const auto id :
+       {CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize, CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize_v2,
+        CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize,
+        CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize_ptsz, CUPTI_DRIVER_TRACE_CBID_cuStreamQuery,
+        CUPTI_DRIVER_TRACE_CBID_cuStreamQuery_ptsz, CUPTI_DRIVER_TRACE_CBID_cuEventSynchronize,
+        CUPTI_DRIVER_TRACE_CBID_cuEventQuery}) {
+    handlers.add_wait(id);
+  }
+  add_captures(handlers);
+  add_memory_operations(handlers);
+  add_contexts(handlers);
+}
+
+}  // namespace oversub

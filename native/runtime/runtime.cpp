@@ -1,0 +1,116 @@
+#include "runtime/runtime.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+
+#include "hook/hook.h"
+#include "hook/pointer_tables.h"
+#include "hook/session.h"
+#include "ledger/exemption.h"
+
+extern "C" int InitializeInjection();
+
+namespace oversub::runtime {
+namespace {
+
+constexpr const char* kInjectionVariable = "CUDA_INJECTION64_PATH";
+
+std::atomic<const std::string*> g_cupti_path{nullptr};
+
+CUcontext current_context() {
+  CUcontext context = nullptr;
+  driver().cuCtxGetCurrent(&context);
+  return context;
+}
+
+// Subscribing could initialise CUDA before the program has chosen its devices, or has forked. So
+// the driver is asked to call us when it starts.
+void attach_when_cuda_starts() {
+  CUcontext context;
+  Dl_info library;
+  if (const char* other = std::getenv(kInjectionVariable); other && *other) {
+    hook::give_up(std::string("a profiler holds CUPTI (") + kInjectionVariable + " is set)");
+  } else if (driver().cuCtxGetCurrent(&context) == CUDA_ERROR_NOT_INITIALIZED &&
+             dladdr(reinterpret_cast<void*>(&driver_version), &library)) {
+    setenv(kInjectionVariable, library.dli_fname, 1);
+  } else {
+    hook::attach(*g_cupti_path);
+  }
+}
+
+bool is_this_library(const char* path) {
+  return path && std::string_view(path).ends_with("/liboversub.so");
+}
+
+}  // namespace
+
+int driver_version() {
+  int version = 0;
+  driver().cuDriverGetVersion(&version);
+  return version;
+}
+
+void start(const PagerOptions& options, const std::string& cupti_path) {
+  if (g_cupti_path) return Session::instance().configure(options, nullptr);
+  g_cupti_path = new std::string(cupti_path);
+  Session::instance().configure(options, [] {
+    hook::attach(*g_cupti_path);
+    return hook::problem();
+  });
+  if (is_this_library(std::getenv(kInjectionVariable)))
+    unsetenv(kInjectionVariable);  // A parent's.
+  attach_when_cuda_starts();
+}
+
+bool needs_adapters() {
+  Session& session = Session::instance();
+  if (session.pager() && session.hooked()) return false;
+  const Exemption exemption;
+  const OwnCalls own;
+  return session.open(current_context()) && !session.hooked();
+}
+
+CUdeviceptr allocate_unhooked(Bytes size) {
+  const Exemption exemption;
+  const OwnCalls own;
+  Pager* pager = Session::instance().pager();
+  return pager ? Session::instance().allocate(*pager, size) : 0;
+}
+
+bool free_unhooked(CUdeviceptr address) {
+  Pager* pager = Session::instance().pager();
+  if (!pager || Session::instance().hooked() || !pager->table().extent_of(address)) return false;
+  const Exemption exemption;
+  const OwnCalls own;
+  // With no hook there are no fences, so wait as the driver's own free would.
+  const CUcontext previous = current_context();
+  driver().cuCtxSetCurrent(pager->gpu().context());
+  driver().cuCtxSynchronize();
+  const bool freed = pager->free(address);
+  driver().cuCtxSetCurrent(previous);
+  return freed;
+}
+
+void block_freed(Extent block, std::optional<std::uint64_t> ticket) {
+  Pager* pager = Session::instance().pager();
+  if (!pager || block.size < kSmallestPaged) return;
+  const Exemption exemption;
+  pager->block_freed(block, ticket);
+}
+
+std::uint64_t block_reused(Extent block) {
+  Pager* pager = Session::instance().pager();
+  if (!pager) return 0;
+  const Exemption exemption;
+  PointerTables::instance().forget(block);
+  return pager->block_reused(block);
+}
+
+}  // namespace oversub::runtime
+
+// The driver calls this from cuInit. In a child that inherited the variable it does nothing.
+extern "C" int InitializeInjection() {
+  if (const std::string* path = oversub::runtime::g_cupti_path) oversub::hook::attach(*path);
+  return 1;
+}
