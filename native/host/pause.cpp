@@ -20,6 +20,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kTimeToStop = 1s;
+constexpr auto kLongestWaitForWatchdog = 200ms;
 constexpr std::size_t kHandlerStack = 16 << 10;
 
 struct StoppingThread {
@@ -36,6 +37,21 @@ constinit StoppingThread g_threads[4096];
 constinit std::atomic<std::size_t> g_thread_count{0};
 struct sigaction g_previous;
 
+struct Leash {
+  pid_t thread;
+  int timer;
+};
+
+constinit Leash g_leashes[1024];
+constinit std::size_t g_leash_count = 0;
+constinit std::atomic<Clock::time_point> g_allowed_until{Clock::time_point::max()};
+
+bool must_wait(Clock::time_point since) {
+  if (this_thread_is_exempt()) return false;
+  const auto now = Clock::now();
+  return g_paused || (now > g_allowed_until.load() && now < since + kLongestWaitForWatchdog);
+}
+
 StoppingThread* find_stopping(pid_t id) {
   for (auto& thread : std::span(g_threads, g_thread_count)) {
     if (thread.id == id) return &thread;
@@ -45,23 +61,23 @@ StoppingThread* find_stopping(pid_t id) {
 
 void on_pause_signal(int signal, siginfo_t* info, void* context) {
   const int saved_errno = errno;
-  for (;;) {
+  for (const auto since = Clock::now();;) {
     const auto ticket = g_changed.ticket();
     if (const auto stop = g_stop.load(); stop % 2) {
       if (auto* self = find_stopping(static_cast<pid_t>(syscall(SYS_gettid)))) {
         self->stack = static_cast<const char*>(__builtin_frame_address(0));
         self->stopped_for = stop;
       }
-    } else if (!g_paused || this_thread_is_exempt()) {
+    } else if (!must_wait(since)) {
       break;
     }
-    g_changed.wait(ticket, 1s);
+    g_changed.wait(ticket, kLongestWaitForWatchdog);
   }
   errno = saved_errno;
   if (g_previous.sa_flags & SA_SIGINFO) {
     g_previous.sa_sigaction(signal, info, context);
   } else if (g_previous.sa_handler != SIG_DFL && g_previous.sa_handler != SIG_IGN &&
-             info->si_code != SI_TKILL) {
+             info->si_code != SI_TKILL && info->si_code != SI_TIMER) {
     g_previous.sa_handler(signal);
   }
 }
@@ -103,6 +119,24 @@ bool is_busy(pid_t thread) {
   return busy;
 }
 
+// System calls, because glibc's timer_create allocates and needs a pthread_t for a thread's clock.
+void put_on_leash(pid_t thread) {
+  const std::span leashes(g_leashes, g_leash_count);
+  if (g_leash_count == std::size(g_leashes) ||
+      std::ranges::find(leashes, thread, &Leash::thread) != leashes.end()) {
+    return;
+  }
+  sigevent event{.sigev_signo = kPauseSignal, .sigev_notify = SIGEV_THREAD_ID};
+  event._sigev_un._tid = thread;
+  const clockid_t cpu_time_of_thread = (~static_cast<unsigned>(thread) << 3) | 6;
+  int timer;
+  if (syscall(SYS_timer_create, cpu_time_of_thread, &event, &timer) != 0) return;
+  constexpr timespec period{0, 1'000'000};
+  constexpr itimerspec every_period{period, period};
+  syscall(SYS_timer_settime, timer, 0, &every_period, nullptr);
+  g_leashes[g_leash_count++] = {thread, timer};
+}
+
 // Signals the threads that have not stopped yet; true if there are none.
 bool all_have_stopped(std::uint32_t stop) {
   bool all = true;
@@ -134,18 +168,40 @@ void install_pause_handler() {
 void forget_pauses_after_fork() {
   g_paused = false;
   g_stop += g_stop % 2;
+  g_leash_count = 0;
+  g_allowed_until = Clock::time_point::max();
 }
 
 void pause_program() {
   if (!handler_is_ours()) return;
   g_paused = true;
   for_each_program_thread([](pid_t thread) {
-    if (is_busy(thread)) send_pause(thread);
+    if (!is_busy(thread)) return;
+    send_pause(thread);
+    put_on_leash(thread);
   });
 }
 
 void resume_program() {
   if (g_paused.exchange(false)) g_changed.notify();
+}
+
+void leash_program() {
+  if (!handler_is_ours()) return unleash_program();
+  for (std::size_t i = g_leash_count; i-- > 0;) {
+    if (syscall(SYS_tgkill, getpid(), g_leashes[i].thread, 0) == 0) continue;
+    syscall(SYS_timer_delete, g_leashes[i].timer);
+    g_leashes[i] = g_leashes[--g_leash_count];
+  }
+  for_each_program_thread(put_on_leash);
+}
+
+void unleash_program() {
+  while (g_leash_count > 0) syscall(SYS_timer_delete, g_leashes[--g_leash_count].timer);
+}
+
+void allow_until(Clock::time_point time) {
+  if (g_allowed_until.exchange(time) < Clock::now()) g_changed.notify();
 }
 
 StoppedWorld::StoppedWorld() {

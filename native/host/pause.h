@@ -2,6 +2,8 @@
 
 #include <cstddef>
 
+#include "host/wakeup.h"
+
 // Holds the program's threads in a signal handler. Nothing here takes a lock or allocates, since a
 // held thread may own any lock, malloc's too.
 namespace oversub::host {
@@ -13,6 +15,13 @@ void forget_pauses_after_fork();
 // left alone, so call it again to catch those that wake.
 void pause_program();
 void resume_program();
+
+// Busy threads can keep the watchdog off the CPU for longer than they need to overrun the budget.
+// On a leash, each looks up every few milliseconds of its own CPU time, and waits if it is past the
+// time given to `allow_until`. Call `leash_program` again to catch new threads.
+void leash_program();
+void unleash_program();
+void allow_until(Clock::time_point);
 
 // Holds every thread but oversub's own for as long as it lives, so that no byte changes. One at a
 // time; its owner must not allocate or take a lock meanwhile.

@@ -48,7 +48,10 @@ inline Plan plan_for(const State& state) {
   // Libraries are not in the budget, but they are in the RSS by which people judge it.
   const Bytes code =
       std::min({excess(state.file_pages, state.cached), state.limit / 8, 256 * kMiB});
-  const Bytes usable = excess(state.limit, state.slack + margin + code);
+  const Bytes lead = margin / 2;
+  // What several threads can touch between outrunning the plan and being paused.
+  const Bytes braking = std::max(lead, std::min(state.limit / 6, 48 * kMiB));
+  const Bytes usable = excess(state.limit, state.slack + lead + braking + code);
   const Bytes spare = excess(usable, state.held);
 
   Bytes window = std::max(excess(spare, state.chunks), std::min(streaming, spare));
@@ -57,7 +60,7 @@ inline Plan plan_for(const State& state) {
   return {.birth_share = excess(usable, streaming),
           .keep_share = excess(usable, state.has_files ? streaming / 2 : 0),
           .window = std::max(window, 4 * segment_size(state.limit)),
-          .lead = margin / 2};
+          .lead = lead};
 }
 
 }  // namespace oversub::host

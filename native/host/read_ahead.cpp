@@ -5,6 +5,7 @@
 #include <list>
 
 #include "host/arrays.h"
+#include "host/gauge.h"
 #include "host/threads.h"
 #include "host/wakeup.h"
 
@@ -56,6 +57,8 @@ class Reader {
 
  private:
   std::optional<Read> choose(bool& idle) {
+    const State state = read_state();
+    const Plan plan = plan_for(state);
     const PageMap pages;
     const Arrays::Lock lock;
     for (Pass& pass : passes_) follow(pass, pages);
@@ -64,7 +67,7 @@ class Reader {
       return !next || next->read_ahead || Clock::now() - pass.advanced_at > kAbandonedAfter;
     });
     idle = passes_.empty();
-    if (idle) return std::nullopt;
+    if (idle || state.cached > plan.window + plan.lead / 2) return std::nullopt;
 
     Pass& pass = *std::ranges::min_element(passes_, {}, [](auto& p) { return p.ahead.size(); });
     Segment& segment = *pass.next.get();

@@ -45,6 +45,8 @@ class Watchdog {
       if (g_enabled) {
         g_wakeup.wait(ticket, tick());
       } else {
+        unleash_program();
+        allow_until(Clock::time_point::max());
         carry_out({}, {});
         g_wakeup.wait(ticket, 1h);
       }
@@ -62,27 +64,42 @@ class Watchdog {
                                           .pager_at_disk = Ledger::instance().host_cpu_mapped > 0,
                                           .granted = granted_after_refusal(state),
                                           .last_resorts = {g_signal_at, g_end_at, g_grace_period}});
+    const Bytes speed = kBytesPerMicrosecond * (state.has_files ? writers_ : 1);
+    const Clock::duration until_full =
+        std::clamp<Clock::duration>(std::chrono::microseconds(state.room() / speed), 1ms, 100ms);
+    const bool streaming = follow_streaming(state, orders);
+    // The evictor's surveys follow these ticks, and it must find a pass early to read ahead of it.
+    const auto rest = std::min<Clock::duration>(until_full, streaming         ? 2ms
+                                                            : state.has_files ? 20ms
+                                                                              : 100ms);
+
+    if (orders.pause) pause_program();
+    allow_until(Clock::now() + until_full + 1ms);
     carry_out(orders, state);
     if (orders.pause) return 1ms;
-
     if (const auto start = Clock::now(); start > next_recount_) {
       recount_driver_pages(8 * kMiB);
       next_recount_ = start + 200 * (Clock::now() - start);
     }
-    const Bytes speed = kBytesPerMicrosecond * (state.has_files ? writers_ : 1);
-    const std::chrono::microseconds until_full(state.room() / speed);
-    // With files, the evictor's surveys follow these ticks, and passes must be found early.
-    const bool moving = state.has_files && state.file_pages != file_pages_;
+    return rest;
+  }
+
+  // Keeps the program on a leash while pages of its arrays come and go, and says whether they do.
+  bool follow_streaming(const State& state, const Orders& orders) {
+    const auto now = Clock::now();
+    const bool streaming = orders.pause || (state.has_files && state.file_pages != file_pages_);
     file_pages_ = state.file_pages;
-    return std::clamp<Clock::duration>(until_full, 1ms,
-                                       moving            ? 2ms
-                                       : state.has_files ? 20ms
-                                                         : 100ms);
+    if (streaming && now > leashed_at_ + 50ms) {
+      leash_program();
+      leashed_at_ = now;
+    }
+    if (now > leashed_at_ + 5s) unleash_program();
+    return streaming;
   }
 
   void carry_out(const Orders& orders, const State& state) {
     Ledger& ledger = Ledger::instance();
-    orders.pause ? pause_program() : resume_program();
+    if (!orders.pause) resume_program();
     if (orders.empty_pools) ++ledger.host_shortages;
     if (auto ask = ledger.on_host_pressure.load(); ask && orders.ask_pager) ask();
     if (orders.ask_evictor) wake_evictor();
@@ -110,6 +127,7 @@ class Watchdog {
 
   Ladder ladder_;
   Clock::time_point next_recount_;
+  Clock::time_point leashed_at_;
   Bytes file_pages_ = 0;
   const Bytes writers_ = std::clamp(std::thread::hardware_concurrency(), 2U, 8U);
 };
