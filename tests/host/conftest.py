@@ -1,0 +1,101 @@
+"""Runs programs under `oversub run`, and measures them from outside."""
+
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import processes
+
+from oversub import _native
+
+PACKAGE = Path(_native.__file__).parent
+NATIVE = Path(__file__).parents[2] / "native"
+
+PRELUDE = """
+import contextlib, ctypes, os, signal, sys, time
+import numpy as np
+from oversub._native.host import usage
+MIB = 1 << 20
+
+def array(mib, value=1):
+    return np.full(mib * MIB // 8, value, dtype=np.int64)
+
+def is_all(x, value):
+    return x.min() == x.max() == value
+
+def spill_files():
+    links = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd") if int(fd) > 2]
+    return [link for link in links if os.path.isfile(link) and os.stat(link).st_nlink == 0]
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+"""
+
+
+@dataclasses.dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    peak_rss_mib: float
+    written_mib: float
+
+
+class Hosted(processes.Process):
+    def outcome(self, status=0):
+        _, ended, usage = os.wait4(self.popen.pid, 0)
+        self.popen.returncode = os.waitstatus_to_exitcode(ended)
+        if self.popen.returncode != status:
+            self.fail(f"the exit status was {self.popen.returncode}, not {status}")
+        return Outcome(status, *self.output(), usage.ru_maxrss / 1024, usage.ru_oublock / 2048)
+
+
+@pytest.fixture
+def start():
+    def start_program(code, *flags, budget="256M", env=None, ulimit=None):
+        command = [sys.executable, "-m", "oversub", "run", "--host-budget", budget, *flags]
+        command += ["-c", PRELUDE + textwrap.dedent(code)]
+        # Peak RSS outlasts exec, so do not let the program inherit pytest's.
+        limit = f"ulimit {ulimit}; " if ulimit else ""
+        command = ["sh", "-c", f'{limit}"$@"; exit $?', "sh", *command]
+        return Hosted(command, env=processes.environment("real", env))
+
+    return start_program
+
+
+@pytest.fixture
+def hosted(start):
+    def run_program(*arguments, status=0, **options):
+        with start(*arguments, **options) as program:
+            return program.outcome(status)
+
+    return run_program
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    """Builds tests/host/native/NAME.cpp into a shared library."""
+    folder = tmp_path_factory.mktemp("libraries")
+
+    @functools.cache
+    def build(name):
+        source, target = Path(__file__).parent / f"native/{name}.cpp", folder / f"lib{name}.so"
+        flags = ["-std=c++20", "-O1", "-fno-builtin", "-Wall", "-Werror", "-shared", "-fPIC"]
+        core = [
+            f"-I{NATIVE}",
+            "-Wl,--as-needed",
+            PACKAGE / "liboversub.so",
+            f"-Wl,-rpath,{PACKAGE}",
+        ]
+        subprocess.run(["c++", *flags, "-pthread", source, *core, "-o", target], check=True)
+        return str(target)
+
+    return build

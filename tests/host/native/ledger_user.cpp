@@ -1,0 +1,53 @@
+// Uses the ledger as the GPU pager and the hook do, but holds no memory.
+#include <chrono>
+#include <mutex>
+#include <thread>
+
+#include "ledger/exemption.h"
+#include "ledger/host_room.h"
+#include "ledger/ledger.h"
+
+using namespace oversub;
+
+namespace {
+
+constexpr Bytes kChunk = 2 * kMiB;
+
+// Stands for a lock in the driver, which the program's threads take too.
+std::mutex g_driver;
+
+}  // namespace
+
+extern "C" {
+
+void fill_budget_with_chunks() {
+  Ledger& ledger = Ledger::instance();
+  while (ledger.host.room() >= ledger.host_slack + kChunk && ledger.host.charge(kChunk)) {
+  }
+}
+
+void start_spilling_chunks() {
+  std::thread([] {
+    exempt_this_thread();
+    for (Ledger& ledger = Ledger::instance();;) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      const std::lock_guard lock(g_driver);
+      while (ledger.host.charged() > 0 && ledger.host.room() < ledger.host_slack) {
+        ledger.host.refund(kChunk);
+      }
+    }
+  }).detach();
+}
+
+void touch_under_driver_lock(char* start, Bytes size) {
+  for (Bytes at = 0; at < size; at += 4 * kMiB) {
+    {
+      const std::lock_guard lock(g_driver);
+      std::fill_n(start + at, 4 * kMiB, 1);
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+}
+
+bool pin(const void* start, Bytes size) { return prepare_to_pin(start, size); }
+}

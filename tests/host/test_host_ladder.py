@@ -1,0 +1,155 @@
+"""Each rung, from moving arrays and GPU chunks to ending the program."""
+
+import pytest
+
+ESCAPE = """
+    import mmap
+    def escape(mib):
+        memory = mmap.mmap(-1, mib * MIB)
+        np.frombuffer(memory, np.uint8).fill(1)
+        return memory
+"""
+
+
+def test_ordinary_arrays_make_way_for_objects(hosted):
+    outcome = hosted("""
+        arrays = [array(60, 5)] + [array(1, 5) for _ in range(40)]
+        assert usage().spill.used == 0
+        objects = None
+        for i in range(160 * MIB // 1024):
+            objects = (objects, bytes(900))
+        assert all(is_all(x, 5) for x in arrays)
+        os._exit(0)
+    """)
+    assert outcome.peak_rss_mib < 1.05 * 256
+    assert "refusing" not in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    "growth",
+    [
+        "for i in range(10**9): kept.append(str(i))",
+        "for i in range(10**9): kept.append(bytes(5000))",
+        "kept.extend(range(10**8))",
+        "kept.append(('ab ' * 30_000_000).split())",
+    ],
+)
+def test_growth_that_cannot_move_is_a_memory_error_to_survive(hosted, growth):
+    code = f"""
+        x = array(64, 7)
+        for attempt in range(2):
+            kept = []
+            try:
+                {growth}
+            except MemoryError:
+                del kept
+                print("caught")
+        assert is_all(x, 7) and len([str(i) for i in range(10**5)]) == 10**5
+    """
+    outcome = hosted(code, budget="512M")
+    assert outcome.stdout == "caught\n" * 2
+    assert "--host-budget" in outcome.stderr
+    assert outcome.peak_rss_mib < 1.1 * 512
+
+
+def test_a_program_that_handles_sigterm_gets_to_save_its_work(hosted):
+    code = """
+    signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), print("saved"), sys.exit(0)))
+    memory = escape(400)
+    time.sleep(60)
+    """
+    outcome = hosted(ESCAPE + code, "--quiet", status=75)
+    assert outcome.stdout == "saved\n"
+    assert "out of host memory" in outcome.stderr
+    assert "SIGTERM: the program has 10 s" in outcome.stderr
+
+
+def test_any_other_python_program_unwinds(hosted):
+    code = """
+    try:
+        memory = escape(400)
+        time.sleep(60)
+    finally:
+        print("saved")
+    """
+    assert hosted(ESCAPE + code, status=75).stdout == "saved\n"
+
+
+def test_the_grace_period_ends(hosted):
+    code = """
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    memory = escape(400)
+    time.sleep(600)
+    """
+    outcome = hosted(ESCAPE + code, env={"OVERSUB_GRACE_PERIOD": "0.3"}, status=75)
+    assert "did not end when asked" in outcome.stderr
+
+
+def test_ignoring_memory_errors_leads_to_the_end(hosted):
+    code = """
+        kept = []
+        while True:
+            with contextlib.suppress(MemoryError):
+                kept.append(bytes(5000))
+    """
+    assert hosted(code, status=75).stderr.count("refusing memory") >= 2
+
+
+def test_cold_gpu_chunks_give_way_even_if_the_paused_thread_holds_a_lock(hosted, library):
+    code = f"""
+        user = ctypes.CDLL({library("ledger_user")!r})
+        user.fill_budget_with_chunks()
+        user.start_spilling_chunks()
+        x = np.empty(256 * MIB, np.uint8)
+        user.touch_under_driver_lock(ctypes.c_void_p(x.ctypes.data), ctypes.c_size_t(x.size))
+        assert is_all(x, 1) and usage().spill.used == 0
+        wait_until(lambda: usage().host.used <= 512 * MIB)
+        assert 128 * MIB < usage().host.charged < 256 * MIB
+
+        y = array(1024)
+        assert is_all(y, 1) and usage().host.charged > 32 * MIB
+    """
+    hosted(code, budget="512M")
+
+
+def test_making_room_moves_gpu_chunks_and_arrays(hosted, library):
+    code = f"""
+        from oversub._native.host import make_room
+        x = array(128)
+        user = ctypes.CDLL({library("ledger_user")!r})
+        user.fill_budget_with_chunks()
+        user.start_spilling_chunks()
+        assert make_room(400 * MIB)
+        assert usage().host.used <= 112 * MIB
+        assert not make_room(510 * MIB)
+        assert is_all(x, 1)
+    """
+    hosted(code, budget="512M")
+
+
+def test_memory_that_a_device_pins_stays_in_ram(hosted, library):
+    code = f"""
+        from oversub._native.host import make_room
+        user = ctypes.CDLL({library("ledger_user")!r})
+        user.pin.restype = ctypes.c_bool
+        def pin(x):
+            return user.pin(ctypes.c_void_p(x.ctypes.data), ctypes.c_size_t(x.nbytes))
+        def is_private(x):
+            for line in open("/proc/self/maps"):
+                start, end = (int(word, 16) for word in line.split()[0].split("-"))
+                if start <= x[len(x) // 2 :].ctypes.data < end:
+                    return line.split()[1] == "rw-p"
+
+        pinned, loose, in_file = array(32), array(32), array(512)
+        part = in_file[: 2 * MIB]
+        assert pin(pinned) and pin(part) and not pin(in_file)
+        part += 1
+        make_room(250 * MIB)
+        assert is_private(pinned) and is_private(part) and not is_private(loose)
+        assert is_all(part, 2) and is_all(in_file[2 * MIB :], 1)
+    """
+    hosted(code)
+
+
+def test_it_volunteers_for_the_oom_killer(hosted):
+    hosted("assert int(open('/proc/self/oom_score_adj').read()) >= 500")
