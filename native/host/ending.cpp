@@ -31,8 +31,10 @@ void ask_program_to_end(int signal) {
   kill(getpid(), signal);
 }
 
+bool was_asked_to_end() { return g_asked_to_end == getpid(); }
+
 void exit_if_asked_to_end() {
-  if (g_asked_to_end != getpid()) return;
+  if (!was_asked_to_end()) return;
   std::fflush(nullptr);
   end_program("the program was asked to end because it outgrew its host budget", kExitOutOfMemory);
 }

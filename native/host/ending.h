@@ -14,6 +14,7 @@ inline constexpr int kExitOutOfMemory = 75;
 int signal_to_end_with();
 
 void ask_program_to_end(int signal);
+bool was_asked_to_end();
 
 // To be called as the program exits: sets our status if we asked it to.
 void exit_if_asked_to_end();

@@ -27,7 +27,7 @@ using namespace std::chrono_literals;
 constexpr Bytes kBytesPerMicrosecond = 8 * kKiB;
 
 constinit Wakeup g_wakeup;
-constinit std::atomic<bool> g_enabled{false};
+constinit std::atomic<bool> g_governed{false};
 constinit std::atomic<bool> g_running{false};
 constinit std::atomic<Bytes> g_signal_at{0};
 constinit std::atomic<Bytes> g_end_at{0};
@@ -42,7 +42,7 @@ class Watchdog {
     prefer_short_turns();
     for (;;) {
       const auto ticket = g_wakeup.ticket();
-      if (g_enabled) {
+      if (g_governed || malloc_is_hooked()) {
         g_wakeup.wait(ticket, tick());
       } else {
         unleash_program();
@@ -57,13 +57,14 @@ class Watchdog {
   // Returns how long the program needs, at the least, to make the orders wrong.
   Clock::duration tick() {
     const State state = read_state();
-    const Orders orders = ladder_.decide({.now = Clock::now(),
-                                          .state = state,
-                                          .usual_slack = usual_slack(),
-                                          .evictor = evictor_status(),
-                                          .pager_at_disk = Ledger::instance().host_cpu_mapped > 0,
-                                          .granted = granted_after_refusal(state),
-                                          .last_resorts = {g_signal_at, g_end_at, g_grace_period}});
+    Orders orders = ladder_.decide({.now = Clock::now(),
+                                    .state = state,
+                                    .usual_slack = usual_slack(),
+                                    .evictor = evictor_status(),
+                                    .pager_at_disk = Ledger::instance().host_cpu_mapped > 0,
+                                    .granted = granted_after_refusal(state),
+                                    .last_resorts = {g_signal_at, g_end_at, g_grace_period}});
+    if (!g_governed) orders.ask_pager = orders.refuse = orders.signal = false;
     const Bytes speed = kBytesPerMicrosecond * (state.has_files ? writers_ : 1);
     const Clock::duration until_full =
         std::clamp<Clock::duration>(std::chrono::microseconds(state.room() / speed), 1ms, 100ms);
@@ -105,7 +106,7 @@ class Watchdog {
     if (orders.ask_evictor) wake_evictor();
     set_refusing(orders.refuse);
     if (orders.signal) begin_grace_period(state);
-    if (orders.end) {
+    if (orders.end && was_asked_to_end()) {
       end_program(Message("ending the program: %s, and it did not end when asked",
                           describe_use(state).c_str()),
                   kExitOutOfMemory);
@@ -178,13 +179,13 @@ bool start_watchdog() {
     pthread_atfork(before_fork, in_parent, in_child);
     Ledger::instance().observe_host = observe_host;
   });
-  g_enabled = true;
+  g_governed = true;
   g_wakeup.notify();
   return start_thread();
 }
 
 void stop_watchdog() {
-  g_enabled = false;
+  g_governed = false;
   g_wakeup.notify();
 }
 
@@ -212,7 +213,7 @@ Message describe_use(const State& state) {
 }
 
 void watch_this_fork() {
-  if (!g_running && g_enabled && !g_running.exchange(true)) {
+  if (!g_running && !g_running.exchange(true)) {
     start_evictor();
     start_own_thread("oversub-watch", [] { Watchdog().run(); });
   }

@@ -12,6 +12,8 @@ namespace oversub::host {
 
 // False if the thread cannot be started.
 bool start_watchdog();
+// No more refusals, endings or calls to the pager. Host arrays are kept in their window to the
+// last, because Python walks its objects as it exits.
 void stop_watchdog();
 
 // `cause` names what sets the limit, for messages.

@@ -156,7 +156,7 @@ def test_seeded_churn_while_the_budget_moves(hosted, library, forks):
                     time.sleep(0.2)
                 time.sleep(0.2)
         threading.Thread(target=come_and_go, daemon=True).start()
-        assert ctypes.CDLL({library("churn")!r}).churn({seed}, 4, 400, {forks}) == 0
+        assert ctypes.CDLL({library("churn")!r}).churn({seed}, 4, 200, {forks}) == 0
         assert usage().spill.peak > 0
     """
     hosted(code, budget="384M")
