@@ -84,7 +84,7 @@ def start_with(keywords: Mapping[str, object]) -> None:
 
 
 def _amount(budget: Budget | None) -> gpu.Amount | None:
-    return budget and gpu.Amount(budget.size or 0, budget.fraction or 0)
+    return gpu.Amount(budget.size or 0, budget.fraction or 0) if budget else None
 
 
 def _require_recent_driver(cuda_version: int) -> None:
