@@ -37,13 +37,13 @@ Pages whole_pages(char* start, Bytes size) {
 }  // namespace
 
 Arrays::Lock::Lock() {
-  g_mutex.lock();
   t_holds_lock = true;
+  g_mutex.lock();
 }
 
 Arrays::Lock::~Lock() {
-  t_holds_lock = false;
   g_mutex.unlock();
+  t_holds_lock = false;
 }
 
 bool Arrays::Lock::is_held() { return t_holds_lock; }

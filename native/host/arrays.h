@@ -16,7 +16,7 @@ namespace oversub::host {
 // The table of the program's large blocks. Every function needs a `Lock`, but the counters do not.
 class Arrays {
  public:
-  // Its holder is exempt, so the evictor never waits for a paused thread.
+  // Its holder is never paused, because the evictor needs it.
   class Lock {
    public:
     Lock();

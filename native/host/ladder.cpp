@@ -27,6 +27,7 @@ Orders Ladder::decide(const Situation& at) {
                 .ask_pager = state.room() < state.slack,
                 .ask_evictor = state.has_files || state.held > plan.keep_share,
                 .pause = should_pause(at, plan, pager_gives || evictor_gives),
+                .pause_hooks = state.cached > plan.window + plan.lead / 2 && at.evictor.can_evict,
                 .refuse = exhausted && state.held > at.granted};
   decide_ending(at, exhausted, orders);
   return orders;

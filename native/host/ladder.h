@@ -29,6 +29,8 @@ struct Orders {
   bool ask_pager = false;
   bool ask_evictor = false;
   bool pause = false;
+  // The evictor alone can end this pause, and it needs none of the pager's locks.
+  bool pause_hooks = false;
   bool refuse = false;
   bool signal = false;
   bool end = false;

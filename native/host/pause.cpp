@@ -9,6 +9,7 @@
 #include <span>
 #include <thread>
 
+#include "host/arrays.h"
 #include "host/preload/shim.h"
 #include "host/proc_file.h"
 #include "host/wakeup.h"
@@ -31,6 +32,7 @@ struct StoppingThread {
 
 constinit Wakeup g_changed;
 constinit std::atomic<bool> g_paused{false};
+constinit std::atomic<bool> g_even_in_hooks{false};
 // Odd while the world is being stopped.
 constinit std::atomic<std::uint32_t> g_stop{0};
 constinit StoppingThread g_threads[4096];
@@ -47,7 +49,7 @@ constinit std::size_t g_leash_count = 0;
 constinit std::atomic<Clock::time_point> g_allowed_until{Clock::time_point::max()};
 
 bool must_wait(Clock::time_point since) {
-  if (this_thread_is_exempt()) return false;
+  if (this_thread_is_exempt()) return g_paused && g_even_in_hooks && !Arrays::Lock::is_held();
   const auto now = Clock::now();
   return g_paused || (now > g_allowed_until.load() && now < since + kLongestWaitForWatchdog);
 }
@@ -172,8 +174,9 @@ void forget_pauses_after_fork() {
   g_allowed_until = Clock::time_point::max();
 }
 
-void pause_program() {
+void pause_program(bool even_in_hooks) {
   if (!handler_is_ours()) return;
+  if (g_even_in_hooks.exchange(even_in_hooks) && !even_in_hooks) g_changed.notify();
   g_paused = true;
   for_each_program_thread([](pid_t thread) {
     if (!is_busy(thread)) return;

@@ -12,8 +12,9 @@ void install_pause_handler();
 void forget_pauses_after_fork();
 
 // Holds the threads that are running and not exempt, until `resume_program`. Sleeping threads are
-// left alone, so call it again to catch those that wake.
-void pause_program();
+// left alone, so call it again to catch those that wake. `even_in_hooks` also holds the program's
+// threads that are inside an Exemption, where a copy from the GPU may be filling an array.
+void pause_program(bool even_in_hooks);
 void resume_program();
 
 // Busy threads can keep the watchdog off the CPU for longer than they need to overrun the budget.

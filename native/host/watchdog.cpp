@@ -74,7 +74,7 @@ class Watchdog {
                                                             : state.has_files ? 20ms
                                                                               : 100ms);
 
-    if (orders.pause) pause_program();
+    if (orders.pause) pause_program(orders.pause_hooks);
     allow_until(Clock::now() + until_full + 1ms);
     carry_out(orders, state);
     if (orders.pause) return 1ms;

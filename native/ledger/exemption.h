@@ -18,6 +18,7 @@ bool is_own_thread(pid_t thread);
 void forget_own_threads();
 
 // For oversub's code on a thread of the program, such as a driver callback. Nests, and is cheap.
+// Such a thread may still be held while host arrays are written out, which needs nothing from it.
 class Exemption {
  public:
   Exemption();

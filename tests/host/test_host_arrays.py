@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -182,3 +183,12 @@ def test_the_preload_works_from_a_folder_with_a_space_and_needs_only_libc(tmp_pa
     maps = subprocess.check_output(command, env=host_arrays.launch_environment({}), text=True)
     assert str(copy) in maps
     assert "libstdc++" not in maps
+
+
+def test_the_example(hosted):
+    path = Path(__file__).parents[2] / "examples/larger_than_memory.py"
+    code = f"import runpy; runpy.run_path({str(path)!r})"
+    outcome = hosted(code, budget="1G", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "made 4 GiB of samples with numpy" in outcome.stdout
+    assert float(outcome.stdout.split("largest error ")[1].split()[0]) < 0.002
+    assert outcome.peak_rss_mib < 1.05 * 1024

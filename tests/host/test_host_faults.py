@@ -9,7 +9,7 @@ import pytest
 
 from oversub import spill_dir
 
-FULL, WRITE_BACK_FAILS, WRITE_FAILS, SHORT_WRITES = range(1, 5)
+FULL, WRITE_BACK_FAILS, WRITE_FAILS, SHORT_WRITES, SLOW = range(1, 6)
 
 REFUSED = """
     x = array(32, 5)
@@ -59,6 +59,16 @@ def test_a_full_disk(on_bad_disk):
     outcome = on_bad_disk(FULL, REFUSED + "    assert usage().spill.used == 0")
     assert outcome.stdout == "caught\n"
     assert "No space left on device" in outcome.stderr
+
+
+def test_a_slow_disk_holds_back_even_a_copy_inside_a_driver_call(on_bad_disk, library):
+    code = f"""
+    x = np.empty(512 * MIB, np.uint8)
+    user = ctypes.CDLL({library("ledger_user")!r})
+    user.touch_inside_hook(ctypes.c_void_p(x.ctypes.data), ctypes.c_size_t(x.size))
+    assert x[0] == x[-1] == 1
+    """
+    assert on_bad_disk(SLOW, code).peak_rss_mib < 1.05 * 256
 
 
 def test_a_failed_write_back_is_reported_as_lost_data(on_bad_disk):

@@ -6,7 +6,7 @@
 
 #include <cerrno>
 
-enum Fault { kNone, kFull, kWriteBackFails, kWriteFails, kShortWrites };
+enum Fault { kNone, kFull, kWriteBackFails, kWriteFails, kShortWrites, kSlow };
 
 extern "C" {
 
@@ -28,6 +28,7 @@ int fallocate(int fd, int mode, off_t offset, off_t size) {
 }
 
 int sync_file_range(int fd, off64_t offset, off64_t size, unsigned flags) {
+  if (disk_fault == kSlow && (flags & SYNC_FILE_RANGE_WAIT_AFTER)) usleep(20'000);
   return disk_fault == kWriteBackFails ? fail(EIO) : REAL(sync_file_range)(fd, offset, size, flags);
 }
 

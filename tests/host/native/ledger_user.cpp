@@ -49,5 +49,10 @@ void touch_under_driver_lock(char* start, Bytes size) {
   }
 }
 
+void touch_inside_hook(char* start, Bytes size) {
+  const Exemption exemption;
+  std::fill_n(start, size, 1);
+}
+
 bool pin(const void* start, Bytes size) { return prepare_to_pin(start, size); }
 }
