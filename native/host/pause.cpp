@@ -32,6 +32,8 @@ struct StoppingThread {
 
 constinit Wakeup g_changed;
 constinit std::atomic<bool> g_paused{false};
+constinit Clock::time_point g_paused_at;
+constinit std::atomic<double> g_seconds_paused{0};
 constinit std::atomic<bool> g_even_in_hooks{false};
 // Odd while the world is being stopped.
 constinit std::atomic<std::uint32_t> g_stop{0};
@@ -177,7 +179,7 @@ void forget_pauses_after_fork() {
 void pause_program(bool even_in_hooks) {
   if (!handler_is_ours()) return;
   if (g_even_in_hooks.exchange(even_in_hooks) && !even_in_hooks) g_changed.notify();
-  g_paused = true;
+  if (!g_paused.exchange(true)) g_paused_at = Clock::now();
   for_each_program_thread([](pid_t thread) {
     if (!is_busy(thread)) return;
     send_pause(thread);
@@ -186,8 +188,12 @@ void pause_program(bool even_in_hooks) {
 }
 
 void resume_program() {
-  if (g_paused.exchange(false)) g_changed.notify();
+  if (!g_paused.exchange(false)) return;
+  g_seconds_paused += std::chrono::duration<double>(Clock::now() - g_paused_at).count();
+  g_changed.notify();
 }
+
+double seconds_paused() { return g_seconds_paused; }
 
 void leash_program() {
   if (!handler_is_ours()) return unleash_program();

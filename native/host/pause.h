@@ -16,6 +16,7 @@ void forget_pauses_after_fork();
 // threads that are inside an Exemption, where a copy from the GPU may be filling an array.
 void pause_program(bool even_in_hooks);
 void resume_program();
+double seconds_paused();
 
 // Busy threads can keep the watchdog off the CPU for longer than they need to overrun the budget.
 // On a leash, each looks up every few milliseconds of its own CPU time, and waits if it is past the

@@ -2,6 +2,7 @@
 #include "host/ending.h"
 #include "host/gauge.h"
 #include "host/malloc_hooks.h"
+#include "host/pause.h"
 #include "host/refusal.h"
 #include "host/watchdog.h"
 #include "ledger/host_room.h"
@@ -27,6 +28,7 @@ struct Usage {
   AccountUsage host{Ledger::instance().host};
   AccountUsage spill{Ledger::instance().spill};
   std::uint64_t shortages = Ledger::instance().host_shortages;
+  double paused_seconds = host::seconds_paused();
 };
 
 struct Holdings {
@@ -87,7 +89,8 @@ void bind_host(nb::module_ module) {
   nb::class_<Usage>(module, "Usage")
       .def_ro("host", &Usage::host)
       .def_ro("spill", &Usage::spill)
-      .def_ro("shortages", &Usage::shortages);
+      .def_ro("shortages", &Usage::shortages)
+      .def_ro("paused_seconds", &Usage::paused_seconds);
   nb::class_<Holdings>(module, "Holdings")
       .def_ro("anonymous", &Holdings::anonymous)
       .def_ro("swapped", &Holdings::swapped)

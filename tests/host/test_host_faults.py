@@ -66,7 +66,7 @@ def test_a_slow_disk_holds_back_even_a_copy_inside_a_driver_call(on_bad_disk, li
     x = np.empty(512 * MIB, np.uint8)
     user = ctypes.CDLL({library("ledger_user")!r})
     user.touch_inside_hook(ctypes.c_void_p(x.ctypes.data), ctypes.c_size_t(x.size))
-    assert x[0] == x[-1] == 1
+    assert x[0] == x[-1] == 1 and usage().paused_seconds > 0
     """
     assert on_bad_disk(SLOW, code).peak_rss_mib < 1.05 * 256
 
