@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from oversub import _native, adapters, spill_dir
+from oversub import _native, adapters, spill_dir, statistics
 from oversub._native import gpu
 from oversub.errors import OversubError, SettingError
 from oversub.governor import Governor
@@ -108,7 +108,6 @@ def _find_cupti() -> str | Path:
 
 
 def _print_summary(pid: int) -> None:
-    from oversub import statistics
-
+    # No imports here: one that runs exec() makes Python forget that Ctrl-C is ending it.
     if os.getpid() == pid and (line := statistics.summary()):
         _native.notice(line)

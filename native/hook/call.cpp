@@ -55,7 +55,7 @@ bool Call::use(CUstream handle) {
     // Captured work does not run now. Its graph names the operands when it is launched.
     if (is_capturing(handle)) {
       for (const Operand& operand : operands.list()) pager->note_graph_use(operand.extent.address);
-      return true;
+      return operands.of_launch() || keep_operands();
     }
     try {
       Timeline& timeline = pager->fences().timeline(context, stream(handle));
@@ -73,6 +73,16 @@ bool Call::use(CUstream handle) {
     }
   }
   answer(session.poisoned());
+  return false;
+}
+
+bool Call::keep_operands() try {
+  const OwnCalls own;
+  for (const Operand& operand : operands.list()) pager->keep(operand.extent);
+  return true;
+} catch (const PagingError& error) {
+  Session::instance().poison(error.what(), error.status);
+  answer(error.status);
   return false;
 }
 

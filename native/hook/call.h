@@ -29,6 +29,9 @@ class Call {
   // Gets `operands` into place and pins them until the call leaves. If that cannot be done, the
   // call gets an error as its answer and the handler must cancel it.
   [[nodiscard]] bool use(CUstream handle);
+  // Holds the operands in place for good, for a graph's copy or memset. The driver ties such a node
+  // to the mappings that it saw, and crashes on replay if they have gone.
+  [[nodiscard]] bool keep_operands();
   // For work that a handler issues itself, in place of the program's call.
   void finish_use(CUresult result);
 

@@ -140,13 +140,46 @@ class Graphs {
   std::unordered_map<CUgraphExec, Executable> executables_;
 };
 
-void name_operands(Call& call, const NodeUse& use) {
-  for (const CopyExtents& copy : use.copies) {
-    if (copy.source.size == copy.target.size) {
-      PointerTables::instance().note_copy(call.pager->table(), copy.target, copy.source.address);
+// What a node is being set to, in any of the calls that do so.
+template <class Params>
+NodeUse described_by(const Params& params) {
+  const OwnCalls own;
+  NodeUse use;
+  const auto add = [&]<class Node>(const Node* node) {
+    if (!node) return;
+    if constexpr (std::is_same_v<Node, CUgraphNodeParams>) {
+      if (node->type == CU_GRAPH_NODE_TYPE_KERNEL) use.add_kernel(node->kernel);
+      if (node->type == CU_GRAPH_NODE_TYPE_MEMCPY)
+        use.copies = {extents_of(node->memcpy.copyParams)};
+      if (node->type == CU_GRAPH_NODE_TYPE_MEMSET) use.add_memset(node->memset);
+      if (node->type == CU_GRAPH_NODE_TYPE_GRAPH) use.add_graph(node->graph.graph);
+    } else if constexpr (std::is_same_v<Node, CUDA_MEMCPY3D>) {
+      use.copies = {extents_of(*node)};
+    } else if constexpr (std::is_same_v<Node, CUDA_MEMSET_NODE_PARAMS>) {
+      use.add_memset(*node);
+    } else {
+      use.add_kernel(*node);
     }
+  };
+  if constexpr (requires { params.nodeParams; }) add(params.nodeParams);
+  if constexpr (requires { params.copyParams; }) add(params.copyParams);
+  if constexpr (requires { params.memsetParams; }) add(params.memsetParams);
+  if constexpr (requires { params.childGraph; }) use.add_graph(params.childGraph);
+  return use;
+}
+
+void name_copies(Call& call, const NodeUse& use) {
+  for (const CopyExtents& copy : use.copies) {
     call.operands.add_range(copy.target);
     call.operands.add_range(copy.source);
+  }
+}
+
+void name_operands(Call& call, const NodeUse& use) {
+  name_copies(call, use);
+  for (const CopyExtents& copy : use.copies) {
+    if (copy.source.size != copy.target.size) continue;
+    PointerTables::instance().note_copy(call.pager->table(), copy.target, copy.source.address);
   }
   if (use.opaque) {
     for (const Extent& extent : call.pager->used_by_graphs()) call.operands.add_range(extent);
@@ -155,47 +188,35 @@ void name_operands(Call& call, const NodeUse& use) {
   call.operands.add_launch({});
 }
 
-// `describe(use, params)` says what the node uses once the driver has accepted the change.
-template <class Params, class Describe>
-void change_node(Call& call, Params& params, Describe) {
-  call.at_exit = [&call, &params](CUresult& result) {
-    if (result != CUDA_SUCCESS) return;
-    const OwnCalls own;
-    NodeUse use;
-    Describe{}(use, params);
-    Graphs::instance().change(*call.pager, params.hGraphExec, params.hNode, std::move(use));
-  };
+// If its copies cannot be kept, the process is poisoned, and the graph will never run.
+template <class Params>
+void set_node(Call& call, Params& params) {
+  NodeUse use = described_by(params);
+  name_copies(call, use);
+  if (!call.keep_operands()) return;
+  if constexpr (requires { params.hGraphExec; }) {
+    call.at_exit = [&call, &params, use = std::move(use)](CUresult& result) {
+      if (result == CUDA_SUCCESS)
+        Graphs::instance().change(*call.pager, params.hGraphExec, params.hNode, use);
+    };
+  }
 }
 
 void add_node_changes(Handlers& handlers) {
-  const auto kernel = [](Call& call, auto& params) {
-    change_node(call, params, [](NodeUse& use, auto& p) { use.add_kernel(*p.nodeParams); });
-  };
-  const auto copy = [](Call& call, auto& params) {
-    change_node(call, params,
-                [](NodeUse& use, auto& p) { use.copies = {extents_of(*p.copyParams)}; });
-  };
-  const auto fill = [](Call& call, auto& params) {
-    change_node(call, params, [](NodeUse& use, auto& p) { use.add_memset(*p.memsetParams); });
-  };
-  const auto child = [](Call& call, auto& params) {
-    change_node(call, params, [](NodeUse& use, auto& p) { use.add_graph(p.childGraph); });
-  };
-  const auto any = [](Call& call, auto& params) {
-    change_node(call, params, [](NodeUse& use, auto& p) {
-      const CUgraphNodeParams& node = *p.nodeParams;
-      if (node.type == CU_GRAPH_NODE_TYPE_KERNEL) use.add_kernel(node.kernel);
-      if (node.type == CU_GRAPH_NODE_TYPE_MEMCPY) use.copies = {extents_of(node.memcpy.copyParams)};
-      if (node.type == CU_GRAPH_NODE_TYPE_MEMSET) use.add_memset(node.memset);
-      if (node.type == CU_GRAPH_NODE_TYPE_GRAPH) use.add_graph(node.graph.graph);
-    });
-  };
-  OVERSUB_ON(kPaged, cuGraphExecKernelNodeSetParams, kernel);
-  OVERSUB_ON(kPaged, cuGraphExecKernelNodeSetParams_v2, kernel);
-  OVERSUB_ON(kPaged, cuGraphExecMemcpyNodeSetParams, copy);
-  OVERSUB_ON(kPaged, cuGraphExecMemsetNodeSetParams, fill);
-  OVERSUB_ON(kPaged, cuGraphExecChildGraphNodeSetParams, child);
-  OVERSUB_ON(kPaged, cuGraphExecNodeSetParams, any);
+  const auto set = [](Call& call, auto& params) { set_node(call, params); };
+  OVERSUB_ON(kPaged, cuGraphAddMemcpyNode, set);
+  OVERSUB_ON(kPaged, cuGraphAddMemsetNode, set);
+  OVERSUB_ON(kPaged, cuGraphAddNode, set);
+  OVERSUB_ON(kPaged, cuGraphAddNode_v2, set);
+  OVERSUB_ON(kPaged, cuGraphMemcpyNodeSetParams, set);
+  OVERSUB_ON(kPaged, cuGraphMemsetNodeSetParams, set);
+  OVERSUB_ON(kPaged, cuGraphNodeSetParams, set);
+  OVERSUB_ON(kPaged, cuGraphExecKernelNodeSetParams, set);
+  OVERSUB_ON(kPaged, cuGraphExecKernelNodeSetParams_v2, set);
+  OVERSUB_ON(kPaged, cuGraphExecMemcpyNodeSetParams, set);
+  OVERSUB_ON(kPaged, cuGraphExecMemsetNodeSetParams, set);
+  OVERSUB_ON(kPaged, cuGraphExecChildGraphNodeSetParams, set);
+  OVERSUB_ON(kPaged, cuGraphExecNodeSetParams, set);
 }
 
 }  // namespace

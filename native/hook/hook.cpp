@@ -38,7 +38,7 @@ bool calls_can_be_answered() {
   CUcontext context = nullptr;
   driver().cuCtxGetCurrent(&context);
   bool answered = false;
-  // On a thread of its own, because a call made inside a callback gets none.
+  // On a thread of its own, because CUPTI does not promise callbacks inside a callback.
   std::thread([&] {
     exempt_this_thread();
     OwnCalls own;

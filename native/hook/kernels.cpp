@@ -61,7 +61,7 @@ Kernel describe(CUfunction function) {
   kernel.has_shared_memory = shared > 0;
   const std::string_view name = symbol ? symbol : "";
   // CuPy's, PyTorch's and MAGMA's builders, which for a large batch are not small launches.
-  for (const std::string_view part : {"arange", "_ptrs", "set_pointer", "prepare_grouped_gemm"}) {
+  for (const std::string_view part : {"arange", "_ptrs", "_pointer", "prepare_grouped_gemm"}) {
     kernel.named_like_table_builder |= name.find(part) != name.npos;
   }
   kernel.multi_tensor = MultiTensorLayout::recognise(name, kernel.argument_sizes[0]);

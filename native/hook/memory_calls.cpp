@@ -4,6 +4,7 @@
 
 #include "hook/call.h"
 #include "hook/callers.h"
+#include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
 #include "ledger/host_room.h"
 
@@ -143,6 +144,10 @@ void add_device_memory(Handlers& handlers) {
 // Pinned buffers show in RSS at once, and nothing can move them, so there must be room beforehand.
 void add_pinned_memory(Handlers& handlers) {
   const auto pin = [](Call& call, auto& params) {
+    call.at_exit = [&params](CUresult& result) {
+      if (result != CUDA_SUCCESS) return;
+      PinnedTables::instance().add({reinterpret_cast<CUdeviceptr>(*params.pp), params.bytesize});
+    };
     if (params.bytesize < kMiB || make_host_room(params.bytesize)) return;
     const Account& host = Ledger::instance().host;
     Session::instance().refuse("cannot pin " + format_bytes(params.bytesize) + " of host memory: " +
@@ -153,6 +158,11 @@ void add_pinned_memory(Handlers& handlers) {
   };
   OVERSUB_ON(kAlways, cuMemHostAlloc, pin);
   OVERSUB_ON(kAlways, cuMemAllocHost_v2, pin);
+
+  const auto unpin = [](Call&, auto& params) {
+    PinnedTables::instance().remove(reinterpret_cast<CUdeviceptr>(params.p));
+  };
+  OVERSUB_ON(kAlways, cuMemFreeHost, unpin);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
 
 namespace oversub {
@@ -17,6 +18,7 @@ constexpr Bytes kBytesPerLaunch = 256 * kKiB;
 
 void Operands::begin(const Pager& pager) {
   pager_ = &pager;
+  of_launch_ = false;
   words_.clear();
   list_.clear();
 }
@@ -39,6 +41,7 @@ void Operands::add_allocations(std::size_t first_word, std::size_t end_word, Ope
 }
 
 void Operands::add_launch(const KernelTraits& kernel) {
+  of_launch_ = true;
   const std::size_t direct = words_.size();
   add_allocations(0, direct, Operand::Use::kDense);
   if (kernel.small) {
@@ -48,6 +51,7 @@ void Operands::add_launch(const KernelTraits& kernel) {
       operand.touched = kBytesPerLaunch + kernel.threads * kBytesPerThread;
     }
   }
+  PinnedTables::instance().follow(pager_->table(), words_);
   PointerTables::instance().follow(words_);
   add_allocations(direct, words_.size(), Operand::Use::kListed);
   update_holds(kernel.may_build_table);

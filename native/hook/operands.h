@@ -16,6 +16,8 @@ class Operands {
   void begin(const Pager& pager);
   const std::vector<Operand>& list() const { return list_; }
 
+  bool of_launch() const { return of_launch_; }
+
   // Exactly these bytes, if they are ours.
   void add_range(Extent range);
   // A launch: whatever its argument words name, directly, through tables, or through recent
@@ -37,6 +39,7 @@ class Operands {
   void update_holds(bool firm);
 
   const Pager* pager_ = nullptr;
+  bool of_launch_ = false;
   std::vector<std::uint64_t> words_;
   std::vector<Operand> list_;
   std::vector<Extent> declared_;

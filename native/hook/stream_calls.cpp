@@ -1,5 +1,6 @@
 // Streams, captures, waits and contexts.
 #include "hook/call.h"
+#include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
 
 namespace oversub {
@@ -55,8 +56,9 @@ void add_memory_operations(Handlers& handlers) {
 }
 
 void close_context(Call& call, CUcontext context) {
+  PinnedTables::instance().clear();  // Some of it goes with the context.
+  if (!call.pager || context != call.pager->gpu().context()) return;
   const OwnCalls own;
-  if (context != call.pager->gpu().context()) return;
   driver().cuCtxSetCurrent(context);
   Session::instance().close(context);
   driver().cuCtxSetCurrent(call.context);
@@ -68,12 +70,12 @@ void close_context(Call& call, CUcontext context) {
 void add_contexts(Handlers& handlers) {
   const auto destroy = [](Call& call, auto& params) { close_context(call, params.ctx); };
   const auto reset = [](Call& call, auto& params) {
-    const Gpu& gpu = call.pager->gpu();
-    if (params.dev == gpu.device()) close_context(call, gpu.context());
+    const bool ours = call.pager && params.dev == call.pager->gpu().device();
+    close_context(call, ours ? call.pager->gpu().context() : nullptr);
   };
-  OVERSUB_ON(kPaged, cuCtxDestroy_v2, destroy);
-  OVERSUB_ON(kPaged, cuDevicePrimaryCtxReset, reset);
-  OVERSUB_ON(kPaged, cuDevicePrimaryCtxReset_v2, reset);
+  OVERSUB_ON(kAlways, cuCtxDestroy_v2, destroy);
+  OVERSUB_ON(kAlways, cuDevicePrimaryCtxReset, reset);
+  OVERSUB_ON(kAlways, cuDevicePrimaryCtxReset_v2, reset);
 }
 
 }  // namespace

@@ -77,7 +77,23 @@ void Pager::configure(const PagerOptions& options) {
   options_ = options;
   options_.moves = moves;  // Static memory has no fences to move by.
   refresh_device_limit(lock);
+  await_background(lock, [&] {
+    return device_account_.overdraft() == 0 && Ledger::instance().host.overdraft() == 0;
+  });
+}
+
+// Waits for what the planner does unasked, for as long as that is getting anywhere.
+void Pager::await_background(Lock& lock, const std::function<bool()>& done) {
   request_plan();
+  const FenceSet earlier_work = fences_.everything_issued();
+  Instant last_progress = Clock::now();
+  for (std::uint64_t progress = 0; options_.moves && !stopping_ && !done();) {
+    const std::uint64_t now_done = residence_.moves_done() + earlier_work.progress();
+    if (std::exchange(progress, now_done) != now_done) last_progress = Clock::now();
+    const bool at_rest = earlier_work.passed() && residence_.moves_under_way() == 0;
+    if (since(last_progress) > (at_rest ? patience() / 32 : patience())) break;
+    changed_.wait_for(lock, 10ms);
+  }
 }
 
 bool Pager::stop() {

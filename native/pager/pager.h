@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <limits>
 #include <mutex>
 #include <span>
@@ -125,6 +126,7 @@ class Pager {
   // pager.cpp
   void plan();
   void request_plan();
+  void await_background(Lock& lock, const std::function<bool()>& done);
   void update_pressure();
   void refresh_device_limit(Lock& lock);
   void schedule();

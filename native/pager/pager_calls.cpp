@@ -124,7 +124,7 @@ void Pager::wait_until_met(Lock& lock, Demand& demand) {
     if (served && !std::exchange(planned, true)) {
       if (options_.torture) next_plan_ = {};
       plan();
-      if (!demand.met()) request_plan();
+      request_plan();  // The scheduler watches the fences.
     }
     const std::uint64_t now_done = residence_.moves_done() + earlier_work.progress();
     if (std::exchange(progress, now_done) != now_done) last_progress = last_turn = Clock::now();

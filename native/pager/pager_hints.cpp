@@ -58,16 +58,7 @@ void Pager::evict(Extent extent) {
            (chunk.home == Tier::kDevice || chunk.moving);
   };
   ++expelling_;
-  request_plan();
-  const FenceSet earlier_work = fences_.everything_issued();
-  Instant last_progress = Clock::now();
-  for (std::uint64_t progress = 0; !stopping_ && std::ranges::any_of(chunks_of(extent), remains);) {
-    const std::uint64_t now_done = residence_.moves_done() + earlier_work.progress();
-    if (std::exchange(progress, now_done) != now_done) last_progress = Clock::now();
-    const bool at_rest = earlier_work.passed() && residence_.moves_under_way() == 0;
-    if (since(last_progress) > (at_rest ? patience() / 64 : patience())) break;
-    changed_.wait_for(lock, 10ms);
-  }
+  await_background(lock, [&] { return std::ranges::none_of(chunks_of(extent), remains); });
   --expelling_;
   update_pressure();
   // The point of asking is to have the GPU's memory back.

@@ -35,6 +35,11 @@ void Pager::reserve_room(Lock& lock, Bytes size) {
             ? "Give a --spill-dir on a local disk, or raise --host-budget"
             : "Raise --spill-budget or --host-budget, or give a --spill-dir with more space");
   }
+  const bool overflows = live_bytes() + size > capacity(Tier::kDevice);
+  if (overflows &&
+      Ledger::instance().host.charged() + residence_.pool(Tier::kHost).available() < host_spare()) {
+    throw no_room(problem + ": no host memory is left to page through", "Raise --host-budget");
+  }
   allocated_ += size;
   // What lies in a pool counts against the budgets, so that a refusal makes the pool release it,
   // but it is never written, and takes no disk.
@@ -219,10 +224,9 @@ bool Pager::give_way(Bytes size) {
   const Bytes before = device_account_.used();
   if (!options_.moves || size > device_account_.charged()) return false;
   device_account_.set_limit(excess(before, size + kGranule));
-  request_plan();
-  changed_.wait_for(lock, patience(), [&] {
+  await_background(lock, [&] {
     device_limit_read_ = Clock::now();
-    return stopping_ || device_account_.overdraft() == 0;
+    return device_account_.overdraft() == 0;
   });
   return device_account_.used() < before;
 }

@@ -77,7 +77,7 @@ def test_a_callback_can_cancel_a_launch_with_a_status_of_its_own(cuda):
     assert cuda.mismatches(data, MiB, 1) == 0
 
 
-def test_a_callback_can_do_a_copy_itself_unseen(cuda):
+def test_a_callback_can_do_a_copy_itself_and_is_called_for_it(cuda):
     to, source, other = (cuda.alloc(MiB) for _ in range(3))
     cuda.fill(source, MiB, 1)
     cuda.fill(other, MiB, 2)
@@ -91,7 +91,7 @@ def test_a_callback_can_do_a_copy_itself_unseen(cuda):
 
     with subscribed(handler, "cuMemcpyAsync"):
         cuda.cuMemcpyAsync(to, source, MiB, 0)
-    assert sites == [ENTER, EXIT]
+    assert sites == [ENTER, ENTER, EXIT, EXIT]
     assert cuda.mismatches(to, MiB, 2) == 0
 
 

@@ -33,6 +33,7 @@ def test_updates_survive_the_host_tier(cuda):
 
 @pytest.mark.both_drivers
 def test_updates_survive_the_spill_file(cuda):
+    cuda.kernel("fill")  # Compiling takes host memory.
     start(device="32M", host_room=64 * MiB)
     arrays = Arrays(cuda, count=24, size=8 * MiB)
     for _ in range(2):

@@ -20,14 +20,13 @@ namespace {
 
 std::atomic<Subscriber*> active_subscriber;
 std::atomic<uint32_t> last_correlation_id;
-thread_local bool in_callback;
 
 }  // namespace
 
 CallbackScope::CallbackScope(const char* name, uint32_t id, void* params, CUfunction launched)
     : id_(id) {
   const Subscriber* subscriber = active_subscriber;
-  if (in_callback || !subscriber || !subscriber->enabled[id]) return;
+  if (!subscriber || !subscriber->enabled[id]) return;
   subscriber_ = subscriber;
   data_ = {.function_name = name,
            .params = params,
@@ -53,9 +52,7 @@ void CallbackScope::deliver(Site site) {
   data_.site = site;
   data_.context = reinterpret_cast<CUcontext>(context);
   data_.context_uid = context ? context->uid.load(std::memory_order_relaxed) : 0;
-  in_callback = true;
   subscriber_->callback(subscriber_->user, kDriverDomain, id_, &data_);
-  in_callback = false;
 }
 
 SIM_EXPORT CUptiResult simSubscribe(void** handle, Callback callback, void* user) {

@@ -1,0 +1,57 @@
+#include "hook/pinned_tables.h"
+
+namespace oversub {
+namespace {
+
+// A kernel or a copy may be writing there, and whatever is read then is only a false hit.
+[[gnu::no_sanitize("thread")]] std::uint64_t peek(CUdeviceptr address) {
+  return *reinterpret_cast<const volatile std::uint64_t*>(address);
+}
+
+}  // namespace
+
+PinnedTables& PinnedTables::instance() {
+  static PinnedTables& tables = *new PinnedTables;
+  return tables;
+}
+
+void PinnedTables::add(Extent pinned) {
+  std::lock_guard lock(mutex_);
+  pinned_[pinned.address] = pinned.size;
+  update_bounds();
+}
+
+void PinnedTables::remove(CUdeviceptr address) {
+  std::lock_guard lock(mutex_);
+  pinned_.erase(address);
+  update_bounds();
+}
+
+void PinnedTables::clear() {
+  std::lock_guard lock(mutex_);
+  pinned_.clear();
+  update_bounds();
+}
+
+void PinnedTables::update_bounds() {
+  low_ = pinned_.empty() ? 0 : pinned_.begin()->first;
+  high_ = pinned_.empty() ? 0 : pinned_.rbegin()->first + pinned_.rbegin()->second;
+}
+
+void PinnedTables::follow(const Table& table, std::vector<std::uint64_t>& words) {
+  for (std::size_t index = 0, count = words.size(); index < count; ++index) {
+    const CUdeviceptr start = words[index];
+    if (start < low_ || start >= high_ || start % 8 != 0 || table.covers(start)) continue;
+    std::lock_guard lock(mutex_);
+    const auto next = pinned_.upper_bound(start);
+    if (next == pinned_.begin()) continue;
+    const CUdeviceptr end = std::prev(next)->first + std::prev(next)->second;
+    for (CUdeviceptr place = start; place + 8 <= end; place += 8) {
+      const std::uint64_t word = peek(place);
+      if (!table.covers(word)) break;
+      if (word / kGranule != words.back() / kGranule) words.push_back(word);
+    }
+  }
+}
+
+}  // namespace oversub

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "pager/table.h"
+
+namespace oversub {
+
+// Pointer tables that the CPU writes into pinned memory, where kernels read them with no copy for
+// the hook to see. MAGMA does so. Thread-safe, and never destroyed.
+class PinnedTables {
+ public:
+  static PinnedTables& instance();
+
+  void add(Extent pinned);
+  // Must come before the memory is freed.
+  void remove(CUdeviceptr address);
+  void clear();
+
+  // Where one of `words` points into pinned memory, appends the run of our addresses that is there.
+  void follow(const Table& table, std::vector<std::uint64_t>& words);
+
+ private:
+  void update_bounds();
+
+  std::mutex mutex_;
+  std::map<CUdeviceptr, Bytes> pinned_;
+  std::atomic<std::uint64_t> low_{0};
+  std::atomic<std::uint64_t> high_{0};
+};
+
+}  // namespace oversub
