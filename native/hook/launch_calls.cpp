@@ -1,5 +1,6 @@
-// Kernel launches.
+// Kernel launches, and the modules that kernels come from.
 #include "hook/call.h"
+#include "hook/pointer_tables.h"
 
 namespace oversub {
 namespace {
@@ -15,6 +16,33 @@ bool launch(Call& call, const Shape& shape, CUfunction function, void** argument
                             extra};
   call.operands.add_launch(scan_arguments(kernel, call.operands.words()));
   return call.use(shape.hStream);
+}
+
+template <class Params>
+void note_variable(Call& call, Params& params, const void* module) {
+  call.at_exit = [&params, module](CUresult& result) {
+    if (result != CUDA_SUCCESS || !params.dptr) return;
+    // The size is optional, and a table that starts there is followed to its own end.
+    PointerTables::instance().add_variable(module,
+                                           {*params.dptr, params.bytes ? *params.bytes : 8});
+  };
+}
+
+void unload(Call& call, const void* module) {
+  PointerTables::instance().forget_variables(module);
+  call.at_exit = [](CUresult&) { forget_kernels(); };
+}
+
+void add_modules(Handlers& handlers) {
+  const auto of_module = [](Call& call, auto& p) { note_variable(call, p, p.hmod); };
+  const auto of_library = [](Call& call, auto& p) { note_variable(call, p, p.library); };
+  OVERSUB_ON(kAlways, cuModuleGetGlobal_v2, of_module);
+  OVERSUB_ON(kAlways, cuLibraryGetGlobal, of_library);
+
+  const auto unload_module = [](Call& call, auto& p) { unload(call, p.hmod); };
+  const auto unload_library = [](Call& call, auto& p) { unload(call, p.library); };
+  OVERSUB_ON(kAlways, cuModuleUnload, unload_module);
+  OVERSUB_ON(kAlways, cuLibraryUnload, unload_library);
 }
 
 }  // namespace
@@ -38,10 +66,7 @@ void add_launch_handlers(Handlers& handlers) {
   OVERSUB_ON_BOTH(kWork, cuLaunchKernel, _ptsz, plain);
   OVERSUB_ON_BOTH(kWork, cuLaunchCooperativeKernel, _ptsz, cooperative);
   OVERSUB_ON_BOTH(kWork, cuLaunchKernelEx, _ptsz, configured);
-
-  const auto unload = [](Call& call, auto&) { call.at_exit = [](CUresult&) { forget_kernels(); }; };
-  OVERSUB_ON(kPaged, cuModuleUnload, unload);
-  OVERSUB_ON(kPaged, cuLibraryUnload, unload);
+  add_modules(handlers);
 }
 
 }  // namespace oversub

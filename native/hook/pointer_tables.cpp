@@ -47,19 +47,36 @@ void PointerTables::note_copy(const Table& table, Extent target, CUdeviceptr sou
   }
   erase(target);
   if (!copy.pointers.empty()) insert(target, std::move(copy));
-  update_bounds();
+  changed(target);
 }
 
 void PointerTables::forget(Extent overwritten) {
   if (overwritten.address >= high_ || overwritten.end() <= low_) return;
   std::lock_guard lock(mutex_);
   erase(overwritten);
-  update_bounds();
+  changed(overwritten);
+}
+
+void PointerTables::add_variable(const void* module, Extent variable) {
+  std::lock_guard lock(mutex_);
+  variables_[variable.address] = {variable.size, module};
+}
+
+void PointerTables::forget_variables(const void* module) {
+  std::lock_guard lock(mutex_);
+  std::erase_if(variables_, [&](const auto& entry) {
+    if (entry.second.module == module) erase({entry.first, entry.second.size});
+    return entry.second.module == module;
+  });
+  changed({});
+  read_variables();
 }
 
 void PointerTables::follow(std::vector<std::uint64_t>& words) {
-  if (empty() || std::ranges::none_of(words, [&](auto word) { return may_hold(word); })) return;
+  const auto is_candidate = [&](std::uint64_t word) { return may_hold(word); };
+  if (empty() || !(any_in_variables_ || std::ranges::any_of(words, is_candidate))) return;
   std::lock_guard lock(mutex_);
+  words.insert(words.end(), in_variables_.begin(), in_variables_.end());
   ++walks_;
   for (std::size_t index = 0; index < words.size(); ++index) {
     Region* region = region_at(words[index]);
@@ -106,9 +123,25 @@ void PointerTables::insert(Extent range, Region region) {
   regions_.emplace(start, std::move(region));
 }
 
-void PointerTables::update_bounds() {
+void PointerTables::changed(Extent range) {
   low_ = regions_.empty() ? 0 : regions_.begin()->first;
   high_ = regions_.empty() ? 0 : regions_.rbegin()->second.end;
+  const auto next = variables_.lower_bound(range.end());
+  if (next == variables_.begin()) return;
+  if (std::prev(next)->first + std::prev(next)->second.size > range.address) read_variables();
+}
+
+void PointerTables::read_variables() {
+  in_variables_.clear();
+  for (const auto& [address, variable] : variables_) {
+    const CUdeviceptr end = address + variable.size;
+    for (auto each = first_touching(address); each != regions_.end() && each->first < end; ++each) {
+      for (const auto& entry : each->second.pointers) in_variables_.push_back(entry.second);
+    }
+  }
+  std::ranges::sort(in_variables_);
+  in_variables_.erase(std::ranges::unique(in_variables_).begin(), in_variables_.end());
+  any_in_variables_ = !in_variables_.empty();
 }
 
 }  // namespace oversub

@@ -23,6 +23,10 @@ class PointerTables {
   // `source` is on the host, or on a GPU, where it may be a table itself.
   void note_copy(const Table& table, Extent target, CUdeviceptr source);
   void forget(Extent overwritten);
+  // A kernel reaches its module's variables with no argument at all, and cuFFT keeps a pointer in
+  // one. So what a variable points to is named by every launch.
+  void add_variable(const void* module, Extent variable);
+  void forget_variables(const void* module);
   // Appends to `words` the contents of each table that one of them points into.
   void follow(std::vector<std::uint64_t>& words);
 
@@ -39,10 +43,18 @@ class PointerTables {
   Regions::iterator first_touching(CUdeviceptr address);
   void erase(Extent range);
   void insert(Extent range, Region region);
-  void update_bounds();
+  void changed(Extent range);
+  void read_variables();
 
   std::mutex mutex_;
   Regions regions_;
+  struct Variable {
+    Bytes size;
+    const void* module;
+  };
+  std::map<CUdeviceptr, Variable> variables_;
+  std::vector<std::uint64_t> in_variables_;
+  std::atomic<bool> any_in_variables_{false};
   std::uint64_t walks_ = 0;
   std::atomic<std::uint64_t> low_{0};
   std::atomic<std::uint64_t> high_{0};
