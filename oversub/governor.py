@@ -22,6 +22,7 @@ from oversub.settings import Settings
 from oversub.sizes import MIB, format_size
 
 _TICK = 0.25
+_TICK_WHILE_A_NEIGHBOUR_GROWS = 0.05
 # A chore rests this many times as long as it ran, so each costs 0.25% of a core at most.
 _REST = 400
 _OOM_SCORE_ADJ = 500
@@ -84,6 +85,7 @@ class Governor:
         host_arrays.attach(self._spill_dir)
         self._thread.start()
         atexit.register(self.stop)
+        os.register_at_fork(after_in_child=self._renew_lock)
 
     def update(self, settings: Settings) -> None:
         """Put new settings in force, or raise SettingError and keep the old ones."""
@@ -122,10 +124,17 @@ class Governor:
 
     def _watch(self) -> None:
         native.exempt_this_thread()
-        while not self._stopping.wait(_TICK):
+        rest = _TICK
+        while not self._stopping.wait(rest):
             # The program's shortage of memory or descriptors is ours too, and passes.
             with contextlib.suppress(MemoryError, OSError):
+                before = native.usage().host.limit
                 self.tick()
+                falling = native.usage().host.limit < before - before // 500
+                rest = _TICK_WHILE_A_NEIGHBOUR_GROWS if falling else _TICK
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def _sense(self) -> None:
         reading, now = self._machine.read(), self._clock()

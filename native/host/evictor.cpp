@@ -58,7 +58,7 @@ class Evictor {
 
     // Arrays that fit in the window need never be written.
     unfinished_ = Arrays::instance().in_files > plan.window &&
-                  window_.write_behind(std::min(plan.window / 2, kMostKeptDirty), plan.lead);
+                  window_.write_behind(std::min(plan.window * 2 / 3, kMostKeptDirty), plan.lead);
     if (cached <= plan.window) {
       failures_ = 0;
       g_can_evict = true;

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <span>
 
 #include "host/arrays.h"
 #include "host/evictor.h"
@@ -16,6 +17,9 @@ using Mode = Segment::Mode;
 
 // The surveys in between trust that a full segment stays full, and sample an empty one.
 constexpr std::uint64_t kThoroughEvery = 16;
+
+// Most of a large array is not cached, so ask about this many segments at once.
+constexpr std::size_t kRun = 16;
 
 // What the disk is to work on once the lock is released.
 struct Target {
@@ -34,6 +38,18 @@ Bytes count_cached(const Segment& segment, bool thorough) {
     any = resident_bytes(segment.address + at, getpagesize()) > 0;
   }
   return any ? resident_bytes(segment.address, segment.span.size) : 0;
+}
+
+bool is_still_empty(const SegmentRef& first, std::size_t at_most) {
+  const auto rest = std::span(first.region->segments).subspan(first.index);
+  const auto run = rest.first(std::min(at_most, rest.size()));
+  const auto was_empty = [&](const Segment& segment) {
+    return segment.cached == 0 && segment.extent == run.front().extent;
+  };
+  if (!std::ranges::all_of(run, was_empty)) return false;
+  const Bytes start = run.front().span.offset;
+  const Span last = run.back().cache_span();
+  return run.front().file().cached({start, last.offset + last.size - start}) == Bytes{0};
 }
 
 // MADV_DONTNEED would throw away what the program has written to a private mapping.
@@ -70,13 +86,17 @@ Bytes FileWindow::survey(Bytes window) {
       if (!segment) break;
       if (checked != &segment->file()) segment->file().check_writes();
       checked = &segment->file();
-      survey_segment(ref, thorough);
+      if (ref.index % kRun == 0 && is_still_empty(ref, kRun)) {
+        ref.index += kRun - 1;
+      } else {
+        survey_segment(ref, thorough);
+      }
     }
   }
   const Arrays::Lock lock;
   std::erase_if(oldest_first_, [](const SegmentRef& ref) { return !ref.get(); });
   std::ranges::stable_sort(oldest_first_, {}, [](auto& ref) { return ref.get()->grew_at; });
-  find_passes(window / 4);
+  find_passes(window / 3);
   return cached_;
 }
 

@@ -45,9 +45,13 @@ bool Ladder::should_pause(const Situation& at, const Plan& plan, bool relief_is_
   const State& state = at.state;
   const Bytes lead = paused_ ? plan.lead / 2 : plan.lead;
   const Bytes least_room = at.usual_slack * (paused_ ? 5 : 4) / 8;
+  // If it is the pager that has used up the slack, to pause the program would not bring it back.
+  const Bytes own = state.held + state.cached;
+  if (state.room() >= at.usual_slack || own < own_with_slack_) own_with_slack_ = own;
+  const bool eats_slack = state.room() < least_room && own > own_with_slack_ + at.usual_slack / 4;
   const bool outruns = (state.cached > plan.window + lead && at.evictor.can_evict) ||
                        (state.held > plan.keep_share + lead && at.evictor.can_move) ||
-                       (state.room() < least_room && relief_is_coming);
+                       (eats_slack && relief_is_coming);
   if (!paused_ || progress_ != at.evictor.progress) progress_at_ = at.now;
   progress_ = at.evictor.progress;
   return paused_ = outruns && at.now - progress_at_ < kLongestIdlePause;

@@ -52,7 +52,8 @@ class Ladder {
   std::uint64_t progress_ = 0;
   Clock::time_point progress_at_;
   bool paused_ = false;
-  Bytes held_within_limit_ = 0;
+  Bytes own_with_slack_ = ~Bytes{0};
+  Bytes held_within_limit_ = ~Bytes{0};
   Clock::time_point tolerable_at_;
   Clock::time_point deadline_ = Clock::time_point::max();
 };

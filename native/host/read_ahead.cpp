@@ -15,6 +15,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Bytes kDeepest = 128 * kMiB;
+// Each thread has two huge pages in flight.
+constexpr int kHelpers = 2;
 constexpr auto kAbandonedAfter = 1s;
 
 // Pages are read into the cache but not mapped, so the page table shows how far the program is.
@@ -37,21 +39,24 @@ class Reader {
     if ((passes_.size() + 1) * segment.get()->span.size > budget) return;
     if (std::ranges::any_of(passes_, has_it)) return;
     passes_.push_back({std::move(segment)});
-    wakeup_.notify();
+    leader_.notify();
   }
 
-  void run() {
+  // Only the leader polls. When it has a read to wait for, the helpers look for another.
+  void run(bool is_leader) {
+    Wakeup& wakeup = is_leader ? leader_ : helpers_;
     for (;;) {
-      const auto ticket = wakeup_.ticket();
+      const auto ticket = wakeup.ticket();
       bool idle = false;
       try {
         if (const auto read = choose(idle)) {
+          if (is_leader) helpers_.notify();
           read->file->start_reading(read->span);
           continue;
         }
       } catch (const std::bad_alloc&) {
       }
-      wakeup_.wait(ticket, idle ? Clock::duration(1h) : 1ms);
+      wakeup.wait(ticket, idle || !is_leader ? Clock::duration(1h) : 1ms);
     }
   }
 
@@ -89,7 +94,8 @@ class Reader {
     }
   }
 
-  Wakeup wakeup_;
+  Wakeup leader_;
+  Wakeup helpers_;
   std::list<Pass> passes_;
   Bytes budget_ = 0;
 };
@@ -101,7 +107,10 @@ constinit Reader* g_reader = nullptr;
 bool start_read_ahead() {
   // A forked child abandons its parent's.
   g_reader = new Reader;
-  return start_own_thread("oversub-reader", [] { g_reader->run(); });
+  for (int i = 0; i < kHelpers; ++i) {
+    start_own_thread("oversub-reader", [] { g_reader->run(false); });
+  }
+  return start_own_thread("oversub-reader", [] { g_reader->run(true); });
 }
 
 void read_ahead_from(SegmentRef segment, Bytes budget) {

@@ -2,7 +2,7 @@
 
 #include "host/region.h"
 
-// A thread that reads ahead of sequential passes over file-backed arrays. The kernel alone keeps
+// Threads that read ahead of sequential passes over file-backed arrays. The kernel alone keeps
 // one request in flight, which is half of what a fast disk can do.
 namespace oversub::host {
 

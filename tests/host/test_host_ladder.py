@@ -1,6 +1,9 @@
 """Each rung, from moving arrays and GPU chunks to ending the program."""
 
+import textwrap
+
 import pytest
+from support import processes
 
 ESCAPE = """
     import mmap
@@ -149,6 +152,42 @@ def test_memory_that_a_device_pins_stays_in_ram(hosted, library):
         assert is_all(part, 2) and is_all(in_file[2 * MIB :], 1)
     """
     hosted(code)
+
+
+def test_a_neighbour_that_takes_everything_ends_only_a_program_that_grows(tmp_path):
+    code = """
+        import os, pathlib, time
+        from oversub._native.host import usage
+        from oversub.governor import Governor
+        from oversub.settings import resolve
+        def set_available(mib):
+            pathlib.Path("new").write_text(f"MemTotal: 4194304 kB\\nMemAvailable: {mib << 10} kB")
+            os.renames("new", "proc/meminfo")
+        set_available(2048)
+        data = b"x" * (300 << 20)
+        Governor(resolve(), None, root=pathlib.Path()).start()
+        time.sleep(0.3)
+        set_available(0)
+        while usage().host.used <= usage().host.limit:
+            time.sleep(0.01)
+        time.sleep(0.5)
+        print("spared", flush=True)
+        while len(data) < 1 << 30:
+            data += data
+    """
+    outcome = processes.run(textwrap.dedent(code), driver="real", cwd=tmp_path, check=False)
+    assert (outcome.returncode, outcome.stdout) == (75, "spared\n")
+    assert "the machine's available memory" in outcome.stderr
+    assert "only under `oversub run`" in outcome.stderr
+
+
+def test_a_pager_that_dips_into_the_slack_does_not_pause_the_program(hosted, library):
+    code = f"""
+        ctypes.CDLL({library("ledger_user")!r}).fill_slack_with_chunks()
+        time.sleep(0.3)
+        assert usage().host.limit - usage().host.used < 8 * MIB and usage().paused_seconds == 0
+    """
+    hosted(code, budget="1G")
 
 
 def test_it_volunteers_for_the_oom_killer(hosted):

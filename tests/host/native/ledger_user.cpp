@@ -26,6 +26,12 @@ void fill_budget_with_chunks() {
   }
 }
 
+void fill_slack_with_chunks() {
+  Ledger& ledger = Ledger::instance();
+  while (ledger.host.room() >= 3 * kChunk && ledger.host.charge(kChunk)) {
+  }
+}
+
 void start_spilling_chunks() {
   std::thread([] {
     exempt_this_thread();
