@@ -59,7 +59,12 @@ bool Call::use(CUstream handle) {
     }
     try {
       Timeline& timeline = pager->fences().timeline(context, stream(handle));
-      if (!operands.list().empty()) pager->acquire(operands.list(), lease_);
+      lease_.stream = &timeline;
+      if (pager->acquire_if_calm(lease_)) {
+        operands.put_off();
+      } else if (!operands.list().empty()) {
+        pager->acquire(operands.list(), lease_);
+      }
       timeline_ = &timeline;
       return true;
     } catch (const PagingError& error) {

@@ -52,6 +52,7 @@ struct Chunk {
   std::uint64_t dead_from = 0;   // The call from which its contents do not matter; 0 if they do.
   bool fetched_early = false;    // Prefetched, and not named since.
   Hint hint = Hint::kNone;
+  Bytes hinted_at = 0;  // In the forecaster's time.
   UseHistory history;
 
   bool idle() const { return !moving && pins == 0 && fences.passed(); }

@@ -23,6 +23,7 @@ struct Want {
 // A call that waits for its operands.
 struct Demand {
   std::vector<Want>& wants;
+  const Timeline* stream = nullptr;
   // GPU memory that it must leave to others.
   Bytes device_reserve = 0;
   // It has waited long enough: first to take any finished victim, then to settle for the bus.

@@ -42,7 +42,7 @@ Timeline& Fences::timeline(CUcontext context, CUstream stream) {
   const bool caller_marks = key.thread != 0 || context != context_;
   // Events belong to a context, so timelines pass only between plain streams of our own.
   const auto drained = std::ranges::find_if(retired_, [&](const Timeline* old) {
-    return !caller_marks && !old->caller_marks_ && old->completed_ == old->issued_;
+    return !caller_marks && !old->caller_marks_ && old->drained();
   });
   Timeline* timeline;
   if (drained != retired_.end()) {
@@ -150,7 +150,7 @@ std::vector<Timeline*> Fences::unfinished() const {
   std::vector<Timeline*> result;
   std::lock_guard lock(mutex_);
   for (Timeline& timeline : timelines_) {
-    if (timeline.completed_ != timeline.issued_) result.push_back(&timeline);
+    if (!timeline.drained()) result.push_back(&timeline);
   }
   return result;
 }

@@ -16,6 +16,7 @@ namespace oversub {
 class Timeline {
  public:
   std::uint64_t completed() const { return completed_; }
+  bool drained() const { return completed_ == issued_; }
 
  private:
   friend class Fences;

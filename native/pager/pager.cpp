@@ -137,11 +137,25 @@ void Pager::update_pressure() {
   exceeds_memory_ = spill_needed(live_bytes()) > 0;
   spilled_ |= residence_.bytes_in(Tier::kHost) > 0;
   pressured_ = options_.moves && (off_device || over_budget || !demands_.empty() || expelling_ > 0);
+  update_calm();
 }
 
 void Pager::request_plan() {
   update_pressure();
-  if (!std::exchange(plan_requested_, true)) scheduler_wanted_.notify_one();
+  if (!std::exchange(plan_requested_, true) && !scheduler_is_polling_)
+    scheduler_wanted_.notify_one();
+}
+
+// For the program's calls. The lock is held for microseconds, and sleeping on it costs ten times
+// that.
+Pager::Lock Pager::lock_eagerly() {
+  Lock lock(mutex_, std::try_to_lock);
+  if (lock) return lock;
+  for (const Instant start = Clock::now(); since(start) < 50us;) {
+    if (lock.try_lock()) return lock;
+  }
+  lock.lock();
+  return lock;
 }
 
 void Pager::plan() {
@@ -171,7 +185,15 @@ void Pager::plan() {
     }
     ++idle_workers_;
   }
-  for (std::size_t move = 0; move < residence_.queued(); ++move) work_queued_.notify_one();
+}
+
+// Waking a thread is a slow system call, so it is done with the lock released.
+void Pager::wake_workers(Lock& lock, std::size_t moves_to_leave) {
+  const std::size_t moves = excess(residence_.queued(), moves_to_leave);
+  if (moves == 0) return;
+  lock.unlock();
+  for (std::size_t move = 0; move < moves; ++move) work_queued_.notify_one();
+  lock.lock();
 }
 
 void Pager::work(int slot) {
@@ -196,6 +218,7 @@ void Pager::work(int slot) {
     plan();
     if (was_freed || !move.error.empty()) request_plan();
     changed_.notify_all();
+    wake_workers(lock, 1);
   }
 }
 
@@ -204,7 +227,7 @@ void Pager::poll_fences(Lock& lock) {
   const bool advanced = fences_.poll();
   lock.lock();
   if (!advanced) return;
-  plan_requested_ = true;
+  plan_requested_ |= planner_.met_unfinished_work();
   changed_.notify_all();
 }
 
@@ -234,25 +257,27 @@ void Pager::schedule() {
   Lock lock(mutex_);
   Instant planned{};
   Instant last_news{};
+  const auto is_watching = [&] { return pressured_ || !freed_.empty(); };
   while (!stopping_) {
     if (since(device_limit_read_) > 500ms) refresh_device_limit(lock);
     residence_.pool(Tier::kHost).set_slack(Ledger::instance().host_slack);
     update_pressure();
-    const bool watching = pressured_ || !freed_.empty();
-    if (watching) poll_fences(lock);
+    if (is_watching()) poll_fences(lock);
     reap(lock);
     shed_frames(lock, false);
     if (Clock::now() >= next_plan_ && (plan_requested_ || since(planned) > 10ms)) {
       if (std::exchange(plan_requested_, false)) last_news = Clock::now();
       plan();
       planned = Clock::now();
+      wake_workers(lock, 0);
     }
 
     // The driver cannot tell us when work ends, so ask, less and less often while nothing happens.
-    Duration pause = watching ? 20ms : 250ms;
-    if (watching && (plan_requested_ || fences_.outstanding())) {
-      pause = std::clamp<Duration>(since(last_news) / 16, 50us, 2ms);
+    Duration pause = is_watching() ? 20ms : 250ms;
+    if (plan_requested_ || (is_watching() && fences_.outstanding())) {
+      pause = plan_requested_ ? 50us : std::clamp<Duration>(since(last_news) / 16, 50us, 2ms);
     }
+    scheduler_is_polling_ = pause <= 100us;
     if (!stopping_) scheduler_wanted_.wait_for(lock, pause);
   }
 }

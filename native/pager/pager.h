@@ -32,8 +32,10 @@ struct Operand {
 
 // The operands of a call that is inside the driver. Reused from call to call.
 struct Lease {
+  Timeline* stream = nullptr;  // Set by the caller.
   std::vector<Want> wants;
   Bytes bytes = 0;
+  bool calm = false;  // It covers everything.
 };
 
 // A request that the tiers cannot serve. Nothing was changed, and the message says what would help.
@@ -88,6 +90,8 @@ class Pager {
   // pager_calls.cpp
   // Maps and pins all the operands at once, or throws PagingError.
   void acquire(std::span<const Operand> operands, Lease& lease);
+  // While everything is on the GPU, a call need not say what it uses. Takes no lock.
+  bool acquire_if_calm(Lease& lease);
   // Turns the pins into a fence on `stream`, or just drops them if the call failed.
   void release(Lease& lease, Timeline* stream);
   bool is_on_device(Extent extent);
@@ -124,7 +128,9 @@ class Pager {
   using Lock = std::unique_lock<std::mutex>;
 
   // pager.cpp
+  Lock lock_eagerly();
   void plan();
+  void wake_workers(Lock& lock, std::size_t moves_to_leave);
   void request_plan();
   void await_background(Lock& lock, const std::function<bool()>& done);
   void update_pressure();
@@ -145,6 +151,8 @@ class Pager {
 
   // pager_calls.cpp
   void collect(std::span<const Operand> operands, Lease& lease);
+  void update_calm();
+  void leave_calm_call();
   void await(Lock& lock, Demand& demand);
   void wait_until_met(Lock& lock, Demand& demand);
 
@@ -195,6 +203,15 @@ class Pager {
 
   // Something is off the GPU or waiting, so fences are polled and moves planned.
   std::atomic<bool> pressured_{false};
+  // The opposite, with no move left under way. Calls are only counted then, and when the calm ends,
+  // every chunk stays pinned until those calls have left, and then waits for all their work.
+  std::atomic<bool> calm_{false};
+  std::atomic<int> calm_calls_{0};
+  std::vector<Chunk*> pinned_for_calm_calls_;
+  // Work that has once been waited for in vain, and how far it had come.
+  FenceSet stuck_work_;
+  std::uint64_t stuck_at_ = 0;
+  bool scheduler_is_polling_ = false;
   bool plan_requested_ = false;
   Instant next_plan_{};
   bool stopping_ = false;

@@ -49,10 +49,49 @@ void Pager::collect(std::span<const Operand> operands, Lease& lease) {
   }
 }
 
-void Pager::acquire(std::span<const Operand> operands, Lease& lease) {
+void Pager::update_calm() {
+  if (calm_ && (pressured_ || options_.torture)) {
+    calm_ = false;
+    table_.for_each_chunk([&](Chunk& chunk) {
+      if (!chunk.reachable()) return;
+      ++chunk.pins;
+      pinned_for_calm_calls_.push_back(&chunk);
+    });
+  }
+  if (!pinned_for_calm_calls_.empty() && calm_calls_ == 0) {
+    const FenceSet work = fences_.everything_issued();
+    for (Chunk* chunk : std::exchange(pinned_for_calm_calls_, {})) {
+      --chunk->pins;
+      chunk->fences.add(work);
+    }
+  }
+  if (calm_ || pressured_ || options_.torture || !pinned_for_calm_calls_.empty() ||
+      residence_.moves_under_way() > 0) {
+    return;
+  }
+  bool all_mapped = true;
+  table_.for_each_chunk([&](const Chunk& chunk) { all_mapped &= chunk.mapped; });
+  calm_ = all_mapped;
+}
+
+bool Pager::acquire_if_calm(Lease& lease) {
+  if (!calm_) return false;
+  ++calm_calls_;
+  lease.calm = calm_;
+  if (!lease.calm) leave_calm_call();
+  return lease.calm;
+}
+
+void Pager::leave_calm_call() {
+  if (--calm_calls_ > 0 || calm_) return;
   Lock lock(mutex_);
-  changed_.wait_for(lock, kCourtesy,
-                    [&] { return demands_.empty() || !demands_.front()->starved; });
+  request_plan();
+}
+
+void Pager::acquire(std::span<const Operand> operands, Lease& lease) {
+  Lock lock = lock_eagerly();
+  const auto nobody_starves = [&] { return demands_.empty() || !demands_.front()->starved; };
+  if (!nobody_starves()) changed_.wait_for(lock, kCourtesy, nobody_starves);
   collect(operands, lease);
   const bool time_moved = forecaster_.observe([&](auto visit) {
     for (const Want& want : lease.wants) {
@@ -60,19 +99,22 @@ void Pager::acquire(std::span<const Operand> operands, Lease& lease) {
     }
   });
 
-  Demand demand{lease.wants};
+  Demand demand{lease.wants, lease.stream};
   if (!demand.met() || (options_.torture && options_.moves)) await(lock, demand);
   std::erase_if(lease.wants, [](const Want& want) { return want.goal == Tier::kNone; });
   for (const Want& want : lease.wants) ++want.chunk->pins;
-  if (time_moved && pressured_) request_plan();
+  // With the inbound lane full, the move that ends first will plan.
+  if (time_moved && pressured_ && residence_.is_open(Lane::kInbound)) request_plan();
 }
 
 void Pager::release(Lease& lease, Timeline* stream) {
   const Bytes mark_every = pressured_ ? chunk_size_ : std::numeric_limits<Bytes>::max();
   const auto fence =
       stream ? std::optional(fences_.issue(*stream, lease.bytes, mark_every)) : std::nullopt;
+  lease.bytes = 0;
+  if (std::exchange(lease.calm, false)) return leave_calm_call();
   if (lease.wants.empty()) return;
-  Lock lock(mutex_);
+  Lock lock = lock_eagerly();
   for (const Want& want : lease.wants) {
     --want.chunk->pins;
     if (fence) want.chunk->fences.add(*fence);
@@ -124,6 +166,7 @@ void Pager::wait_until_met(Lock& lock, Demand& demand) {
     if (served && !std::exchange(planned, true)) {
       if (options_.torture) next_plan_ = {};
       plan();
+      wake_workers(lock, 0);
       request_plan();  // The scheduler watches the fences.
     }
     const std::uint64_t now_done = residence_.moves_done() + earlier_work.progress();
@@ -165,7 +208,16 @@ void Pager::wait_until_met(Lock& lock, Demand& demand) {
     const auto before = std::pair(demand.impatient, demand.over_the_bus);
     demand.impatient = waited > kChoosy;
     demand.starved = demand.impatient && !moving && !at_rest && earlier_work.passed();
-    demand.over_the_bus |= at_rest || waited > patience();
+    if (!demand.over_the_bus && waited > patience()) {
+      stuck_work_ = earlier_work;
+      stuck_at_ = earlier_work.progress();
+    }
+    // Work on another stream that has not moved since we last gave up on it is not waited for
+    // again.
+    const bool still_stuck = demand.impatient && !stuck_work_.passed() &&
+                             stuck_work_.progress() == stuck_at_ && demand.stream &&
+                             demand.stream->drained();
+    demand.over_the_bus |= at_rest || still_stuck || waited > patience();
     if (before != std::pair(demand.impatient, demand.over_the_bus)) request_plan();
     // What holds this call up may itself be waiting for one that is queued behind it.
     if (served && demands_.size() > 1 && since(last_turn) > patience()) {

@@ -45,7 +45,10 @@ void Pager::unkeep(Extent extent) {
 
 void Pager::prefetch(Extent extent) {
   Lock lock(mutex_);
-  for (Chunk& chunk : chunks_of(extent)) chunk.hint = Hint::kFetch;
+  for (Chunk& chunk : chunks_of(extent)) {
+    chunk.hint = Hint::kFetch;
+    chunk.hinted_at = forecaster_.now();
+  }
   request_plan();
 }
 
@@ -89,7 +92,7 @@ void Pager::set_pooled(Allocation& allocation, bool pooled) {
 }
 
 void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
-  Lock lock(mutex_);
+  Lock lock = lock_eagerly();
   Allocation* allocation = table_.find(block.address);
   if (!allocation || allocation->in_graph ||
       ticket.value_or(allocation->ticket) != allocation->ticket ||
@@ -107,7 +110,7 @@ void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
 }
 
 std::uint64_t Pager::block_reused(Extent block) {
-  Lock lock(mutex_);
+  Lock lock = lock_eagerly();
   // A write through a missed pointer must fault, not land in a chunk that is being dropped.
   changed_.wait(lock, [&] {
     return std::ranges::none_of(chunks_of(block), [](const Chunk& chunk) {

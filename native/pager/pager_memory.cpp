@@ -101,7 +101,7 @@ CUdeviceptr Pager::allocate(Bytes size) {
   for (std::size_t index = 0; index < frames.size(); ++index) {
     Chunk& chunk = allocation->chunks[index];
     complete &= frames[index] != nullptr;
-    forecaster_.introduce(chunk.history);
+    forecaster_.introduce(chunk.history, chunk.size);
     residence_.enter(chunk, std::move(frames[index]));
   }
   if (!complete && !options_.moves) {

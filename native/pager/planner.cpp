@@ -35,6 +35,7 @@ void Planner::Ranking::pop() {
 void Planner::plan(const Situation& situation) {
   now_ = situation;
   ++pass_;
+  met_unfinished_work_ = false;
   if (now_.demand && now_.demand->fits) {
     for (const Want& want : now_.demand->wants) {
       if (want.goal == Tier::kNone) continue;
@@ -47,6 +48,12 @@ void Planner::plan(const Situation& situation) {
   if (now_.demand && now_.demand->fits) serve_demand();
   keep_to_budgets();
   prefetch();
+}
+
+bool Planner::is_idle(const Chunk& chunk) {
+  const bool idle = chunk.idle();
+  met_unfinished_work_ |= !idle;
+  return idle;
 }
 
 bool Planner::is_dead(const Chunk& chunk) const {
@@ -72,6 +79,8 @@ void Planner::survey() {
       }
       return;
     }
+    if (chunk.hint == Hint::kFetch && forecaster_.is_long_past(chunk.hinted_at))
+      chunk.hint = Hint::kNone;
     Forecast next = forecaster_.forecast(chunk.history);
     if (chunk.named_by == now_.latest_call) next = {0, false};
     if (chunk.hint == Hint::kFetch) next = {0, true};
@@ -100,7 +109,7 @@ void Planner::tidy() {
   left_to_expel_ = 0;
   for (Chunk* chunk : to_tidy_) {
     bool started = false;
-    if (!chunk->idle()) {
+    if (!is_idle(*chunk)) {
     } else if (is_dead(*chunk) && !chunk->mapped) {
       residence_.clear(*chunk);
       continue;
@@ -135,7 +144,7 @@ void Planner::prefetch() {
   const Bytes device_capacity = residence_.pool(Tier::kDevice).capacity();
   const Bytes host_capacity = residence_.pool(Tier::kHost).capacity();
   // What is fetched early takes the place of data that could have stayed for the next round.
-  const Bytes reach = device_capacity / 4;
+  const Bytes reach = device_capacity / 8;
   Bytes to_device = 0;
   Bytes from_disk = 0;
   while (const Candidate* best = upcoming_.best()) {
@@ -170,7 +179,7 @@ void Planner::fetch(Chunk& chunk, Tier goal, Bytes horizon) {
     if (!chunk.mapped) remap(Action::kMap, chunk);
     return;
   }
-  if (chunk.mapped && !chunk.idle()) return;
+  if (chunk.mapped && !is_idle(chunk)) return;
 
   const auto [action, tier, lane] =
       chunk.home == Tier::kSpill  ? std::tuple(Action::kSpillIn, Tier::kHost, Lane::kDiskRead)
@@ -212,7 +221,7 @@ void Planner::make_room(Tier tier, Bytes horizon) {
 
     making.victims.pop();
     if (too_near || chunk.moving || chunk.home != tier) continue;
-    if (!chunk.idle()) {
+    if (!is_idle(chunk)) {
       making.busy += chunk.size;
     } else if (dead) {
       if (!remap(Action::kDrop, chunk)) making.deferred += chunk.size;

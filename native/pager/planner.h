@@ -28,6 +28,8 @@ class Planner {
 
   void plan(const Situation& situation);
 
+  // Whether the last pass passed over a chunk in use, so that the end of its work is news.
+  bool met_unfinished_work() const { return met_unfinished_work_; }
   // Mapped chunks that the last pass would have evicted on request, had it been able to.
   int left_to_expel() const { return left_to_expel_; }
 
@@ -73,6 +75,7 @@ class Planner {
 
   Room& room(Tier tier) { return tier == Tier::kDevice ? device_ : host_; }
   bool has_enough_asked(Tier tier);
+  bool is_idle(const Chunk& chunk);
   bool is_dead(const Chunk& chunk) const;
   bool is_wanted(const Chunk& chunk) const { return chunk.wanted_by == pass_; }
 
@@ -87,6 +90,7 @@ class Planner {
   Ranking upcoming_;
   std::vector<Chunk*> to_tidy_;
   int left_to_expel_ = 0;
+  bool met_unfinished_work_ = false;
 };
 
 }  // namespace oversub

@@ -116,6 +116,9 @@ bool Residence::find_spill_room(const Chunk& chunk, const Table& table) {
 }
 
 bool Residence::is_open(Lane lane) const {
+  const bool on_bus = lane == Lane::kInbound || lane == Lane::kOutbound;
+  if (on_bus && in_lane_[index(lane)] >= 2 && bytes_in_lane_[index(lane)] >= kEnoughOnTheBus)
+    return false;
   const Instant reopens = reopens_[index(lane)];
   return in_lane_[index(lane)] < kLaneDepth[index(lane)] &&
          (reopens == Instant{} || Clock::now() >= reopens);
@@ -129,6 +132,7 @@ void Residence::count_in_flight(const Move& move, int sign) {
   const Chunk& chunk = *move.chunk;
   const Bytes change = sign * chunk.size;
   in_lane_[index(lane_of(move.action))] += sign;
+  bytes_in_lane_[index(lane_of(move.action))] += change;
   if (chunk.heading != chunk.home) being_freed_[index(chunk.home)] += change;
   if (move.action == Action::kSpillOut && chunk.blocks.empty()) spill_promised_ += change;
 }

@@ -16,6 +16,8 @@ enum class Lane : std::uint8_t { kRemap, kInbound, kOutbound, kDiskWrite, kDiskR
 
 // Enough moves in each lane that one is on the link while the others map, unmap and wake up.
 inline constexpr std::array<int, 5> kLaneDepth = {3, 3, 3, 3, 4};
+// On the bus, two large ones are enough, and a third slows the driver's remapping.
+inline constexpr Bytes kEnoughOnTheBus = 64 * kMiB;
 inline constexpr int kMaxMoves = 16;
 
 struct Traffic {
@@ -99,6 +101,7 @@ class Residence {
 
   std::deque<Move> queue_;
   std::array<int, kLaneDepth.size()> in_lane_{};
+  std::array<Bytes, kLaneDepth.size()> bytes_in_lane_{};
   std::array<Instant, kLaneDepth.size()> reopens_{};
   std::uint64_t moves_done_ = 0;
   Instant last_transfer_{};

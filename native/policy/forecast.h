@@ -37,7 +37,12 @@ class Forecaster {
   // The size of the fastest tier, which sets the scale of what counts as "soon".
   void set_capacity(Bytes capacity) { capacity_ = capacity; }
 
-  void introduce(UseHistory& history) const { history.last_use_ = now_; }
+  Bytes now() const { return now_; }
+  // Whether so much other data has passed since `then` that a guess made at that time is void.
+  bool is_long_past(Bytes then) const { return now_ - then > 4 * capacity_; }
+
+  // Time passes, so that among pieces that have not been seen in use, the older seem colder.
+  void introduce(UseHistory& history, Bytes size) { history.last_use_ = now_ += size / 64; }
 
   // One call of the program. `for_each(visit)` calls `visit(history, size)` for each piece named.
   // Returns whether time moved, which it does not while the same few pieces are named over again.

@@ -104,7 +104,8 @@ std::uint64_t block_reused(Extent block) {
   if (!pager) return 0;
   const Exemption exemption;
   PointerTables::instance().forget(block);
-  return pager->block_reused(block);
+  // Both pools cut blocks this small from segments of their own, which are never dead whole.
+  return block.size > kMiB ? pager->block_reused(block) : 0;
 }
 
 }  // namespace oversub::runtime
