@@ -46,7 +46,7 @@ bool Call::is_capturing(CUstream handle) const {
 
 bool Call::use(CUstream handle) {
   Session& session = Session::instance();
-  if (crossing() == Crossing::refuse_until_launch) crossing() = Crossing::allow;
+  crossing().launched = true;
   if (refused_bytes > 0) {
     answer(CUDA_SUCCESS);
     return false;

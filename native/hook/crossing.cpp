@@ -5,7 +5,7 @@
 namespace oversub {
 
 Crossing& crossing() noexcept {
-  static thread_local Crossing state = Crossing::allow;
+  static thread_local Crossing state;
   return state;
 }
 

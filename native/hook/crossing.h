@@ -4,17 +4,21 @@
 // before the operation that made it has changed anything.
 namespace oversub {
 
-enum class Crossing {
-  allow,
-  refuse_until_launch,  // Becomes `allow` at the thread's next launch, copy or memset.
-  refuse,
-  refused,  // One was refused as out of memory.
+struct Crossing {
+  enum Policy { allow, refuse_until_launch, refuse };
+
+  Policy policy = allow;
+  bool launched = false;  // A launch, copy or memset has been made.
+  // One was refused as out of memory. The call may go on all the same, if a pool's retry succeeds.
+  bool refused = false;
+
+  bool refuses() const { return policy == refuse || (policy == refuse_until_launch && !launched); }
 };
 
 // This thread's.
 Crossing& crossing() noexcept;
 
-// Whether live data exceeds the device and host budgets. Takes no lock.
+// Whether allocated memory exceeds the device and host budgets. Takes no lock.
 bool exceeds_memory() noexcept;
 
 }  // namespace oversub

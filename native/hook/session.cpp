@@ -117,8 +117,8 @@ PagerStats Session::stats() {
 }
 
 CUdeviceptr Session::allocate(Pager& pager, Bytes size) {
-  if (crossing() != Crossing::allow && pager.would_exceed_memory(size)) {
-    crossing() = Crossing::refused;
+  if (crossing().refuses() && pager.would_exceed_memory(size)) {
+    crossing().refused = true;
     return 0;
   }
   try {

@@ -134,7 +134,8 @@ void Pager::refresh_device_limit(Lock& lock) {
 void Pager::update_pressure() {
   const bool off_device = residence_.bytes_in(Tier::kDevice) < residence_.allocated();
   const bool over_budget = residence_.pool(Tier::kDevice).shortfall() > 0;
-  exceeds_memory_ = spill_needed(live_bytes()) > 0;
+  // Cached blocks count: a pool can give one to an operation, which launches at once.
+  exceeds_memory_ = allocated_ > room_for_operands();
   spilled_ |= residence_.bytes_in(Tier::kHost) > 0;
   pressured_ = options_.moves && (off_device || over_budget || !demands_.empty() || expelling_ > 0);
 }

@@ -156,6 +156,7 @@ class Pager {
   // pager_reports.cpp
   Bytes capacity(Tier tier) const;
   Bytes movable_capacity(Tier tier) const;
+  Bytes room_for_operands() const;
   Bytes host_spare() const { return options_.moves ? 2 * chunk_size_ : 0; }
   Duration patience() const { return options_.stall_timeout / 12; }
   std::string describe_tiers() const;

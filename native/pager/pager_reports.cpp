@@ -14,13 +14,17 @@ Bytes Pager::movable_capacity(Tier tier) const {
 
 Bytes Pager::operand_capacity() {
   Lock lock(mutex_);
+  return room_for_operands();
+}
+
+Bytes Pager::room_for_operands() const {
   return round_down(movable_capacity(Tier::kDevice), chunk_size_) +
          round_down(movable_capacity(Tier::kHost), chunk_size_);
 }
 
 bool Pager::would_exceed_memory(Bytes size) {
   Lock lock(mutex_);
-  return spill_needed(live_bytes() + std::min(size, kLargestRequest)) > 0;
+  return allocated_ + std::min(size, kLargestRequest) > room_for_operands();
 }
 
 PagerStats Pager::stats() {

@@ -127,6 +127,11 @@ void bind_operands(nb::module_& gpu) {
           [] { return with_pager<Bytes>(0, std::mem_fn(&Pager::operand_capacity)); });
   gpu.def("largest_allocation",
           [] { return with_pager<Bytes>(0, std::mem_fn(&Pager::largest_allocation)); });
+  gpu.def("allocation_of", [](CUdeviceptr address) {
+    const Extent extent = with_pager<Extent>(
+        {}, [&](Pager& pager) { return pager.requested_extent(address).value_or(Extent{}); });
+    return std::pair(extent.address, extent.size);
+  });
   gpu.def("exceeds_memory", &exceeds_memory);
   gpu.def("footprint", [](const Ranges& ranges) {
     return with_pager<Bytes>(0,
