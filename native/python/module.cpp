@@ -10,4 +10,5 @@ NB_MODULE(_native, module) {
   module.def("format_bytes", &oversub::format_bytes);
   oversub::python::bind_host(module.def_submodule("host"));
   oversub::python::bind_gpu(module.def_submodule("gpu"));
+  oversub::python::bind_gates(module.def_submodule("gates"));
 }

@@ -1,3 +1,4 @@
+from . import gates as gates
 from . import gpu as gpu
 from . import host as host
 

@@ -13,15 +13,20 @@ from oversub.settings import Settings
 def install(settings: Settings, governor: Governor) -> None:
     def adapt_cupy() -> None:
         from oversub.adapters import cupy_pinned, cupy_pool
+        from oversub.tiling import cupy as cupy_tiling
 
         cupy_pool.install()
         governor.on_pressure(cupy_pinned.install().free_all_blocks)
+        cupy_tiling.install()
 
     def adapt_torch() -> None:
         from oversub.adapters import torch_pool
 
         if torch_pool.install(settings):
+            from oversub.tiling import torch as torch_tiling
+
             governor.on_pressure(torch_pool.empty_pinned_cache)
+            torch_tiling.install()
 
     after_import("cupy", adapt_cupy)
     after_import("torch", adapt_torch)

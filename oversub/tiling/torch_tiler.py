@@ -1,0 +1,73 @@
+"""PyTorch's tensors, as the algorithms need them."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from oversub.tiling.call import Array
+from oversub.tiling.layout import Range, Shape, View
+from oversub.tiling.pager import Pager
+from oversub.tiling.tiler import Tiler
+
+
+class TorchTiler(Tiler):
+    xp = torch
+    array_type = torch.Tensor
+
+    def __init__(self, pager: Pager, device_type: str = "cuda") -> None:
+        super().__init__(pager)
+        self.device_type = device_type
+        self._huge: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def view(self, array: Array) -> View | None:
+        if array.device.type != self.device_type or array.layout != torch.strided:
+            return None
+        storage, itemsize = array.untyped_storage(), array.itemsize
+        memory = (storage.data_ptr(), storage.nbytes())
+        owned = storage.resizable()
+        block, divisible = self.block_of(memory, borrowed=not owned)
+        if divisible and owned and block[1] > self.pager.capacity() // 4:
+            self._huge[id(storage)] = storage
+        strides = tuple(stride * itemsize for stride in array.stride())
+        first = memory[0] + array.storage_offset() * itemsize
+        return View(first, tuple(array.shape), strides, itemsize, block, divisible)
+
+    def bystanders(self) -> dict[Range, object]:
+        # Kernels such as cat's get structs whose spare slots hold the addresses of earlier tensors.
+        owners: dict[Range, object] = {}
+        for reference in self._huge.valuerefs():
+            if (storage := reference()) is not None:
+                storage._fix_weakref()  # before PyTorch 2.10, this is what makes it an owner
+                block, divisible = self.block_of((storage.data_ptr(), storage.nbytes()), False)
+                if divisible:
+                    owners[block] = storage
+        return owners
+
+    def empty(self, shape: Shape, like: Array, keep_order: bool = False) -> Array:
+        order = list(range(len(shape)))
+        if keep_order and like.ndim == len(shape):
+            order.sort(key=lambda axis: (-like.stride(axis), like.shape[axis] == 1))
+        return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+    def cast(self, array: Array, dtype: Any) -> Array:
+        return array.to(dtype)
+
+    def widened(self, dtype: Any) -> Any:
+        wider = {torch.half: torch.float, torch.bfloat16: torch.float, torch.chalf: torch.cfloat}
+        return wider.get(dtype, dtype)
+
+    def positions(self, mask: Array) -> Array:
+        return mask.nonzero()[:, 0]
+
+    def out_of_memory(self, need: int, message: str) -> Exception:
+        error: Exception = torch.OutOfMemoryError(f"CUDA out of memory. {message}")
+        return error
+
+    def random_threads(self, device: Any) -> int:
+        """How many threads a long random fill uses."""
+        properties = torch.cuda.get_device_properties(device)
+        blocks = properties.max_threads_per_multi_processor // 256
+        return int(properties.multi_processor_count * blocks * 256)

@@ -1,0 +1,42 @@
+"""A pager of kilobytes, so that small arrays on the CPU have to be tiled."""
+
+import threading
+
+
+class ModelPager:
+    granule = 128
+    large = 2048
+
+    def __init__(self, capacity=64 * 1024, device=32 * 1024):
+        self._capacity = capacity
+        self._device = device
+        self.thread = threading.local()
+
+    def capacity(self):
+        return self._capacity
+
+    def budgets(self):
+        return self._device, self._capacity - self._device
+
+    def allocation_of(self, address):
+        return 0, 0
+
+    def footprint(self, ranges):
+        spans = sorted((a // self.granule, -(-(a + n) // self.granule)) for a, n in ranges if n)
+        chunks = reached = 0
+        for first, end in spans:
+            chunks += max(0, end - max(first, reached))
+            reached = max(reached, end)
+        return chunks * self.granule
+
+    def spilled(self, ranges):
+        """Arbitrary, which shuffles the tiles."""
+        return hash(tuple(ranges)) % 3
+
+    def prefetch(self, address, size):
+        assert size > 0
+
+    def declare(self, ranges, guarded):
+        cancelled = getattr(self.thread, "cancelled", 0)
+        self.thread.__dict__.update(declared=ranges, guarded=guarded, cancelled=0)
+        return cancelled

@@ -1,0 +1,109 @@
+"""Calls that the hook refuses for taking the data past the budgets are repeated, with tiling on."""
+
+import ctypes
+import functools
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from oversub import _native
+from oversub._native import gates
+
+ALLOW, REFUSE_UNTIL_LAUNCH, REFUSE = range(3)
+
+
+class Crossing(ctypes.Structure):
+    _fields_ = (("policy", ctypes.c_int), ("launched", ctypes.c_bool), ("refused", ctypes.c_bool))
+
+
+def crossing():
+    library = ctypes.CDLL(str(Path(_native.__file__).with_name("liboversub.so")))
+    library._ZN7oversub8crossingEv.restype = ctypes.POINTER(Crossing)
+    return library._ZN7oversub8crossingEv().contents
+
+
+def launch():
+    crossing().launched = True
+
+
+def allocate_too_much():
+    """What the hook and a framework's pool do between them."""
+    state = crossing()
+    if state.policy == REFUSE or (state.policy == REFUSE_UNTIL_LAUNCH and not state.launched):
+        state.refused = True
+        raise MemoryError
+    return "granted"
+
+
+def tiled(*args, **kwargs):
+    return "tiled", allocate_too_much(), args, kwargs
+
+
+def test_a_call_that_fits_goes_straight_through():
+    assert gates.gate(lambda *a, **k: (a, k), tiled, False)(1, b=2) == ((1,), {"b": 2})
+    assert crossing().policy == ALLOW
+
+
+def test_a_refused_call_goes_to_the_handler():
+    gate = gates.gate(lambda *_, **__: allocate_too_much(), tiled, False)
+    assert gate(1, b=2) == ("tiled", "granted", (1,), {"b": 2})
+
+
+@pytest.mark.parametrize(("pure", "expected"), [(False, "granted"), (True, tiled())])
+def test_only_a_pure_call_is_repeated_after_a_launch(pure, expected):
+    inner = gates.gate(launch, tiled, True)
+    assert gates.gate(lambda: inner() or allocate_too_much(), tiled, pure)() == expected
+
+
+def test_other_errors_are_not_swallowed():
+    with pytest.raises(ZeroDivisionError):
+        gates.gate(lambda: 1 / 0, tiled, True)()
+
+
+def test_a_gate_stands_in_for_a_method_or_a_function(monkeypatch):
+    class Kernel:
+        __call__ = gates.gate(lambda self, x: (self, x), tiled, False)
+
+    kernel = Kernel()
+    assert kernel(1) == functools.partial(kernel.__call__, 1)() == (kernel, 1)
+    stand_in = functools.update_wrapper(gates.gate(launch, tiled, False), launch)
+    monkeypatch.setitem(globals(), "launch", stand_in)
+    assert pickle.loads(pickle.dumps(stand_in)) is stand_in
+
+
+WATCHED_TORCH = """
+import torch
+from test_tiling_gates import allocate_too_much, gates
+from oversub.tiling.torch import watch_entry_points
+
+known = {torch.add: 1, torch.Tensor.add: 2}
+watch_entry_points()
+assert known[torch.add] == 1 and known[torch.Tensor.add] == 2
+
+class Hungry(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args, kwargs):
+        allocate_too_much()
+        return operator(*args, **kwargs)
+
+x, weight, rows = torch.ones(3, 3), torch.nn.Parameter(torch.ones(3, 3)), torch.tensor([0])
+for work in (
+    "x * 2", "2 * x", "x @ x", "x.sin()", "x.sum(dim=0)", "x.mul(*[2])", "x[rows]", "weight[rows]",
+    "torch.zeros(3)", "torch.cat([x, x], dim=1)", "torch.nn.functional.gelu(x)", "torch.fft.fft(x)",
+):
+    switches = []
+    expected = eval(work)
+    gates.set_switch(lambda: switches.append(work))
+    with Hungry():
+        actual = eval(work)
+    assert torch.equal(actual, expected) and switches == [work], (work, switches)
+"""
+
+
+def test_every_way_into_pytorch_is_watched():
+    pytest.importorskip("torch")
+    setup = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+    done = subprocess.run([sys.executable, "-c", setup + WATCHED_TORCH], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()

@@ -1,0 +1,56 @@
+"""What tiling relies on in the hook and the pager."""
+
+import ctypes
+
+import pytest
+from support.cuda import MiB
+from support.paging import settle, start
+
+from oversub._native import gates, gpu
+
+pytestmark = pytest.mark.both_drivers
+
+GRID = 256
+TILE = 8 * MiB
+
+
+def oversized_array(cuda):
+    cuda.kernel("fill")  # Compiling takes host memory.
+    start(device="32M", host_room=48 * MiB, stall_timeout=8)
+    gpu.allow_oversized(True)
+    cuda.alloc(2 * MiB)
+    size = (gpu.operand_capacity() // TILE + 3) * TILE
+    tries = []
+
+    def allocate(way):
+        tries.append(way)
+        return cuda.alloc(size)
+
+    array = gates.gate(lambda: allocate("plain"), lambda: allocate("tiled"), False)()
+    assert tries == ["plain", "tiled"] and gpu.exceeds_memory()
+    return array, size
+
+
+def test_declared_tiles_of_an_oversized_array_fit(cuda):
+    array, size = oversized_array(cuda)
+    assert gpu.allocation_of(array + TILE) == (array, size)
+    errors = cuda.pinned(8)
+    for kernel, extra in ("fill", ()), ("check", (errors,)):
+        for tile in range(array, array + size, TILE):
+            assert gpu.declare([(tile, TILE)], True) == 0
+            cuda.launch(kernel, tile, TILE // 4, tile // TILE % 1000, *extra, grid=GRID)
+    assert gpu.declare([], False) == 0
+    cuda.synchronize(0)
+    assert ctypes.c_uint64.from_address(errors).value == 0
+    assert 0 < gpu.spilled([(array, size)]) < gpu.footprint([(array, size)]) == size
+    assert settle().moved.from_spill > 0
+
+
+def test_a_guarded_launch_that_is_too_large_is_cancelled_harmlessly(cuda):
+    array, size = oversized_array(cuda)
+    gpu.declare([], True)
+    cuda.launch("fill", array, size // 4, 0, grid=GRID)
+    assert gpu.declare([(array, 0)], True) == size
+    cuda.launch("fill", array, 0, 0, grid=GRID)  # a bystander's address names nothing
+    assert gpu.declare([], False) == 0
+    cuda.synchronize(0)

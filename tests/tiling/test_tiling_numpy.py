@@ -1,0 +1,239 @@
+"""The algorithms on NumPy arrays of every layout, against NumPy's own answers."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from model_pager import ModelPager
+
+from oversub.tiling import elementwise, indexing, printing, products, reductions
+from oversub.tiling.call import Call
+from oversub.tiling.layout import View
+from oversub.tiling.tiler import Tiler
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
+shapes = st.sampled_from([(9000,), (90, 101), (2, 4100), (4100, 3), (17, 1, 23, 29), (5, 40, 41)])
+
+
+class NumpyTiler(Tiler):
+    xp = np
+    array_type = np.ndarray
+
+    def view(self, array):
+        base = array
+        while isinstance(base.base, np.ndarray):
+            base = base.base
+        block = self.block_of((base.ctypes.data, base.nbytes), borrowed=False)
+        return View(array.ctypes.data, array.shape, array.strides, array.itemsize, *block)
+
+    def empty(self, shape, like, keep_order=False):
+        return np.full_like(like, 77, order="K" if keep_order else "C", shape=shape)
+
+    def cast(self, array, dtype):
+        return np.asarray(array, dtype)
+
+    def widened(self, dtype):
+        return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+    def positions(self, mask):
+        return np.flatnonzero(mask)
+
+    def out_of_memory(self, need, message):
+        return MemoryError(message)
+
+
+TILER = NumpyTiler(ModelPager(capacity=32 * 1024, device=24 * 1024))
+
+
+@st.composite
+def arrays(draw, shape, dtypes=("float32", "float64", "int32")):
+    """Small whole numbers, whose sums are exact; transposed, reversed or with gaps."""
+    order = draw(st.permutations(range(len(shape))))
+    steps = [draw(st.sampled_from([1, 1, -1, 2])) for _ in shape]
+    padded = [shape[axis] * abs(steps[axis]) for axis in order]
+    values = np.random.default_rng(draw(st.integers(0, 99))).integers(-9, 10, padded)
+    stored = np.asarray(values, draw(st.sampled_from(dtypes))).transpose(np.argsort(order))
+    return stored[(..., *(slice(None, None, step) for step in steps))]
+
+
+@st.composite
+def broadcastable(draw, shape):
+    kept = shape[draw(st.integers(0, len(shape))) :]
+    return draw(arrays(tuple(draw(st.sampled_from([n, n, 1])) for n in kept)))
+
+
+def tiled(ufunc, *inputs, out=None):
+    """Applies a ufunc by the element-wise rule, and checks that every call fits."""
+
+    def checked(*operands):
+        assert TILER.need(operands) <= TILER.pager.capacity()
+        return ufunc(*operands)
+
+    arguments = inputs if out is None else (*inputs, out)
+    call = Call("ufunc", checked, arguments, writes=(len(inputs),))
+    return TILER.handle(call, elementwise.elementwise)
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@seeded
+@given(st.data(), shapes)
+def test_elementwise(data, shape):
+    a, b = data.draw(arrays(shape)), data.draw(broadcastable(shape))
+    assert_same(tiled(np.subtract, b, a), b - a)
+    out = data.draw(arrays(shape, ["float64"]))
+    assert tiled(np.multiply, a, b, out=out) is out
+    assert_same(out, (a * b).astype(float))
+
+
+def test_two_results():
+    x = np.linspace(-5, 5, 20000)
+    assert_same(tiled(np.frexp, x), np.frexp(x))
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda x: (x, x),
+        lambda x: (x, x[...]),
+        lambda x: (x[1:], x[:-1]),
+        lambda x: (x[:-60], x[60:]),
+        lambda x: (x, x.T),
+        lambda x: (x, x[::-1]),
+        lambda x: (x, x[50]),
+    ],
+)
+def test_an_input_that_overlaps_the_output_is_read_as_it_was(views):
+    x, expected = (np.arange(120.0 * 120).reshape(120, 120) for _ in range(2))
+    target, source = views(x)
+    tiled(np.add, target, source, out=target)
+    target, source = views(expected)
+    target += source.copy()
+    assert_same(x, expected)
+
+
+@seeded
+@given(st.data(), shapes)
+def test_reductions(data, shape):
+    x = data.draw(arrays(shape))
+    axes = tuple(sorted(data.draw(st.sets(st.integers(0, x.ndim - 1), min_size=1))))
+    options = {"axis": axes, "keepdims": True}
+    assert_same(reductions.total(TILER, x, axes, np.sum(x).dtype), x.sum(**options))
+    assert_same(reductions.extreme(TILER, x, axes, np.amax), x.max(**options))
+    variance, mean = reductions.variance(TILER, x + 1e6, axes, np.dtype(float), ddof=0)
+    np.testing.assert_allclose(variance, (x + 1e6).var(dtype=float, **options), atol=1e-6)
+    np.testing.assert_allclose(mean, (x + 1e6).mean(dtype=float, **options))
+
+
+def test_half_precision_sums_are_kept_wide():
+    x = np.ones(60000, np.float16)
+    assert reductions.total(TILER, x, (0,), x.dtype).item() == 60000
+
+
+@seeded
+@given(st.data(), shapes, st.booleans(), st.booleans())
+def test_arg_reductions_find_the_first_tie_or_nan(data, shape, largest, with_nan):
+    x = data.draw(arrays(shape, ["float32"]))
+    if with_nan:
+        x[x == 3] = np.nan
+    axis = data.draw(st.sampled_from([None, *range(x.ndim)]))
+    value, index = reductions.arg_extreme(TILER, x, axis, largest)
+    assert_same(value, (np.max if largest else np.min)(x, axis, keepdims=True))
+    assert_same(index, (np.argmax if largest else np.argmin)(x, axis, keepdims=True))
+
+
+@seeded
+@given(
+    st.data(),
+    st.sampled_from(
+        [
+            ((70, 90), (90, 80)),
+            ((9000,), (9000,)),
+            ((90, 100), (100,)),
+            ((100,), (3, 100, 50)),
+            ((120, 1), (1, 130)),
+            ((4, 1, 30, 40), (3, 40, 20)),
+            ((2, 5000), (5000, 2)),
+        ]
+    ),
+)
+def test_matmul(data, pair):
+    a, b = (data.draw(arrays(shape, ["float32"])) for shape in pair)
+    expected = np.asarray(a @ b)
+    assert products.product_shape(a, b) == expected.shape
+    out = data.draw(arrays(expected.shape, ["float32"]))
+    products.matmul(TILER, a, b, out)
+    assert_same(out, expected)
+
+
+def test_matmul_into_its_own_operand():
+    x = np.arange(90.0 * 90).reshape(90, 90) % 7
+    expected = x @ x
+    products.matmul(TILER, x, x, x)
+    assert_same(x, expected)
+
+
+@seeded
+@given(st.data(), shapes, st.sampled_from([1, 5, 300]))
+def test_gather_and_scatter(data, shape, count):
+    table = data.draw(arrays(shape))
+    axis = data.draw(st.integers(0, table.ndim - 1))
+    count = min(count, 3 * shape[axis])
+    indices = np.random.default_rng(count).integers(0, shape[axis], count)
+    rows = np.empty(indexing.gathered_shape(table, axis, indices), table.dtype)
+    indexing.gather(TILER, table, axis, indices, rows)
+    assert_same(rows, table.take(indices, axis))
+
+    def add(part, local, values):
+        np.add.at(part, (*[slice(None)] * axis, local), values)
+
+    expected = table.copy()
+    add(expected, indices, rows)
+    indexing.scatter(TILER, table, axis, indices, rows, add)
+    assert_same(table, expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_concatenate_into_its_own_parts(axis):
+    x = np.arange(24).reshape(4, 6)
+    parts = np.split(x, 2, axis)[::-1]
+    expected = np.concatenate(parts, axis)
+    assert elementwise.concatenated_shape(parts, axis) == x.shape
+    elementwise.concatenate(TILER, parts, axis % 2, x)
+    assert_same(x, expected)
+
+
+@settings(seeded, max_examples=150)
+@given(st.data(), shapes, st.integers(1, 4), st.integers(30, 90), st.booleans())
+def test_printing_reads_only_the_edges(data, shape, edge, width, as_repr):
+    x = data.draw(arrays(shape, ["float32", "float64", "int64", "bool", "complex64"]))
+    x = x * 1.37 if x.dtype.kind == "f" else x
+    read = []
+
+    def to_host(part):
+        read.append(part.size)
+        return part
+
+    with np.printoptions(edgeitems=edge, linewidth=width):
+        assert printing.summary(x, to_host, as_repr) == (repr if as_repr else str)(x)
+    assert sum(read) <= (2 * edge) ** x.ndim
+
+
+def test_a_scattered_view_costs_its_own_size():
+    volume = np.random.default_rng(0).random((600, 40))
+    expected = volume.copy()
+    expected[:, 7].sort()
+
+    def sort(column):
+        assert TILER.need([column]) <= TILER.pager.capacity()
+        column.sort()
+
+    TILER.run_whole(Call("sort", sort, (volume[:, 7],), writes=(0,)))
+    assert_same(volume, expected)
+
+
+def test_what_cannot_fit_is_refused_before_it_runs():
+    with pytest.raises(MemoryError, match=r"shuffle cannot be split.*--host-budget to at least 1G"):
+        TILER.run_whole(Call("shuffle", pytest.fail, (np.zeros(10**4),)))

@@ -1,0 +1,276 @@
+"""The PyTorch front end on CPU tensors, against the same code without it.
+
+A model of the hook checks every kernel call: its tensors must be declared, and must fit.
+"""
+
+import contextlib
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from model_pager import ModelPager
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+from oversub.tiling import torch_dispatch  # noqa: E402
+from oversub.tiling.call import Call  # noqa: E402
+from oversub.tiling.torch_tiler import TorchTiler  # noqa: E402
+
+
+class CpuTiler(TorchTiler):
+    def __init__(self):
+        super().__init__(ModelPager(capacity=128 * 1024, device=96 * 1024), "cpu")
+        self.on = False
+
+    def handle(self, call, rule):
+        return super().handle(call, rule) if self.on else call()
+
+    def random_threads(self, device):
+        return 16
+
+    def launch(self, call, arrays=None):
+        def checked(*args, **kwargs):
+            result = call.function(*args, **kwargs)
+            self.check(self.views_of(args, kwargs, result))
+            return result
+
+        return super().launch(Call(call.name, checked, call.args, call.kwargs), arrays)
+
+    def views_of(self, args, kwargs, result=None):
+        return self._views(Call("", None, (*args, result), kwargs).arrays(torch.Tensor))
+
+    def check(self, used):
+        thread = self.pager.thread
+        named = []
+        for view in used:
+            start, size = view.block
+            declared = [r for r in thread.declared if start <= r[0] < start + size]
+            named += declared or [view.block]
+            for first, length in view.ranges(self.pager.granule) if declared else []:
+                assert any(a <= first and first + length <= a + n for a, n in declared), "a fault"
+        if (need := self.pager.footprint(named)) > self.pager.capacity():
+            assert thread.guarded
+            thread.cancelled = need
+
+
+@pytest.fixture(scope="module")
+def tiler():
+    tiler = CpuTiler()
+    interceptor = torch_dispatch.Interceptor(tiler)
+    interceptor.register()
+    yield tiler
+    interceptor.unregister()
+
+
+@pytest.fixture
+def tiling(tiler):
+    @contextlib.contextmanager
+    def switched_on():
+        tiler.on = True
+        try:
+            yield
+        finally:
+            tiler.on = False
+
+    return switched_on
+
+
+def data(*shape, dtype=torch.float32, seed=0):
+    """Small whole numbers, whose sums are exact. The default shape is larger than the pager."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(-9, 10, shape or (200, 210), generator=generator).to(dtype)
+
+
+def rows(count, below=200):
+    return torch.randint(below, (count,), generator=torch.Generator().manual_seed(1))
+
+
+def assign(x, key, value):
+    x[key] = value
+    return x
+
+
+def with_nan(x):
+    return x.masked_fill(x == 3, torch.nan)
+
+
+def after_seeding(fill):
+    torch.manual_seed(5)
+    return fill(), torch.rand(3)
+
+
+def gradient(function, x):
+    x = x.requires_grad_()
+    result = function(x)
+    return result, *torch.autograd.grad(result, x, torch.ones_like(result))
+
+
+def optimize(x, **options):
+    weights = [x, *(data(50, 100, seed=seed) for seed in range(3))]
+    optimizer = torch.optim.AdamW(weights, **options)
+    for weight in weights:
+        weight.grad = weight * 2
+    optimizer.step()
+    return weights
+
+
+EXACT = {
+    "the one-liner": lambda x: str(x.pow_(2)),
+    "number": lambda x: (x * 2, 2 - x, x % 4, x > 0, x.half() * 0.1, x.to(torch.int8) / 3),
+    "number with a small tensor": lambda x: (x[0, 0].half() * 0.1, x[0].int() % 2.5, x[0, 0] + 1j),
+    "broadcast": lambda x: (x + x[3], x[:, :1] * x, torch.where(x > 0, x, 1.0)),
+    "outer product": lambda x: x[0, :, None] * x[1],
+    "layout": lambda x: (x.T.abs(), x.T.contiguous(), x[::2].neg(), x[:200, :200] + x.T[:200]),
+    "channels last": lambda x: x.view(10, 20, 10, 21).to(memory_format=torch.channels_last).relu(),
+    "cast": lambda x: (x.double(), x.bool(), x.cfloat().conj() * 1j),
+    "out": lambda x: (torch.mul(x, x, out=torch.empty(0)), torch.add(x, 1, out=x.double())),
+    "in place": lambda x: (
+        x.mul_(x).clamp_(max=9).masked_fill_(x == 4, -1).addcmul_(x, x[0].clone())
+    ),
+    "interleaved": lambda x: assign(x, (..., slice(0, None, 2)), x[:, 1::2]),
+    "two results": lambda x: tuple(torch.frexp(x)),
+    "fills": lambda x: (torch.ones_like(x), torch.full((300, 200), 3), x.zero_()),
+    "arange": lambda x: (torch.arange(50000), torch.arange(9, -9e3, -0.25)),
+    "uniform": lambda x: after_seeding(lambda: torch.rand(200, 210)),
+    "random view": lambda x: after_seeding(lambda: x.T[:190].random_(5)),
+    "sum": lambda x: (x.sum(), x.sum(0), x.sum(-1, keepdim=True), x.T.sum((0, 1)), (x > 0).sum()),
+    "sum into out": lambda x: torch.sum(x, 1, out=torch.empty(0, dtype=torch.double)),
+    "sum of a short axis": lambda x: x.view(2, -1).sum(0),
+    "nansum": lambda x: with_nan(x).nansum(0),
+    "prod": lambda x: (x.sign().prod(1), (x.abs() + 1).sign().prod()),
+    "extremes": lambda x: (x.max(), x.amin(0), *x.aminmax(dim=1), with_nan(x).min()),
+    "arg": lambda x: (x.argmax(), x.T.argmin(), x.argmin(1), *x.max(0), *with_nan(x).min(1, True)),
+    "logic": lambda x: (x.any(), x.all(0), x.count_nonzero(1), torch.equal(x, x + 0)),
+    "cat": lambda x: (torch.cat([x, x.double(), torch.empty(0)], 1), torch.stack([x[0]] * 300)),
+    "rows": lambda x: (x[rows(5)], x[rows(300).view(3, -1) - 200], x.index_select(1, rows(9))),
+    "embedding": lambda x: F.embedding(rows(40).view(5, 8), x),
+    "row assignment": lambda x: assign(x, torch.arange(0, 200, 3), data(210)),
+    "mask assignment": lambda x: assign(x, x > 0, 1),
+    "matmul": lambda x: (x @ x.T, x @ x[0], x[:, 0] @ x, x.view(-1) @ x.view(-1)),
+    "batched matmul": lambda x: x.view(10, 20, 210) @ x.view(10, 210, 20),
+    "linear": lambda x: (F.linear(x, x, x[:, 0]), torch.addmm(x, x[:, :200], x, beta=2, alpha=3)),
+    "addmm in place": lambda x: x.addmm_(data(200, 30), data(30, 210)),
+    "views": lambda x: (*x[100].sort(), x[50:60].cumsum(0), *x[:, 7].topk(5), x[::50].flip(0)),
+    "view in place": lambda x: (x[:, 7].cumsum_(0), x),
+    "gradient of pointwise": lambda x: gradient(lambda x: (x * x).relu().sum(), x),
+    "gradient of max": lambda x: (*gradient(lambda x: x.max(0).values, x), x.amax(1)),
+    "gradient of matmul": lambda x: gradient(lambda x: x @ x.T, x),
+    "gradient of cat": lambda x: gradient(lambda x: torch.cat([x, x[1:]]), x),
+    "gradient of rows": lambda x: gradient(lambda x: x[rows(90)] + x.index_select(0, rows(90)), x),
+    "gradient of embedding": lambda x: gradient(lambda x: F.embedding(rows(90, 9), x, 3), x),
+}
+CLOSE = {
+    "mean": lambda x: (x.mean(), x.mean(0), x.bfloat16().abs().mean(), x.half().mean(1)),
+    "variance": lambda x: (x.var(), x.std(0), *torch.var_mean(x, 1, correction=0)),
+    "norm": lambda x: (x.norm(), x.norm(1, dim=0), x.norm(torch.inf), x.norm(0)),
+    "linspace": lambda x: torch.linspace(-3, 7, 50001),
+    "bfloat16 matmul": lambda x: x.abs().bfloat16() @ x.abs().bfloat16().T,
+    "gradient of variance": lambda x: gradient(lambda x: x.tanh().std(1).mean(), x),
+    "foreach": lambda x: optimize(x, foreach=True),
+    "fused": lambda x: optimize(x, fused=True),
+}
+
+
+@pytest.mark.parametrize("name", [*EXACT, *CLOSE])
+def test_results_equal_the_plain_ones(tiling, name):
+    work = (EXACT | CLOSE)[name]
+    expected, x = work(data()), data()
+    with tiling():
+        actual = work(x)
+    if isinstance(expected, str):
+        assert actual == expected
+    else:
+        exact = {"rtol": 0, "atol": 0} if name in EXACT else {}
+        torch.testing.assert_close(actual, expected, equal_nan=True, check_stride=True, **exact)
+
+
+@pytest.mark.parametrize(
+    ("name", "work"),
+    [
+        ("sort", lambda x: x.sort()),
+        ("cumsum", lambda x: x.cumsum_(0)),
+        ("tril", lambda x: x.tril_()),
+        # Only its result is too large, so it is the hook that stops it.
+        ("upsample", lambda x: F.interpolate(x[None, :10], scale_factor=40)),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_data_intact(tiling, name, work):
+    x = data()
+    with tiling():
+        with pytest.raises(torch.OutOfMemoryError, match=f"aten::{name}.*--host-budget"):
+            work(x)
+        assert torch.equal(x, data())
+
+
+@pytest.mark.parametrize(
+    ("error", "work"),
+    [
+        (RuntimeError, lambda x: x.add_(x.T.clone())),
+        (RuntimeError, lambda x: x[100:].add_(x[:100].double().cfloat())),
+        (RuntimeError, lambda x: x[60:].add_(x[:-60])),
+        (IndexError, lambda x: x[torch.tensor([0, 200])]),
+        (IndexError, lambda x: x.sum(2)),
+        (RuntimeError, lambda x: x @ x),
+    ],
+)
+def test_mistakes_raise_what_they_always_do(tiling, error, work):
+    x = data()
+    with pytest.raises(error):
+        work(x)
+    with tiling(), pytest.raises(error) as raised:
+        work(x)
+    assert not isinstance(raised.value, torch.OutOfMemoryError)
+    assert torch.equal(x, data())
+
+
+def test_threads_are_covered_without_being_told(tiling):
+    x = data()
+
+    def work(factor):
+        with pytest.raises(torch.OutOfMemoryError):
+            x.sort()
+        return (x * factor).sum()
+
+    with tiling(), ThreadPoolExecutor(2) as pool:
+        sums = list(pool.map(work, range(4)))
+    assert sums == [x.sum() * factor for factor in range(4)]
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("cpu")],
+    ids=["inference", "autocast", "device"],
+)
+def test_modes(tiling, mode):
+    def work():
+        with mode():
+            x = data()
+            return (x @ x.T) * 2, x.sum(0)
+
+    expected = work()
+    with tiling():
+        actual = work()
+    torch.testing.assert_close(actual, expected)
+
+
+def test_sparse_tensors_vmap_and_compile_pass_through(tiling):
+    def work(x):
+        small = x[:5, :5].clone()
+        compiled = torch.compile(lambda a: (a * 2).sum(0), backend="eager")
+        return small.to_sparse() * 2 @ small, torch.vmap(lambda row: row % 3)(x), compiled(x)
+
+    expected = work(data())
+    with tiling():
+        actual = work(data())
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_huge_tensor_is_a_bystander_only_while_it_lives(tiler, tiling):
+    with tiling():
+        x = data()
+    block = (x.data_ptr(), x.nbytes)
+    assert block in tiler.bystanders()
+    del x
+    gc.collect()
+    assert block not in tiler.bystanders()
