@@ -62,6 +62,11 @@ class Result:
         workload = self.workload
         steady = slice(workload.warmup, workload.warmup + workload.steps)
         plain, paged = self.plain.seconds[steady], self.paged.seconds[steady]
+        if workload.start_to_exit:
+            plain, paged = (
+                [record.wall_seconds] if len(record.prints) == workload.prints else []
+                for record in (self.plain, self.paged)
+            )
         self.seconds = statistics.median(paged) if paged else None
         self.plain_seconds = statistics.median(plain) if plain else None
         if self.seconds is None or self.plain_seconds is None:
@@ -88,6 +93,8 @@ class Result:
         workload, stats = self.workload, self.paged.stats
         last = min(len(stats), workload.warmup + workload.steps)
         steps = [(stats[i - 1] if i else None, stats[i]) for i in range(workload.warmup, last)]
+        if workload.start_to_exit and stats:
+            steps = [(None, stats[-1])]
         if not steps:
             return "no steady step"
         parts = []
@@ -141,7 +148,7 @@ def load_plain_records(path: Path, gpu: str | None, workloads: list[Workload]) -
         raise ValueError(f"{path} is not a report of format version {FORMAT_VERSION}")
     if saved["gpu"] != gpu:
         raise ValueError(f"{path} was measured on {saved['gpu']}, and this is {gpu}")
-    prints = {workload.name: workload.warmup + workload.steps + 1 for workload in workloads}
+    prints = {workload.name: workload.prints for workload in workloads}
     records = {r["workload"]["name"]: Record(**r["plain"]) for r in saved["results"]}
     return {
         name: record

@@ -86,9 +86,10 @@ class Run:
         if "stats" in message:
             self._record.stats.append(message["stats"])
 
-    def finish(self) -> None:
-        """Takes the closing print, and lets the program exit."""
-        self.step()
+    def finish(self, prints: int) -> None:
+        """Takes what is left of that many prints, and lets the program exit."""
+        while len(self._record.prints) < prints:
+            self.step()
         pool_size = self._advance()["pool_size"]
         if self._plain:
             self._record.context_size = watch.device_use() - self._device_use_before - pool_size

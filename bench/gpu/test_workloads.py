@@ -27,9 +27,7 @@ def measure(result, benchmark, start_plain, start_paged):
 
         elif not result.plain.prints:
             with start_plain() as plain:
-                for _ in range(workload.warmup + workload.steps):
-                    plain.step()
-                plain.finish()
+                plain.finish(workload.prints)
 
         peaks = watch.Peaks(period)
         try:
@@ -37,13 +35,9 @@ def measure(result, benchmark, start_plain, start_paged):
                 for _ in range(workload.warmup):
                     paged.step()
                 benchmark.pedantic(lambda: paged.step(core), setup=take_turn, rounds=workload.steps)
-                while len(result.paged.prints) < workload.warmup + workload.steps:
-                    if take_turn:  # --benchmark-disable runs one round only
-                        take_turn()
-                    paged.step(core)
-                paged.finish()
+                paged.finish(workload.prints)
             if workload.fits:
-                plain.finish()
+                plain.finish(workload.prints)
         finally:
             result.host_peak = peaks.host
             if result.plain.context_size is not None:
@@ -58,7 +52,7 @@ def test_workload(workload, benchmark, report, spill_dir, link_speeds, earlier_p
     if not workload.fits:
         result.plain = earlier_plain.get(workload.name, result.plain)
     report.results.append(result)
-    limit = pytestconfig.getoption("time_limit")
+    limit = pytestconfig.getoption("time_limit") * (3 if workload.start_to_exit else 1)
     flags = [
         *("--device-budget", str(workload.device_budget)),
         *("--host-budget", str(workload.host_budget)),

@@ -27,6 +27,14 @@ class Workload:
     tolerance: float = 1e-6  # relative, for the fractions it prints; integers must be equal
     device_budget: int = 2 * GIB
     host_budget: int = 6 * GIB
+    # The time is the whole process's, and `reads` and `writes` count the passes of all its steps.
+    start_to_exit: bool = False
+    against_plain: bool = False  # the target is a multiple of the plain time, whatever the links
+    closing_print: bool = True
+
+    @property
+    def prints(self) -> int:
+        return self.warmup + self.steps + self.closing_print
 
     @property
     def command(self) -> list[str]:
@@ -49,6 +57,8 @@ class Workload:
 
     def floor(self, plain_seconds: float, links: Links) -> tuple[float, str]:
         """The slowest of the plain run, the bus and the disk, and which of them that is."""
+        if self.against_plain:
+            return plain_seconds, "plain"
         crossing = self.crossing()
         both_ways = min(crossing["to_device"], crossing["to_host"])
         bus = (
@@ -91,4 +101,37 @@ WORKLOADS = [
         tolerance=1e-4,
     ),
     Workload("repeated_sum", "repeated_sum.py", 2.5, warmup=2, steps=3, data=12 * GIB),
+    Workload(
+        "large_tensor",
+        "large_tensor.py",
+        2.5,
+        warmup=0,
+        steps=1,
+        data=16 * 10**9,
+        writes=2,
+        tolerance=0,
+        device_budget=4 * GIB,
+        host_budget=12 * GIB,
+        start_to_exit=True,
+        against_plain=True,
+        closing_print=False,
+    ),
+    # The fill writes, the squaring reads and writes, and each of the two reductions reads.
+    *(
+        Workload(
+            f"large_array_{size}G",
+            "large_array.py",
+            target,
+            warmup=0,
+            steps=4,
+            data=size * GIB,
+            reads=3,
+            writes=2,
+            arguments=(str(size),),
+            tolerance=1e-4,
+            start_to_exit=True,
+            against_plain=size == 10,
+        )
+        for size, target in ((10, 4), (20, 1.5))
+    ),
 ]
