@@ -1,11 +1,13 @@
 """Fits each framework's memory pools to the pager, as soon as the program imports it."""
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from oversub import _native
 from oversub.governor import Governor
 from oversub.settings import Settings
 
@@ -13,23 +15,31 @@ from oversub.settings import Settings
 def install(settings: Settings, governor: Governor) -> None:
     def adapt_cupy() -> None:
         from oversub.adapters import cupy_pinned, cupy_pool
-        from oversub.tiling import cupy as cupy_tiling
 
         cupy_pool.install()
         governor.on_pressure(cupy_pinned.install().free_all_blocks)
-        cupy_tiling.install()
+        _install_tiling("cupy")
 
     def adapt_torch() -> None:
         from oversub.adapters import torch_pool
 
         if torch_pool.install(settings):
-            from oversub.tiling import torch as torch_tiling
-
             governor.on_pressure(torch_pool.empty_pinned_cache)
-            torch_tiling.install()
+            _install_tiling("torch")
 
     after_import("cupy", adapt_cupy)
     after_import("torch", adapt_torch)
+
+
+def _install_tiling(framework: str) -> None:
+    """Tiling reaches into the framework, and a release that differs must still be able to page."""
+    try:
+        importlib.import_module(f"oversub.tiling.{framework}").install()
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        _native.notice(
+            f"operations cannot be tiled in this release of {framework} ({error}), "
+            "so each must fit in GPU and host memory"
+        )
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:
