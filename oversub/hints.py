@@ -1,25 +1,31 @@
 """`keep`, `prefetch` and `evict`: from a framework's array to the pager's addresses."""
 
-import contextlib
+import functools
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from oversub._native import gpu
 
-_kept: dict[tuple[int, int], "weakref.finalize[Any, Any]"] = {}
+_Span = tuple[int, int]
+# How to release each hold, by its span and its keeper. Several objects may keep the same memory.
+_kept: dict[tuple[_Span, object], Callable[[], object]] = {}
 
 
 def keep(array: object) -> None:
-    span = span_of(array)
-    if span in _kept:
+    span, owner = span_of(array), _owner_of(array)
+    key: tuple[_Span, object] = (span, id(owner))
+    if key in _kept:
         return
     gpu.keep(*span)
-    # What cannot be watched stays kept until its allocation is freed.
-    with contextlib.suppress(TypeError):
-        _kept[span] = weakref.finalize(_owner_of(array), _unkeep, span)
-        _kept[span].atexit = False
+    try:
+        _kept[key] = release = weakref.finalize(owner, _unkeep, key)
+        release.atexit = False
+    except TypeError:
+        # What cannot be watched stays kept until it is evicted, or its allocation is freed.
+        key = (span, object())
+        _kept[key] = functools.partial(_unkeep, key)
 
 
 def prefetch(array: object) -> None:
@@ -28,14 +34,15 @@ def prefetch(array: object) -> None:
 
 def evict(array: object) -> None:
     span = span_of(array)
-    if release := _kept.get(span):
-        release()
+    for (kept, _), release in _kept.copy().items():
+        if kept == span:
+            release()
     gpu.evict(*span)
 
 
-def _unkeep(span: tuple[int, int]) -> None:
-    del _kept[span]
-    gpu.unkeep(*span)
+def _unkeep(key: tuple[_Span, object]) -> None:
+    if _kept.pop(key, None):
+        gpu.unkeep(*key[0])
 
 
 def _is_tensor(array: object) -> bool:
