@@ -74,7 +74,12 @@ CUdeviceptr address_of(Address address) {
 template <class Params, class Target, class Source>
 void copy_bytes(Call& call, Params& params, Target to, Source from) {
   const CUdeviceptr target = address_of(to), source = address_of(from);
-  PointerTables::instance().note_copy(call.pager->table(), {target, params.ByteCount}, source);
+  // A captured copy happens when its graph is launched.
+  if (!call.is_capturing(order_of(params).stream)) {
+    constexpr bool on_gpu = requires { params.srcDevice; };
+    PointerTables::instance().note_copy(call.pager->table(), {target, params.ByteCount}, source,
+                                        on_gpu);
+  }
   const auto extents = [&](Bytes first, Bytes count) {
     return CopyExtents{{target + first, count}, {source + first, count}};
   };
@@ -125,7 +130,9 @@ void copy_block(Call& call, Params& params, Copy& stand_in) {
 
 template <class Params, class Value, class Fill>
 void fill_line(Call& call, Params& params, Value value, Fill fill) {
-  PointerTables::instance().forget({params.dstDevice, params.N * sizeof value});
+  if (!call.is_capturing(order_of(params).stream)) {
+    PointerTables::instance().forget({params.dstDevice, params.N * sizeof value});
+  }
   const auto extents = [&](Bytes first, Bytes count) {
     return CopyExtents{{params.dstDevice + first * sizeof value, count * sizeof value}, {}};
   };

@@ -82,9 +82,13 @@ class Graphs {
   void read(Pager& pager, CUgraphExec exec, CUgraph graph) {
     const OwnCalls own;
     Executable fresh;
-    for (const CUgraphNode node : nodes_of(graph)) {
-      fresh.nodes[node].add_node(node);
-      protect(pager, fresh.nodes[node]);
+    try {
+      for (const CUgraphNode node : nodes_of(graph)) {
+        fresh.nodes[node].add_node(node);
+        protect(pager, fresh.nodes[node]);
+      }
+    } catch (const DriverError&) {
+      fresh.nodes[nullptr].opaque = true;
     }
     std::lock_guard lock(mutex_);
     executables_[exec] = std::move(fresh);
@@ -177,14 +181,20 @@ void name_copies(Call& call, const NodeUse& use) {
 
 void name_operands(Call& call, const NodeUse& use) {
   name_copies(call, use);
+  // The graph may fill one table several times over, so all that each ever holds is named.
+  PointerTables& tables = PointerTables::instance();
+  std::vector<std::uint64_t>& words = call.operands.words() = use.words;
+  if (!use.copies.empty()) tables.follow(words);
   for (const CopyExtents& copy : use.copies) {
     if (copy.source.size != copy.target.size) continue;
-    PointerTables::instance().note_copy(call.pager->table(), copy.target, copy.source.address);
+    tables.note_copy(call.pager->table(), copy.target, copy.source.address);
+    std::vector<std::uint64_t> stored{copy.target.address};
+    tables.follow(stored);
+    words.insert(words.end(), stored.begin() + 1, stored.end());
   }
   if (use.opaque) {
     for (const Extent& extent : call.pager->used_by_graphs()) call.operands.add_range(extent);
   }
-  call.operands.words() = use.words;
   call.operands.add_launch({});
 }
 

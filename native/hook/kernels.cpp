@@ -31,19 +31,31 @@ Cache& cache() {
   return instance;
 }
 
+// The size of one parameter. The driver gives these errors past the last one, and for the other
+// kind of handle. After any other, the list would be cut short and operands missed.
+template <class Query, class Handle>
+std::optional<std::size_t> parameter_size(Query query, Handle handle, std::size_t index) {
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    std::size_t offset, size;
+    const CUresult status = query(handle, index, &offset, &size);
+    if (status == CUDA_SUCCESS) return size;
+    if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_INVALID_HANDLE) break;
+  }
+  return std::nullopt;
+}
+
 Kernel describe(CUfunction function) {
   const OwnCalls own;
   const Driver& cu = driver();
   const auto as_kernel = reinterpret_cast<CUkernel>(function);
-  std::size_t offset, size;
-  const bool is_function = cu.cuFuncGetParamInfo(function, 0, &offset, &size) == CUDA_SUCCESS;
+  const bool is_function = parameter_size(cu.cuFuncGetParamInfo, function, 0).has_value();
 
   Kernel kernel;
   for (std::size_t index = 0;; ++index) {
-    const CUresult status = is_function ? cu.cuFuncGetParamInfo(function, index, &offset, &size)
-                                        : cu.cuKernelGetParamInfo(as_kernel, index, &offset, &size);
-    if (status != CUDA_SUCCESS) break;
-    kernel.argument_sizes.push_back(size);
+    const auto size = is_function ? parameter_size(cu.cuFuncGetParamInfo, function, index)
+                                  : parameter_size(cu.cuKernelGetParamInfo, as_kernel, index);
+    if (!size) break;
+    kernel.argument_sizes.push_back(*size);
   }
   if (kernel.argument_sizes.empty()) return kernel;
 

@@ -23,10 +23,10 @@ PointerTables& PointerTables::instance() {
   return tables;
 }
 
-void PointerTables::note_copy(const Table& table, Extent target, CUdeviceptr source) {
+void PointerTables::note_copy(const Table& table, Extent target, CUdeviceptr source, bool on_gpu) {
   constexpr Bytes kWord = sizeof(std::uint64_t);
-  const bool scanned =
-      target.size >= kWord && target.size <= kLargestScanned && cpu_can_read(table, source);
+  const bool scanned = !on_gpu && target.size >= kWord && target.size <= kLargestScanned &&
+                       cpu_can_read(table, source);
   if (!scanned && empty()) return;
 
   Region copy{target.end()};

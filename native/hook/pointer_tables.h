@@ -20,8 +20,9 @@ class PointerTables {
 
   bool empty() const { return high_ == 0; }
 
-  // `source` is on the host, or on a GPU, where it may be a table itself.
-  void note_copy(const Table& table, Extent target, CUdeviceptr source);
+  // `source` is on the host, or on a GPU, where it may be a table itself. A source that the call
+  // says is `on_gpu` is never read, since a bad address there must be the driver's to refuse.
+  void note_copy(const Table& table, Extent target, CUdeviceptr source, bool on_gpu = false);
   void forget(Extent overwritten);
   // A kernel reaches its module's variables with no argument at all, and cuFFT keeps a pointer in
   // one. So what a variable points to is named by every launch.
