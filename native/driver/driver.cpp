@@ -51,4 +51,24 @@ OwnCalls::~OwnCalls() {
 
 bool OwnCalls::active() { return t_own_calls > 0; }
 
+InContext::InContext(CUcontext context) : context_(context) {
+  driver().cuCtxGetCurrent(&previous_);
+  if (previous_ != context_) driver().cuCtxSetCurrent(context_);
+}
+
+InContext::~InContext() {
+  if (previous_ != context_) driver().cuCtxSetCurrent(previous_);
+}
+
+CUcontext primary_context(CUdevice device) {
+  unsigned flags;
+  int active = 0;
+  driver().cuDevicePrimaryCtxGetState(device, &flags, &active);
+  CUcontext primary;
+  if (!active || driver().cuDevicePrimaryCtxRetain(&primary, device) != CUDA_SUCCESS)
+    return nullptr;
+  driver().cuDevicePrimaryCtxRelease(device);
+  return primary;
+}
+
 }  // namespace oversub

@@ -40,6 +40,8 @@
   X(cuMemAddressFree)              \
   X(cuMemAddressReserve)           \
   X(cuMemAlloc)                    \
+  X(cuMemAllocAsync)               \
+  X(cuMemAllocPitch)               \
   X(cuMemCreate)                   \
   X(cuMemFree)                     \
   X(cuMemFreeHost)                 \
@@ -112,5 +114,21 @@ class OwnCalls {
  private:
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
+
+// Makes a context current for a while. A thread of the program may have another one, or none.
+class InContext {
+ public:
+  explicit InContext(CUcontext context);
+  ~InContext();
+  InContext(const InContext&) = delete;
+  InContext& operator=(const InContext&) = delete;
+
+ private:
+  CUcontext context_;
+  CUcontext previous_ = nullptr;
+};
+
+// Null unless it is active.
+CUcontext primary_context(CUdevice device);
 
 }  // namespace oversub

@@ -57,6 +57,8 @@ bool Call::use(CUstream handle) {
       for (const Operand& operand : operands.list()) pager->note_graph_use(operand.extent.address);
       return operands.of_launch() || keep_operands();
     }
+    // Following another context costs an event for each call.
+    if (context != pager->gpu().context() && operands.list().empty()) return true;
     try {
       Timeline& timeline = pager->fences().timeline(context, stream(handle));
       lease_.stream = &timeline;

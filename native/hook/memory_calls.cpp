@@ -49,13 +49,13 @@ class DriverMemory {
 void leave_to_driver(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry) {
   call.at_exit = [&pager = *call.pager, output, size, retry](CUresult& result) {
     const OwnCalls own;
-    if (result == CUDA_ERROR_OUT_OF_MEMORY && retry && pager.give_way(size)) result = retry();
+    if (result == CUDA_ERROR_OUT_OF_MEMORY && pager.give_way(size)) result = retry();
     if (result == CUDA_SUCCESS) DriverMemory::instance().add(pager, {*output, size});
   };
 }
 
 // True if the call is answered here, and must be made harmless.
-bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry = {}) {
+bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry) {
   const OwnCalls own;
   Session& session = Session::instance();
   Pager* pager = session.open(call.context);
@@ -90,6 +90,16 @@ bool free(Call& call, CUdeviceptr address, std::optional<CUstream> stream) {
   return true;
 }
 
+template <class Params>
+void allocate_in_order(Call& call, Params& params) {
+  // In a capture this becomes a graph node, whose memory is the driver's.
+  if (call.pager && call.is_capturing(params.hStream)) return;
+  const auto retry = [&params, stream = call.stream(params.hStream)] {
+    return driver().cuMemAllocAsync(params.dptr, params.bytesize, stream);
+  };
+  if (allocate(call, params.dptr, params.bytesize, retry)) params.bytesize = 0;
+}
+
 void add_device_memory(Handlers& handlers) {
   const auto plain = [](Call& call, auto& params) {
     const auto retry = [&params] { return driver().cuMemAlloc(params.dptr, params.bytesize); };
@@ -101,7 +111,11 @@ void add_device_memory(Handlers& handlers) {
     const Bytes pitch = round_up(params.WidthInBytes, kPitchUnit);
     Bytes size;
     if (!params.pPitch || __builtin_mul_overflow(pitch, params.Height, &size)) return;
-    if (!allocate(call, params.dptr, size)) return;
+    const auto retry = [&params] {
+      return driver().cuMemAllocPitch(params.dptr, params.pPitch, params.WidthInBytes,
+                                      params.Height, params.ElementSizeBytes);
+    };
+    if (!allocate(call, params.dptr, size, retry)) return;
     params.WidthInBytes = params.Height = 0;
     call.at_exit = [write_address = std::move(call.at_exit), &params, pitch](CUresult& result) {
       write_address(result);
@@ -110,25 +124,33 @@ void add_device_memory(Handlers& handlers) {
   };
   OVERSUB_ON(kAlways, cuMemAllocPitch_v2, pitched);
 
-  // In a capture these become graph nodes, whose memory is the driver's.
-  const auto ordered = [](Call& call, auto& params) {
-    if (call.pager && call.is_capturing(params.hStream)) return;
-    if (allocate(call, params.dptr, params.bytesize)) params.bytesize = 0;
-  };
+  const auto ordered = [](Call& call, auto& params) { allocate_in_order(call, params); };
   OVERSUB_ON_BOTH(kAlways, cuMemAllocAsync, _ptsz, ordered);
 
   // A pool of the program's own making may be for export or on the host, so it is left alone.
   const auto pooled = [](Call& call, auto& params) {
-    if (call.pager && call.is_capturing(params.hStream)) return;
     CUdevice device;
     CUmemoryPool default_pool;
     const bool is_default =
         driver().cuCtxGetDevice(&device) == CUDA_SUCCESS &&
         driver().cuDeviceGetDefaultMemPool(&default_pool, device) == CUDA_SUCCESS &&
         params.pool == default_pool;
-    if (is_default && allocate(call, params.dptr, params.bytesize)) params.bytesize = 0;
+    if (is_default) allocate_in_order(call, params);
   };
   OVERSUB_ON_BOTH(kAlways, cuMemAllocFromPoolAsync, _ptsz, pooled);
+
+  // NCCL, among others, makes its own mappings.
+  const auto create = [](Call& call, auto& params) {
+    call.at_exit = [&pager = *call.pager, &params](CUresult& result) {
+      if (result != CUDA_ERROR_OUT_OF_MEMORY) return;
+      const CUmemLocation& place = params.prop->location;
+      if (place.type != CU_MEM_LOCATION_TYPE_DEVICE || place.id != pager.gpu().device()) return;
+      const OwnCalls own;
+      if (!pager.give_way(params.size)) return;
+      result = driver().cuMemCreate(params.handle, params.size, params.prop, params.flags);
+    };
+  };
+  OVERSUB_ON(kPaged, cuMemCreate, create);
 
   const auto free_now = [](Call& call, auto& params) {
     if (free(call, params.dptr, std::nullopt)) params.dptr = 0;

@@ -6,18 +6,15 @@
 
 #include "common/notice.h"
 #include "hook/crossing.h"
+#include "ledger/exemption.h"
 
 namespace oversub {
 namespace {
 
 // Our threads use the context for as long as the pager lives, even if the program lets go of it.
 void retain_if_primary(const Gpu& gpu) {
-  unsigned flags;
-  int active = 0;
-  driver().cuDevicePrimaryCtxGetState(gpu.device(), &flags, &active);
-  CUcontext primary;
-  if (!active || driver().cuDevicePrimaryCtxRetain(&primary, gpu.device()) != CUDA_SUCCESS) return;
-  if (primary != gpu.context()) driver().cuDevicePrimaryCtxRelease(gpu.device());
+  CUcontext primary = primary_context(gpu.device());
+  if (primary == gpu.context()) driver().cuDevicePrimaryCtxRetain(&primary, gpu.device());
 }
 
 }  // namespace
@@ -46,6 +43,7 @@ void Session::configure(const PagerOptions& options, std::function<std::string()
 
 void Session::allow_oversized(bool allow) {
   if (forked_) return;
+  const Exemption exemption;
   std::lock_guard lock(mutex_);
   allow_oversized_ = allow;
   if (options_) options_->allow_oversized = allow;
@@ -55,7 +53,13 @@ void Session::allow_oversized(bool allow) {
 Pager* Session::open(CUcontext context) {
   Pager* pager = pager_;
   if (pager && pager->gpu().context() == context) return pager;
-  if (forked_ || !context) return nullptr;
+  if (!context) return nullptr;
+  if (forked_) {
+    if (!told_of_fork_.exchange(true)) {
+      alert("a forked process keeps the driver's own GPU memory, with no paging and no budget");
+    }
+    return nullptr;
+  }
 
   std::lock_guard lock(mutex_);
   if (!pager_ && options_) pager_ = make_pager();
@@ -107,11 +111,14 @@ void Session::close(CUcontext context) {
   pager_ = nullptr;
   poison_ = CUDA_SUCCESS;
   // The watchdog may be about to wake it, so its memory is never reused.
-  if (pager->stop()) pager->~Pager();
+  if (!pager->stop()) return;
+  driver().cuCtxSynchronize();  // Running work must not lose its memory.
+  pager->~Pager();
 }
 
 PagerStats Session::stats() {
   if (forked_) return {};
+  const Exemption exemption;  // The watchdog must not pause a thread that holds the pager's lock.
   std::lock_guard lock(mutex_);
   return pager_ ? pager_.load()->stats() : PagerStats{};
 }
@@ -149,7 +156,7 @@ void Session::poison(const std::string& reason, CUresult status) {
 
 void Session::explain_fault() {
   Pager* pager = pager_;
-  if (!pager || !pager->stats().spilled || fault_explained_.exchange(true)) return;
+  if (!pager || !pager->has_left_unmapped() || fault_explained_.exchange(true)) return;
   alert(
       "a GPU kernel touched unmapped memory. If the program runs without oversub, it keeps a "
       "pointer where oversub cannot see it: call oversub.keep() on that array, or use "

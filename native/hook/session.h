@@ -27,7 +27,7 @@ class Session {
   Pager* pager() const { return pager_; }
   // The pager for the current context, made if need be. Null if that context cannot have one.
   Pager* open(CUcontext context);
-  // The context is about to be destroyed.
+  // The context, which is current, is about to be destroyed.
   void close(CUcontext context);
   // False once the pager is known to run without the hook.
   bool hooked() const { return hooked_; }
@@ -56,6 +56,7 @@ class Session {
   std::atomic<Pager*> pager_{nullptr};
   std::atomic<bool> hooked_{true};
   std::atomic<bool> forked_{false};
+  std::atomic<bool> told_of_fork_{false};
   std::string unavailable_;
   bool told_of_other_context_ = false;
 

@@ -57,21 +57,20 @@ void add_memory_operations(Handlers& handlers) {
 
 void close_context(Call& call, CUcontext context) {
   PinnedTables::instance().clear();  // Some of it goes with the context.
-  if (!call.pager || context != call.pager->gpu().context()) return;
-  const OwnCalls own;
-  driver().cuCtxSetCurrent(context);
-  Session::instance().close(context);
-  driver().cuCtxSetCurrent(call.context);
-  call.pager = nullptr;
   forget_kernels();
+  if (!call.pager || !context) return;
+  const OwnCalls own;
+  if (context != call.pager->gpu().context()) return call.pager->fences().retire_all(context);
+  const InContext current(context);
+  Session::instance().close(context);
+  call.pager = nullptr;
   PointerTables::instance().forget({0, ~Bytes{0}});
 }
 
 void add_contexts(Handlers& handlers) {
   const auto destroy = [](Call& call, auto& params) { close_context(call, params.ctx); };
   const auto reset = [](Call& call, auto& params) {
-    const bool ours = call.pager && params.dev == call.pager->gpu().device();
-    close_context(call, ours ? call.pager->gpu().context() : nullptr);
+    close_context(call, call.pager ? primary_context(params.dev) : nullptr);
   };
   OVERSUB_ON(kAlways, cuCtxDestroy_v2, destroy);
   OVERSUB_ON(kAlways, cuDevicePrimaryCtxReset, reset);

@@ -53,6 +53,7 @@ Timeline& Fences::timeline(CUcontext context, CUstream stream) {
     timeline->caller_marks_ = caller_marks;
   }
   std::lock_guard timeline_lock(timeline->mutex_);
+  timeline->context_ = context;
   timeline->stream_ = stream;
   return *(streams_[key] = timeline);
 }
@@ -61,7 +62,7 @@ Fence Fences::issue(Timeline& timeline, Bytes bytes, Bytes mark_every) {
   const Fence fence{&timeline, ++timeline.issued_};
   if (timeline.caller_marks_ || capturing() || (timeline.unmarked_bytes_ += bytes) >= mark_every) {
     std::lock_guard lock(timeline.mutex_);
-    mark(timeline);
+    mark_now_or_never(timeline);
     // A program that fits is never polled, and its events must not pile up.
     if (timeline.marks_.size() % 64 == 0) {
       OwnCalls own;
@@ -78,18 +79,36 @@ void Fences::retire(CUstream stream) {
   lock.unlock();
   {
     std::lock_guard timeline_lock(entry.mapped()->mutex_);
-    mark(*entry.mapped());
+    mark_now_or_never(*entry.mapped());
     entry.mapped()->stream_ = nullptr;
   }
   lock.lock();
   retired_.push_back(entry.mapped());
 }
 
+void Fences::retire_all(CUcontext context) {
+  std::vector<Timeline*> ending;
+  std::unique_lock lock(mutex_);
+  std::erase_if(streams_, [&](const auto& entry) { return entry.second->context_ == context; });
+  for (Timeline& timeline : timelines_) {
+    if (timeline.context_ == context) ending.push_back(&timeline);
+  }
+  lock.unlock();
+  for (Timeline* timeline : ending) {
+    std::lock_guard timeline_lock(timeline->mutex_);
+    if (!timeline->marks_.empty()) driver().cuEventSynchronize(timeline->marks_.back().event.get());
+    timeline->marks_.clear();
+    timeline->spare_events_.clear();
+    timeline->stream_ = nullptr;
+    timeline->completed_ = timeline->issued_.load();
+  }
+}
+
 void Fences::begin_capture() {
   ++captures_;
   for (Timeline* timeline : unfinished()) {
     std::lock_guard lock(timeline->mutex_);
-    if (!timeline->caller_marks_) mark(*timeline);
+    if (!timeline->caller_marks_) mark_now_or_never(*timeline);
   }
 }
 
@@ -105,24 +124,31 @@ bool Fences::poll() {
   return advanced;
 }
 
-// If the driver refuses, the work stays unmarked, its fences stay up, and a later poll tries again.
-void Fences::mark(Timeline& timeline) {
+// False if the driver refuses. The work then stays unmarked, and its fences stay up.
+bool Fences::mark(Timeline& timeline) {
   const std::uint64_t sequence = timeline.issued_;
-  if (sequence == timeline.marked_ || !timeline.stream_) return;
+  if (sequence == timeline.marked_ || !timeline.stream_) return true;
+  const InContext current(timeline.context_);
   if (timeline.spare_events_.empty()) {
     try {
       timeline.spare_events_.push_back(make_event());
     } catch (const DriverError& error) {
-      succeeded(timeline, error.status);
-      return;
+      return succeeded(timeline, error.status);
     }
   }
   Event& event = timeline.spare_events_.back();
-  if (!succeeded(timeline, driver().cuEventRecord(event.get(), timeline.stream_))) return;
+  if (!succeeded(timeline, driver().cuEventRecord(event.get(), timeline.stream_))) return false;
   timeline.marks_.push_back({sequence, std::move(event)});
   timeline.spare_events_.pop_back();
   timeline.marked_ = sequence;
   timeline.unmarked_bytes_ = 0;
+  return true;
+}
+
+// For where no poll could make up for a failure.
+void Fences::mark_now_or_never(Timeline& timeline) {
+  while (!mark(timeline) && failure_ == CUDA_SUCCESS) {
+  }
 }
 
 bool Fences::collect(Timeline& timeline) {

@@ -32,6 +32,7 @@ class Timeline {
   bool caller_marks_ = false;
 
   std::mutex mutex_;
+  CUcontext context_ = nullptr;
   CUstream stream_ = nullptr;
   std::uint64_t marked_ = 0;
   int errors_in_a_row_ = 0;
@@ -73,6 +74,8 @@ class Fences {
   Fence issue(Timeline& timeline, Bytes bytes, Bytes mark_every);
   // Must come before the stream is destroyed.
   void retire(CUstream stream);
+  // Must come before another context is destroyed, with its events. Waits for its work.
+  void retire_all(CUcontext context);
 
   // An event recorded on a capturing stream would join the graph. So all earlier work is marked
   // before a capture begins, and callers mark their own while one lasts.
@@ -98,7 +101,8 @@ class Fences {
   };
 
   static Key key_of(CUcontext context, CUstream stream);
-  void mark(Timeline& timeline);
+  bool mark(Timeline& timeline);
+  void mark_now_or_never(Timeline& timeline);
   bool collect(Timeline& timeline);
   bool succeeded(Timeline& timeline, CUresult status);
   std::vector<Timeline*> unfinished() const;

@@ -52,7 +52,7 @@ Pager::Pager(const PagerOptions& options)
       planner_(table_, residence_, forecaster_) {
   count_driver_memory(0);
   Lock lock(mutex_);
-  refresh_device_limit(lock);
+  check(refresh_device_limit(lock), "cuMemGetInfo");
   FramePool& host = residence_.pool(Tier::kHost);
   chunk_size_ = options.chunk_size.value_or(default_chunk_size(device_limit(), host.capacity()));
   // Two spare frames let any two chunks trade places. They are charged now and allocated on use.
@@ -88,6 +88,7 @@ void Pager::await_background(Lock& lock, const std::function<bool()>& done) {
   const FenceSet earlier_work = fences_.everything_issued();
   Instant last_progress = Clock::now();
   for (std::uint64_t progress = 0; options_.moves && !stopping_ && !done();) {
+    if (fences_.failure() != CUDA_SUCCESS) break;
     const std::uint64_t now_done = residence_.moves_done() + earlier_work.progress();
     if (std::exchange(progress, now_done) != now_done) last_progress = Clock::now();
     const bool at_rest = earlier_work.passed() && residence_.moves_under_way() == 0;
@@ -111,15 +112,18 @@ bool Pager::stop() {
   return true;
 }
 
-void Pager::refresh_device_limit(Lock& lock) {
+CUresult Pager::refresh_device_limit(Lock& lock) {
   device_limit_read_ = Clock::now();
   residence_.pool(Tier::kHost).set_slack(Ledger::instance().host_slack);
   std::size_t unused = 0, total = 0;
   const Bytes held_before = device_account_.used();
   lock.unlock();
-  const CUresult status = driver().cuMemGetInfo(&unused, &total);
+  const CUresult status = [&] {
+    const InContext current(gpu_.context());
+    return driver().cuMemGetInfo(&unused, &total);
+  }();
   lock.lock();
-  if (status != CUDA_SUCCESS) return;
+  if (status != CUDA_SUCCESS) return status;
 
   // Headroom is for what the driver allocates out of our sight: code, stacks and graphs.
   const Bytes usual =
@@ -129,6 +133,7 @@ void Pager::refresh_device_limit(Lock& lock) {
   const Bytes asked = options_.device_budget ? options_.device_budget->of(total) : total;
   device_account_.set_limit(std::min(asked, excess(held + unused, headroom)));
   forecaster_.set_capacity(std::max(device_limit(), kGranule));
+  return status;
 }
 
 void Pager::update_pressure() {
@@ -137,6 +142,7 @@ void Pager::update_pressure() {
   // Cached blocks count: a pool can give one to an operation, which launches at once.
   exceeds_memory_ = allocated_ > room_for_operands();
   spilled_ |= residence_.bytes_in(Tier::kHost) > 0;
+  if (options_.moves && off_device) has_left_unmapped_ = true;
   pressured_ = options_.moves && (off_device || over_budget || !demands_.empty() || expelling_ > 0);
   update_calm();
 }
@@ -214,6 +220,7 @@ void Pager::work(int slot) {
       device_account_.set_limit(excess(device_account_.used(), move.target->size()));
       device_limit_read_ = Clock::now();
     }
+    if (!move.error.empty() && !move.out_of_memory) fault_ = move.error, fault_time_ = Clock::now();
     const bool was_freed = move.chunk->owner->freed;
     residence_.finish(move);
     plan();

@@ -119,6 +119,8 @@ class Pager {
   bool exceeds_memory() const { return exceeds_memory_; }
   bool would_exceed_memory(Bytes size);
   Bytes largest_allocation() const { return largest_allocation_; }
+  // Whether some live chunk has ever been unmapped, so that a missed pointer could have faulted.
+  bool has_left_unmapped() const { return has_left_unmapped_; }
   // The first broken invariant, or "" if all hold.
   std::string audit();
 
@@ -134,7 +136,7 @@ class Pager {
   void request_plan();
   void await_background(Lock& lock, const std::function<bool()>& done);
   void update_pressure();
-  void refresh_device_limit(Lock& lock);
+  CUresult refresh_device_limit(Lock& lock);
   void schedule();
   void work(int slot);
   void poll_fences(Lock& lock);
@@ -142,8 +144,7 @@ class Pager {
 
   // pager_memory.cpp
   void reserve_room(Lock& lock, Bytes size);
-  std::vector<FramePtr> claim_frames(Allocation& allocation);
-  void map_frames(Allocation& allocation, std::vector<FramePtr>& frames);
+  void back(Lock& lock, Allocation& allocation, Tier tier, std::vector<FramePtr>& frames);
   void await_reaping(Lock& lock, const Allocation* only);
   void reap(Lock& lock);
   Bytes spill_needed(Bytes data) const;
@@ -194,6 +195,7 @@ class Pager {
   Bytes pooled_ = 0;     // The part of that which lies unused in a framework's pool.
   std::atomic<Bytes> largest_allocation_{0};
   std::atomic<bool> exceeds_memory_{false};
+  std::atomic<bool> has_left_unmapped_{false};
   Bytes driver_memory_ = 0;
   Bytes kept_on_device_ = 0;
   Bytes kept_on_host_ = 0;
@@ -201,6 +203,9 @@ class Pager {
   Instant stalled_since_{};
   Duration stalled_{};
   bool spilled_ = false;
+  // The latest move that failed for another reason than want of memory.
+  std::string fault_;
+  Instant fault_time_{};
 
   // Something is off the GPU or waiting, so fences are polled and moves planned.
   std::atomic<bool> pressured_{false};

@@ -10,6 +10,8 @@ namespace {
 // How long a call holds out for the best victims, and how long others pause for a starved one.
 constexpr Duration kChoosy = 20ms;
 constexpr Duration kCourtesy = 50ms;
+// A move that has failed is tried again within this time.
+constexpr Duration kRetryTime = 1s;
 
 bool is_suspicion(Operand::Use use) {
   return use == Operand::Use::kListed || use == Operand::Use::kHeld;
@@ -180,13 +182,18 @@ void Pager::wait_until_met(Lock& lock, Demand& demand) {
     if (demand.met() && !flushing) return;
 
     const auto fail = [&](const std::string& problem) {
+      if (demand.fits && fault_time_ > last_progress - kRetryTime) {
+        return PagingError("cannot page in the data of a GPU operation: " + fault_ + ".",
+                           CUDA_ERROR_UNKNOWN);
+      }
       return no_room("cannot make room for the " + format_bytes(demand.required_bytes()) +
                          " that one GPU operation uses: " + problem,
                      "Raise --host-budget or --device-budget, or work on smaller pieces");
     };
     if (stopping_) throw PagingError("the process is exiting", CUDA_ERROR_DEINITIALIZED);
     if (const CUresult failure = fences_.failure(); failure != CUDA_SUCCESS) {
-      throw PagingError(DriverError("earlier GPU work", failure).what(), failure);
+      throw PagingError(DriverError("earlier GPU work", failure).what() + std::string("."),
+                        failure);
     }
     // With nothing running and nothing moving, only the limits can still change.
     const bool at_rest = served && !moving && !fences_.outstanding() && waited > patience() / 8;

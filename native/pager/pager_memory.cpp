@@ -18,8 +18,8 @@ Bytes Pager::spill_needed(Bytes data) const {
 // Promises `size` bytes in some tier, so that running out is an error here and not in a kernel.
 void Pager::reserve_room(Lock& lock, Bytes size) {
   const std::string problem = "cannot allocate " + format_bytes(size);
-  if (!options_.allow_oversized &&
-      size > movable_capacity(Tier::kDevice) + movable_capacity(Tier::kHost)) {
+  const Bytes largest = std::max(room_for_operands(), movable_capacity(Tier::kDevice));
+  if (!options_.allow_oversized && size > largest) {
     throw no_room(problem + ": one array must fit in GPU and host memory together",
                   "Raise --host-budget or --device-budget");
   }
@@ -57,27 +57,24 @@ void Pager::reserve_room(Lock& lock, Bytes size) {
   lock.lock();
 }
 
-// A frame for each chunk that is backed at once, and null for those that wait for their first use.
-std::vector<FramePtr> Pager::claim_frames(Allocation& allocation) {
-  std::vector<FramePtr> frames;
-  for (const Chunk& chunk : allocation.chunks) {
-    FramePtr frame = demands_.empty() ? residence_.claim(Tier::kDevice, chunk.size) : nullptr;
-    if (!frame && !options_.moves) frame = residence_.claim(Tier::kHost, chunk.size);
-    frames.push_back(std::move(frame));
-  }
-  return frames;
-}
-
-// Drops the frames that the driver will not give.
-void Pager::map_frames(Allocation& allocation, std::vector<FramePtr>& frames) {
+// Maps a frame of `tier` for each chunk that has none, as far as the budget and the driver allow.
+void Pager::back(Lock& lock, Allocation& allocation, Tier tier, std::vector<FramePtr>& frames) {
+  std::vector<std::size_t> claimed;
   for (std::size_t index = 0; index < frames.size(); ++index) {
+    if (!frames[index] && (frames[index] = residence_.claim(tier, allocation.chunks[index].size))) {
+      claimed.push_back(index);
+    }
+  }
+  lock.unlock();
+  for (const std::size_t index : claimed) {
     FramePtr& frame = frames[index];
     try {
-      if (frame) gpu_.map(allocation.chunks[index].address, frame->size(), frame->handle());
+      gpu_.map(allocation.chunks[index].address, frame->size(), frame->handle());
     } catch (const DriverError&) {
       frame.reset();
     }
   }
+  lock.lock();
 }
 
 CUdeviceptr Pager::allocate(Bytes size) {
@@ -92,10 +89,10 @@ CUdeviceptr Pager::allocate(Bytes size) {
                   "Free some arrays, or raise `ulimit -v`");
   }
 
-  std::vector<FramePtr> frames = claim_frames(*allocation);
-  lock.unlock();
-  map_frames(*allocation, frames);
-  lock.lock();
+  // A chunk that gets no frame here waits for its first use.
+  std::vector<FramePtr> frames(allocation->chunks.size());
+  if (demands_.empty()) back(lock, *allocation, Tier::kDevice, frames);
+  if (!options_.moves) back(lock, *allocation, Tier::kHost, frames);
 
   bool complete = true;
   for (std::size_t index = 0; index < frames.size(); ++index) {

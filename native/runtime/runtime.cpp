@@ -84,12 +84,9 @@ bool free_unhooked(CUdeviceptr address) {
   const Exemption exemption;
   const OwnCalls own;
   // With no hook there are no fences, so wait as the driver's own free would.
-  const CUcontext previous = current_context();
-  driver().cuCtxSetCurrent(pager->gpu().context());
+  const InContext current(pager->gpu().context());
   driver().cuCtxSynchronize();
-  const bool freed = pager->free(address);
-  driver().cuCtxSetCurrent(previous);
-  return freed;
+  return pager->free(address);
 }
 
 void block_freed(Extent block, std::optional<std::uint64_t> ticket) {
