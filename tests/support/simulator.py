@@ -33,14 +33,15 @@ def cmake(*arguments):
 
 
 @functools.cache
-def build(sanitize="", target="all"):
-    """The folder that holds the libraries, up to date. Concurrent runs take turns."""
-    folder = ROOT / "build" / "-".join(filter(None, ["sim", sanitize]))
+def build(sanitize="", target="all", project="sim", extra=()):
+    """The folder that tests/`project` is built in, up to date. Concurrent runs take turns."""
+    folder = ROOT / "build" / "-".join(filter(None, [project, sanitize]))
     folder.mkdir(parents=True, exist_ok=True)
     settings = [
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-DOVERSUB_SANITIZE={sanitize}",
         f"-DOVERSUB_WERROR={'ON' if os.environ.get('CI') else 'OFF'}",
+        *extra,
     ]
     # A cache made elsewhere, or by another Python, names paths that may not exist here.
     stamp, wanted = folder / "configured", repr([str(ROOT), settings])
@@ -48,7 +49,7 @@ def build(sanitize="", target="all"):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not stamp.exists() or stamp.read_text() != wanted:
             (folder / "CMakeCache.txt").unlink(missing_ok=True)
-            cmake("-S", ROOT / "tests/sim", "-B", folder, *settings)
+            cmake("-S", ROOT / "tests" / project, "-B", folder, *settings)
             stamp.write_text(wanted)
         cmake("--build", folder, "--target", target)
     return folder

@@ -1,0 +1,120 @@
+// stress KERNELS.ptx SEED STEPS [torture]
+//
+// Several threads allocate, launch, copy, hint and free at random through all three tiers while the
+// budgets change. Every byte is checked, and the pager's invariants are after every step. The seed
+// fixes what each thread does, but not how they interleave.
+#include <cstdio>
+#include <fstream>
+#include <sstream>
+#include <thread>
+
+#include "runtime/runtime.h"
+#include "worker.h"
+
+extern "C" std::int64_t simCounter(const char* name);
+
+namespace stress {
+namespace {
+
+using namespace oversub;
+
+constexpr int kThreads = 4;
+constexpr Bytes kChunk = 4 * kMiB;
+constexpr Bytes kLeastDevice = 12 * kMiB, kMostDevice = 32 * kMiB;
+constexpr Bytes kLeastHost = 44 * kMiB, kMostHost = 60 * kMiB;
+
+Pager& pager() { return *Session::instance().pager(); }
+
+void require(bool holds, const char* expectation) {
+  if (!holds) fail(std::string("expected that ") + expectation);
+}
+
+void audit() {
+  if (const std::string broken = pager().audit(); !broken.empty()) fail("not true: " + broken);
+}
+
+void set_budgets(std::mt19937_64& random, bool torture) {
+  const auto between = [&](Bytes least, Bytes most) { return least + random() % (most - least); };
+  Ledger::instance().host.set_limit(between(kLeastHost, kMostHost));
+  Ledger::instance().spill.set_limit(kGiB);
+  runtime::start({.device_budget = Amount{between(kLeastDevice, kMostDevice)},
+                  .spill_dir = ".",
+                  .chunk_size = kChunk,
+                  .prefetch = random() % 4 > 0,
+                  .torture = torture},
+                 std::getenv("OVERSUB_CUPTI_LIBRARY"));
+}
+
+CUmodule load_kernels(const char* path) {
+  std::stringstream text;
+  text << std::ifstream(path).rdbuf();
+  CUmodule module;
+  CU(cuModuleLoadData(&module, text.str().c_str()));
+  return module;
+}
+
+void free_all(const std::vector<Array>& arrays) {
+  for (const Array& array : arrays) CU(cuMemFree(array.address));
+}
+
+void check_the_books() {
+  // Stream-ordered frees finish in the background.
+  for (const Instant start = Clock::now(); since(start) < 30s; std::this_thread::sleep_for(1ms)) {
+    if (pager().stats().allocated == 0 && Ledger::instance().spill.used() == 0) break;
+  }
+  audit();
+  const PagerStats stats = pager().stats();
+  require(stats.allocated == 0 && Ledger::instance().spill.used() == 0, "all is given back");
+  require(stats.moved.to_device > 0 && stats.moved.from_spill > 0, "all three tiers were used");
+  require(Bytes(simCounter("device_peak")) <= kMostDevice, "the GPU stayed in its budget");
+  require(Bytes(simCounter("host_peak")) <= kMostHost + kMiB, "the host stayed in its budget");
+  require(simCounter("context_syncs") == 0, "nobody synchronised the context");
+  std::printf("to the GPU %s, to the host %s, to the file %s\n",
+              format_bytes(stats.moved.to_device).c_str(),
+              format_bytes(stats.moved.to_host).c_str(),
+              format_bytes(stats.moved.to_spill).c_str());
+}
+
+void run(const char* ptx, std::uint64_t seed, int steps, bool torture) {
+  std::mt19937_64 random(seed);
+  set_budgets(random, torture);
+  CUcontext context;
+  CU(cuInit(0));
+  CU(cuDevicePrimaryCtxRetain(&context, 0));
+  CU(cuCtxSetCurrent(context));
+  const CUmodule kernels = load_kernels(ptx);
+
+  Worker maker(random(), kernels, {});
+  for (int count = 0; count < 3; ++count) maker.allocate();
+  const std::vector<Array> shared = maker.finish();
+
+  std::atomic<int> running = kThreads;
+  std::vector<std::jthread> threads;
+  for (int index = 0; index < kThreads; ++index) {
+    threads.emplace_back([&, own_seed = random()] {
+      CU(cuCtxSetCurrent(context));
+      Worker worker(own_seed, kernels, shared);
+      for (int step = 0; step < steps; ++step) {
+        worker.step();
+        audit();
+      }
+      free_all(worker.finish());
+      --running;
+    });
+  }
+  while (running > 0) {
+    std::this_thread::sleep_for(random() % 100 * 1ms);
+    set_budgets(random, torture);
+  }
+  threads.clear();
+  free_all(shared);
+  check_the_books();
+}
+
+}  // namespace
+}  // namespace stress
+
+int main(int count, char** arguments) {
+  if (count < 4) stress::fail("usage: stress KERNELS.ptx SEED STEPS [torture]");
+  stress::run(arguments[1], std::stoull(arguments[2]), std::stoi(arguments[3]), count > 4);
+}

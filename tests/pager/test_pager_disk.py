@@ -1,0 +1,177 @@
+"""The spill file, on a disk that misbehaves: data is intact or reported lost, never wrong."""
+
+import ctypes
+import os
+import resource
+import signal
+import stat
+
+import pytest
+from support.abi import Status
+from support.cuda import OUT, CudaError, MiB
+from support.paging import Array, Background, said, settle, spill_files, start, wait_until
+
+from oversub._native import gpu
+
+# In the order of native/failing_disk.cpp.
+FAULTS = [
+    "none",
+    "full",
+    "write fails",
+    "write tears",
+    "write is lost",
+    "short transfers",
+    "interruptions",
+    "no direct I/O",
+    "read fails",
+    "read corrupts",
+    "read ends early",
+]
+
+
+@pytest.fixture
+def on_failing_disk(run, stand_in):
+    env = {"LD_PRELOAD": stand_in("failing_disk", "libfailing_disk.so")}
+    return lambda function, **keywords: run(function, keywords=keywords, env=env)
+
+
+def disk(name):
+    return ctypes.c_int.in_dll(ctypes.CDLL(None), name)
+
+
+def set_fault(name):
+    disk("disk_fault").value = FAULTS.index(name)
+
+
+def overflow(cuda, **settings):
+    start(device="16M", host_room=32 * MiB, quiet=True, **settings)
+    return [Array(cuda, seed=seed) for seed in range(15)]
+
+
+def die_with_a_spill_file(cuda):
+    overflow(cuda)
+    [file] = map(os.stat, spill_files())
+    assert (stat.S_IMODE(file.st_mode), file.st_nlink) == (0o600, 0)
+    assert file.st_blocks * 512 >= settle().spill.used > 0
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_the_file_is_private_and_reserved_and_nothing_outlasts_sigkill(run, tmp_path):
+    assert run(die_with_a_spill_file, check=False).returncode == -signal.SIGKILL
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_disk_space_is_taken_only_when_needed_and_given_back(cuda):
+    start(device="16M", host_room=32 * MiB)
+    arrays = [Array(cuda) for _ in range(6)]
+    assert spill_files() == []
+    arrays += [Array(cuda) for _ in range(10)]
+    [file] = spill_files()
+    for array in arrays:
+        array.free()
+    wait_until(lambda: os.stat(file).st_blocks * 512 < MiB)
+
+
+def test_clean_chunks_are_not_written_again(cuda):
+    arrays = overflow(cuda)
+    for array in arrays * 2:
+        array.check()
+    moved = settle().moved
+    assert moved.to_spill <= sum(array.size for array in arrays)
+    assert moved.from_spill > 0
+
+
+def fill_up(cuda):
+    arrays, pointer = [], OUT()
+    while cuda.status.cuMemAlloc_v2(pointer, 4 * MiB) == Status.SUCCESS:
+        arrays.append(Array(cuda, seed=len(arrays), pointer=pointer.value))
+        assert len(arrays) < 40
+    for array in arrays:
+        array.check()
+    return gpu.take_refusal()
+
+
+def test_a_limit_on_file_size_is_a_refusal_and_no_signal(cuda):
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    start(device="16M", host_room=32 * MiB)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16 * MiB, 16 * MiB))
+    assert "File too large" in fill_up(cuda)
+
+
+def allocate_on_a_full_disk(cuda):
+    start(device="16M", host_room=32 * MiB)
+    set_fault("full")
+    assert "No space left on device" in fill_up(cuda)
+    set_fault("none")
+    Array(cuda, 16 * MiB).check()
+
+
+def test_a_full_disk_is_a_refusal_at_allocation(on_failing_disk):
+    on_failing_disk(allocate_on_a_full_disk)
+
+
+def page_through(cuda, fault):
+    set_fault(fault)
+    for array in overflow(cuda):
+        array.check()
+    assert settle().moved.from_spill > 0
+    assert disk("faults_made").value > 0 or fault == "no direct I/O"  # It may have none anyway.
+    assert said() == ""
+
+
+@pytest.mark.parametrize("fault", ["short transfers", "interruptions", "no direct I/O"])
+def test_an_awkward_disk_goes_unnoticed(on_failing_disk, fault):
+    on_failing_disk(page_through, fault=fault)
+
+
+def outlast(cuda, fault):
+    arrays = overflow(cuda)
+    for array in arrays:
+        array.add()
+
+    def heal():
+        wait_until(lambda: disk("faults_made").value >= 3)
+        set_fault("none")
+
+    set_fault(fault)
+    healer = Background(cuda, heal)
+    for array in arrays:
+        array.check()
+    healer.result()
+    assert "spill file" in said()
+    settle()
+
+
+@pytest.mark.parametrize("fault", ["write fails", "write tears", "read fails", "read corrupts"])
+def test_a_passing_fault_is_reported_and_loses_nothing(on_failing_disk, fault):
+    on_failing_disk(outlast, fault=fault)
+
+
+def succumb(cuda, fault, cause):
+    if fault == "write is lost":
+        set_fault(fault)
+    arrays = overflow(cuda, stall_timeout=3)
+    set_fault(fault)
+    with pytest.raises(CudaError):
+        for array in arrays * 2:
+            array.add()
+            array.check()
+    [cancellation] = [line for line in said().splitlines() if "cancelled" in line]
+    assert cause in cancellation
+    assert "Raise --" not in cancellation
+    assert cuda.status.cuCtxSynchronize() not in (Status.SUCCESS, Status.OUT_OF_MEMORY)
+    assert cuda.counter("faults") == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("write fails", "Input/output error"),
+        ("write is lost", "other bytes than were written"),
+        ("read fails", "Input/output error"),
+        ("read corrupts", "other bytes than were written"),
+        ("read ends early", "cannot read the spill file"),
+    ],
+)
+def test_a_lasting_fault_ends_in_an_error_that_names_it(on_failing_disk, fault, cause):
+    on_failing_disk(succumb, fault=fault, cause=cause)

@@ -1,0 +1,119 @@
+"""PyTorch's adapter, on stand-ins for its library and its module."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+import types
+
+import pytest
+from support.abi import Status
+from support.cuda import OUT, MiB, Statuses
+from support.paging import Array, Arrays, said, settle, start
+
+from oversub import adapters
+from oversub._native import gpu
+from oversub.adapters import torch_pool
+
+
+@pytest.fixture(params=["-Wl,-z,lazy", "-Wl,-z,now,-z,relro"], ids=["lazy", "read-only"])
+def library(request, stand_in, sim_folder):
+    imports = stand_in("torch_imports", "libimports.so", sim_folder / "libcuda.so")
+    return stand_in("torch_pool", "libc10_cuda.so", imports, request.param)
+
+
+def watch(library):
+    assert not gpu.watch_torch_pool()
+    # Unlike ctypes, which binds every slot as it loads.
+    handle = ctypes.CDLL(None).dlopen
+    handle.restype = ctypes.c_void_p
+    loaded = ctypes.CDLL(library, handle=handle(library.encode(), os.RTLD_LAZY))
+    assert gpu.watch_torch_pool() and gpu.watch_torch_pool()
+    return loaded
+
+
+def test_the_pools_reports_reach_both_the_pager_and_pytorch(cuda, library):
+    start(device="16M")
+    loaded = watch(library)
+    pool, pointer = Statuses(loaded), OUT()
+    assert pool.new_segment(pointer, 12 * MiB) == Status.SUCCESS
+    array, small = Array(cuda, 12 * MiB, pointer=pointer.value), Array(cuda, 2 * MiB)
+    pool.report(array.pointer, -array.size)
+    for _ in range(3):
+        small.add()
+    Array(cuda, 12 * MiB).check()
+    assert settle().moved.to_host <= small.size  # The freed block was dropped.
+
+    pool.report(array.pointer, array.size)
+    array.fill(seed=4)
+    Arrays(cuda, count=4, size=4 * MiB).check_all()
+    array.check()
+    assert ctypes.c_int.in_dll(loaded, "reports_received").value == 2
+    assert pool.free_segment(array.pointer) == Status.SUCCESS
+    assert gpu.allocation_size(array.pointer) == 0
+
+
+@pytest.mark.environment(SIM_CUPTI_TAKEN=1)
+def test_without_the_hook_segments_are_placed_statically(cuda, library):
+    start(device="16M", host_room=40 * MiB)
+    pool, large, small = Statuses(watch(library)), OUT(), OUT()
+    assert pool.new_segment(large, 32 * MiB) == pool.new_segment(small, MiB) == Status.SUCCESS
+    assert settle().allocated == 32 * MiB
+    Array(cuda, 32 * MiB, pointer=large.value).check()
+    assert pool.new_segment(OUT, 64 * MiB) == Status.OUT_OF_MEMORY
+    assert pool.free_segment(large.value) == pool.free_segment(small.value) == Status.SUCCESS
+    assert settle().allocated == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "amended"),
+    [
+        ("", "expandable_segments:False,max_split_size_mb:64"),
+        (" max_split_size_mb : 32 ", "max_split_size_mb:32,expandable_segments:False"),
+        ("max_split_size_mb:512", "max_split_size_mb:64,expandable_segments:False"),
+        (
+            "roundup_power2_divisions:[256:1,>:8],expandable_segments:True",
+            "roundup_power2_divisions:[256:1,>:8],expandable_segments:False,max_split_size_mb:64",
+        ),
+    ],
+)
+def test_the_users_allocator_options_are_kept_where_they_can_be(given, amended):
+    assert torch_pool.amend(given, 64) == amended
+
+
+def test_pytorchs_settings_and_its_error_are_adapted(cuda):
+    class OutOfMemoryError(RuntimeError):
+        pass
+
+    applied, at_start = [], []
+    torch = sys.modules["torch"] = types.SimpleNamespace(
+        version=types.SimpleNamespace(cuda="13.0"),
+        cuda=types.SimpleNamespace(OutOfMemoryError=OutOfMemoryError, _lazy_call=at_start.append),
+        _C=types.SimpleNamespace(_accelerator_setAllocatorSettings=applied.append),
+    )
+    start(device="16M", host_room=32 * MiB)
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    at_start[0]()
+    torch._C._accelerator_setAllocatorSettings("garbage_collection_threshold:0.5")
+    assert len(applied) == 2
+    assert all(each.endswith("expandable_segments:False,max_split_size_mb:21") for each in applied)
+    assert said().count("expandable segments are turned off") == 1
+
+    assert cuda.status.cuMemAlloc_v2(OUT, 1 << 40) == Status.OUT_OF_MEMORY
+    text = "CUDA out of memory. If reserved but unallocated memory is large try this"
+    assert str(OutOfMemoryError(text)).startswith("CUDA out of memory.\noversub: cannot allocate")
+    assert str(OutOfMemoryError(text)) == text
+
+
+def test_a_framework_is_adapted_once_it_has_been_imported(tmp_path, monkeypatch):
+    (tmp_path / "framework.py").write_text("ready = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    finders, seen = list(sys.meta_path), []
+    adapters.after_import("framework", lambda: seen.append(sys.modules["framework"].ready))
+    assert importlib.util.find_spec("framework") and seen == []
+    module = importlib.import_module("framework")
+    adapters.after_import("framework", lambda: seen.append("at once"))
+    del sys.modules["framework"]
+    assert seen == [True, "at once"]
+    assert type(module.__loader__).__name__ == "SourceFileLoader"
+    assert sys.meta_path == finders
