@@ -62,7 +62,7 @@ bool Call::use(CUstream handle) {
     try {
       Timeline& timeline = pager->fences().timeline(context, stream(handle));
       lease_.stream = &timeline;
-      if (pager->acquire_if_calm(lease_)) {
+      if (!operands.names_pooled_block() && pager->acquire_if_calm(lease_)) {
         operands.put_off();
       } else if (!operands.list().empty()) {
         pager->acquire(operands.list(), lease_);

@@ -36,6 +36,13 @@ const std::vector<Operand>& Operands::list() {
   return list_;
 }
 
+bool Operands::names_pooled_block() const {
+  const auto is_pooled = [&](std::uint64_t address) { return pager_->table().is_pooled(address); };
+  return std::ranges::any_of(words_, is_pooled) ||
+         std::ranges::any_of(list_, is_pooled,
+                             [](const auto& each) { return each.extent.address; });
+}
+
 void Operands::put_off() {
   if (!launch_ || resolved_) return;
   Launch& slot = put_off_[put_off_count_++ % put_off_.size()];

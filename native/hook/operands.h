@@ -24,6 +24,8 @@ class Operands {
   bool of_launch() const { return launch_.has_value(); }
 
   const std::vector<Operand>& list();
+  // Whether the call itself names a block that its pool has declared dead, which voids that.
+  bool names_pooled_block() const;
   // In place of `list` while everything is on the GPU. The words are looked at only if that
   // changes within the next few launches.
   void put_off();

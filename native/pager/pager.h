@@ -185,7 +185,7 @@ class Pager {
   Forecaster forecaster_;
   Planner planner_;
 
-  std::uint64_t calls_ = 0;
+  std::atomic<std::uint64_t> calls_{0};  // Calm ones count too, and take no lock.
   std::uint64_t tickets_ = 0;
   std::deque<Demand*> demands_;                     // The first is being served.
   std::vector<std::shared_ptr<Allocation>> freed_;  // Waiting for their last users.

@@ -20,7 +20,7 @@ bool is_suspicion(Operand::Use use) {
 }  // namespace
 
 void Pager::collect(std::span<const Operand> operands, Lease& lease) {
-  ++calls_;
+  const std::uint64_t call = ++calls_;
   lease.wants.clear();
   lease.bytes = 0;
   for (const Operand& operand : operands) {
@@ -35,7 +35,7 @@ void Pager::collect(std::span<const Operand> operands, Lease& lease) {
       if (dense) allocation->touched = 0;
     }
     for (Chunk& chunk : allocation->overlapping(operand.extent.address, operand.extent.size)) {
-      if (std::exchange(chunk.named_by, calls_) == calls_) continue;
+      if (std::exchange(chunk.named_by, call) == call) continue;
       if (!held) {
         chunk.dead_from = 0;
         chunk.hint = Hint::kNone;
@@ -43,7 +43,7 @@ void Pager::collect(std::span<const Operand> operands, Lease& lease) {
         lease.bytes += chunk.size;
       }
       const bool on_device = dense && options_.moves && chunk.keeps == 0;
-      const bool dead = chunk.dead_from != 0 && calls_ >= chunk.dead_from;
+      const bool dead = chunk.dead_from != 0 && call >= chunk.dead_from;
       if (dead && !chunk.reachable()) continue;
       lease.wants.push_back(
           {&chunk, on_device, is_suspicion(operand.use), on_device ? Tier::kDevice : Tier::kHost});
@@ -80,7 +80,11 @@ bool Pager::acquire_if_calm(Lease& lease) {
   if (!calm_) return false;
   ++calm_calls_;
   lease.calm = calm_;
-  if (!lease.calm) leave_calm_call();
+  if (lease.calm) {
+    ++calls_;
+  } else {
+    leave_calm_call();
+  }
   return lease.calm;
 }
 

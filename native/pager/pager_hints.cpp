@@ -87,6 +87,7 @@ std::vector<Extent> Pager::used_by_graphs() {
 
 void Pager::set_pooled(Allocation& allocation, bool pooled) {
   if (std::exchange(allocation.pooled, pooled) == pooled) return;
+  table_.publish_pooled(allocation);
   pooled ? pooled_ += allocation.size : pooled_ -= allocation.size;
   update_pressure();
 }

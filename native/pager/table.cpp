@@ -53,6 +53,12 @@ std::optional<Extent> Table::extent_of(std::uint64_t address) const {
   return Extent{arena_.address + slot.first * kGranule, slot.count * kGranule};
 }
 
+bool Table::is_pooled(std::uint64_t address) const {
+  if (!covers(address)) return false;
+  const Slot slot = slots_[(address - arena_.address) / kGranule];
+  return slot.count > 0 && slots_[slot.first].load().pooled;
+}
+
 Allocation* Table::find(std::uint64_t address) const {
   const auto extent = extent_of(address);
   return extent ? live_.at(extent->address).get() : nullptr;
@@ -110,6 +116,13 @@ void Table::publish(std::shared_ptr<Allocation> allocation) {
             {static_cast<std::uint32_t>((allocation->base - arena_.address) / kGranule),
              static_cast<std::uint32_t>(allocation->size / kGranule)});
   live_[allocation->base] = allocation;
+}
+
+void Table::publish_pooled(const Allocation& allocation) {
+  std::atomic<Slot>& first = slots_[(allocation.base - arena_.address) / kGranule];
+  Slot slot = first;
+  slot.pooled = allocation.pooled;
+  first.store(slot, std::memory_order_release);
 }
 
 std::shared_ptr<Allocation> Table::withdraw(Allocation& allocation) {

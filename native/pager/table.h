@@ -18,8 +18,8 @@ struct Extent {
   auto operator<=>(const Extent&) const = default;
 };
 
-// One reservation of addresses, and the allocations in it. `covers` and `extent_of` need no lock
-// and take constant time; the rest is guarded by the pager's lock.
+// One reservation of addresses, and the allocations in it. `covers`, `extent_of` and `is_pooled`
+// need no lock and take constant time; the rest is guarded by the pager's lock.
 class Table {
  public:
   Table();
@@ -30,12 +30,15 @@ class Table {
   bool covers(std::uint64_t address) const { return address - arena_.address < arena_.size; }
   // The live allocation that `address` is in, or just past.
   std::optional<Extent> extent_of(std::uint64_t address) const;
+  // Whether that allocation lies unused in a framework's pool.
+  bool is_pooled(std::uint64_t address) const;
   Allocation* find(std::uint64_t address) const;
 
   // Addresses for a new allocation, which nobody can find until it is published. Null if none are
   // left.
   std::shared_ptr<Allocation> make(Bytes requested, Bytes chunk_size);
   void publish(std::shared_ptr<Allocation> allocation);
+  void publish_pooled(const Allocation& allocation);
   std::shared_ptr<Allocation> withdraw(Allocation& allocation);
   // Once nothing is mapped there.
   void recycle(const Allocation& allocation);
@@ -54,7 +57,8 @@ class Table {
  private:
   struct Slot {
     std::uint32_t first;  // Both in granules.
-    std::uint32_t count;
+    std::uint32_t count : 31;
+    std::uint32_t pooled : 1;  // Only in an allocation's first slot.
   };
 
   std::optional<CUdeviceptr> take_addresses(Bytes size);
