@@ -65,10 +65,12 @@ StoppingThread* find_stopping(pid_t id) {
 
 void on_pause_signal(int signal, siginfo_t* info, void* context) {
   const int saved_errno = errno;
-  for (const auto since = Clock::now();;) {
+  const auto id = static_cast<pid_t>(syscall(SYS_gettid));
+  // One of ours can be signalled, or leashed, in the moment before it says what it is.
+  for (const auto since = Clock::now(); !is_own_thread(id);) {
     const auto ticket = g_changed.ticket();
     if (const auto stop = g_stop.load(); stop % 2) {
-      if (auto* self = find_stopping(static_cast<pid_t>(syscall(SYS_gettid)))) {
+      if (auto* self = find_stopping(id)) {
         self->stack = static_cast<const char*>(__builtin_frame_address(0));
         self->stopped_for = stop;
       }

@@ -13,12 +13,20 @@
 #include "ledger/exemption.h"
 
 namespace oversub::host {
+namespace {
+
+// Not pthread_sigmask, from which the preloaded library takes out the pause signal.
+void set_signal_mask(const sigset_t* mask, sigset_t* before) {
+  syscall(SYS_rt_sigprocmask, SIG_SETMASK, mask, before, _NSIG / 8);
+}
+
+}  // namespace
 
 bool start_own_thread(const char* name, void (*run)()) {
   const Exemption exemption;
   sigset_t all, before;
   sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
+  set_signal_mask(&all, &before);
   bool started = true;
   try {
     std::thread([name, run] {
@@ -29,7 +37,7 @@ bool start_own_thread(const char* name, void (*run)()) {
   } catch (const std::exception&) {
     started = false;
   }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  set_signal_mask(&before, nullptr);
   return started;
 }
 
