@@ -10,6 +10,6 @@ add_library(oversub SHARED ${core_sources})
 # A layer is compiled as one unit, which makes installing three times faster.
 set_target_properties(oversub PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_link_libraries(oversub PUBLIC oversub_options)
-target_compile_options(oversub PRIVATE -fno-semantic-interposition -ftls-model=initial-exec)
+target_compile_options(oversub PRIVATE -fno-semantic-interposition)
 # Callbacks into the library outlive any dlclose.
 target_link_options(oversub PRIVATE -Wl,-z,nodelete -Wl,-z,defs -Wl,-Bsymbolic-functions)

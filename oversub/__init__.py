@@ -41,7 +41,7 @@ def allocator(**settings: object) -> Callable[[int], Any]:
     start(**settings)
     from oversub.adapters import cupy_pool
 
-    return cupy_pool.install().malloc
+    return cupy_pool.install().allocator
 
 
 def stats() -> Stats:

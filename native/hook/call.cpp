@@ -60,14 +60,17 @@ bool Call::use(CUstream handle) {
     // Following another context costs an event for each call.
     if (context != pager->gpu().context() && operands.list().empty()) return true;
     try {
-      Timeline& timeline = pager->fences().timeline(context, stream(handle));
-      lease_.stream = &timeline;
+      const std::tuple key(pager->fences().generation(), context, stream(handle));
+      if (key != stream_key_) {
+        lease_.stream = &pager->fences().timeline(context, stream(handle));
+        stream_key_ = key;
+      }
       if (!operands.names_pooled_block() && pager->acquire_if_calm(lease_)) {
         operands.put_off();
       } else if (!operands.list().empty()) {
         pager->acquire(operands.list(), lease_);
       }
-      timeline_ = &timeline;
+      timeline_ = lease_.stream;
       return true;
     } catch (const PagingError& error) {
       if (guarded && error.oversized > 0) {

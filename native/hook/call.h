@@ -60,6 +60,7 @@ class Call {
   bool per_thread_default_ = false;
   std::optional<CUresult> answer_;
   Lease lease_;
+  std::tuple<std::uint64_t, CUcontext, CUstream> stream_key_;  // Of `lease_.stream`.
   Timeline* timeline_ = nullptr;
 };
 

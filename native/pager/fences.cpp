@@ -60,7 +60,9 @@ Timeline& Fences::timeline(CUcontext context, CUstream stream) {
 
 Fence Fences::issue(Timeline& timeline, Bytes bytes, Bytes mark_every) {
   const Fence fence{&timeline, ++timeline.issued_};
-  if (timeline.caller_marks_ || capturing() || (timeline.unmarked_bytes_ += bytes) >= mark_every) {
+  const bool due =
+      bytes >= mark_every || (bytes > 0 && (timeline.unmarked_bytes_ += bytes) >= mark_every);
+  if (due || timeline.caller_marks_ || capturing()) {
     std::lock_guard lock(timeline.mutex_);
     mark_now_or_never(timeline);
     // A program that fits is never polled, and its events must not pile up.
@@ -76,6 +78,7 @@ void Fences::retire(CUstream stream) {
   std::unique_lock lock(mutex_);
   const auto entry = streams_.extract(key_of(nullptr, stream));
   if (!entry) return;
+  generation_ = ++generations_;
   lock.unlock();
   {
     std::lock_guard timeline_lock(entry.mapped()->mutex_);

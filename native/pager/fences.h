@@ -69,6 +69,8 @@ class Fences {
   explicit Fences(CUcontext context) : context_(context) {}
 
   Timeline& timeline(CUcontext context, CUstream stream);
+  // Changes whenever `timeline` may have come to give another answer.
+  std::uint64_t generation() const { return generation_; }
   // A fence after the call that was just made on `timeline`. With `bytes` of operands since the
   // last event reaching `mark_every`, an event is recorded now, which keeps fences fine-grained.
   Fence issue(Timeline& timeline, Bytes bytes, Bytes mark_every);
@@ -108,6 +110,8 @@ class Fences {
   std::vector<Timeline*> unfinished() const;
 
   const CUcontext context_;
+  static inline std::atomic<std::uint64_t> generations_{0};  // No two pagers share one.
+  std::atomic<std::uint64_t> generation_{++generations_};
   std::atomic<int> captures_{0};
   std::atomic<CUresult> failure_{CUDA_SUCCESS};
   mutable std::mutex mutex_;

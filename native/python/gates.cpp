@@ -245,11 +245,45 @@ void set_attribute(nb::handle owner, nb::str name, nb::handle value) {
   if (status < 0) throw nb::python_error();
 }
 
+// Python reaches a class's `__call__` gate by way of two argument tuples and a lookup, which shows
+// in a loop of tiny operations. This enters the same gate straight from the class's slot.
+class CallSlots {
+ public:
+  static void install(nb::type_object owner, nb::handle gate) {
+    static constexpr std::array<ternaryfunc, kCapacity> entries = {&entry<0>, &entry<1>, &entry<2>};
+    auto* type = reinterpret_cast<PyTypeObject*>(owner.ptr());
+    const ternaryfunc original = type->tp_call;
+    const bool written_in_c = Py_IS_TYPE(owner.attr("__call__").ptr(), &PyWrapperDescr_Type);
+    set_attribute(owner, nb::str("__call__"), gate);
+    if (!written_in_c || count_ == kCapacity) return;
+    slots_[count_] = {original, reinterpret_cast<Gate*>(gate.inc_ref().ptr())};
+    type->tp_call = entries[count_++];
+  }
+
+ private:
+  static constexpr std::size_t kCapacity = 3;
+
+  template <std::size_t kIndex>
+  static PyObject* entry(PyObject* self, PyObject* args, PyObject* kwargs) {
+    const auto& slot = slots_[kIndex];
+    return call_or_divert(
+        slot.second->pure, [&] { return slot.first(self, args, kwargs); },
+        [&] {
+          const nb::object bound = nb::steal(PyMethod_New(slot.second->handler, self));
+          return bound.is_valid() ? PyObject_Call(bound.ptr(), args, kwargs) : nullptr;
+        });
+  }
+
+  static inline std::array<std::pair<ternaryfunc, const Gate*>, kCapacity> slots_;
+  static inline std::size_t count_ = 0;
+};
+
 }  // namespace
 
 void bind_gates(nb::module_ gates) {
   gates.def("gate", &make_gate);
   gates.def("set_attribute", &set_attribute);
+  gates.def("set_call_gate", &CallSlots::install);
   gates.def("watch", &watch);
   gates.def("set_switch", [](nb::callable callback) {
     switch_on = callback.release().ptr();

@@ -166,6 +166,7 @@ void bind_gpu(nb::module_ gpu) {
   bind_start(gpu);
   bind_reports(gpu);
   bind_adapters(gpu);
+  bind_small_arrays(gpu);
   bind_operands(gpu);
   gpu.def("keep", &hint<&Pager::keep>, WithoutGil());
   gpu.def("unkeep", &hint<&Pager::unkeep>, WithoutGil());

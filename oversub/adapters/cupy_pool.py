@@ -66,6 +66,8 @@ class Pool(MemoryPool):  # type: ignore[misc]
         self._large = MemoryPool(_allocate)
         self._parts = (self._small, self._large, replaced)
         self._choosing = threading.RLock()
+        self.allocator = gpu.small_first(_LARGE, self._small.malloc, self.malloc)
+        """The same as `malloc`, but faster."""
 
     def malloc(self, size: int) -> Any:
         try:
@@ -138,5 +140,5 @@ def install() -> Pool:
     replaced = cupy.get_default_memory_pool()
     pool = cupy._default_memory_pool = Pool(replaced)
     if getattr(cupy.cuda.get_allocator(), "__self__", None) is replaced:
-        cupy.cuda.set_allocator(pool.malloc)
+        cupy.cuda.set_allocator(pool.allocator)
     return pool

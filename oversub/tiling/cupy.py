@@ -50,7 +50,10 @@ def attach(tiler: CupyTiler) -> None:
         stand_in = functools.update_wrapper(gates.gate(original, handler, pure), original)
         if inspect.ismodule(owner):
             stand_in.__module__ = owner.__name__  # where pickle will find it
-        gates.set_attribute(owner, name, stand_in)
+        if name == "__call__":
+            gates.set_call_gate(owner, stand_in)
+        else:
+            gates.set_attribute(owner, name, stand_in)
 
     gate(cupy.ufunc, "__call__", cupy_kernels.ufunc, pure=True)
     gate(cupy.ElementwiseKernel, "__call__", cupy_kernels.elementwise_kernel, pure=True)

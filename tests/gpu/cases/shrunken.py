@@ -24,6 +24,7 @@ def shrunken():
 def both_ways(kit, make, work):
     """Pairs each result of `work(make())` run whole with the same run in tiles."""
     if not _ballast:
+        kit.empty(MIB)  # the capacity is known from the first allocation on
         _ballast.append(kit.empty(gpu.operand_capacity() + GIB))  # switches tiling on
     assert gpu.exceeds_memory()
     whole, x = work(make()), make()
