@@ -71,6 +71,7 @@
   X(cuPointerGetAttribute)         \
   X(cuStreamCreateWithPriority)    \
   X(cuStreamDestroy)               \
+  X(cuStreamGetCtx)                \
   X(cuStreamIsCapturing)           \
   X(cuStreamSynchronize)           \
   X(cuThreadExchangeStreamCaptureMode)

@@ -94,6 +94,11 @@ void add_stream_handlers(Handlers& handlers) {
         CUPTI_DRIVER_TRACE_CBID_cuEventQuery}) {
     handlers.add_wait(id);
   }
+  // It would read results that were never computed.
+  const auto host_function = [](Call&, auto& params) {
+    if (Session::instance().poisoned() != CUDA_SUCCESS) params.fn = nullptr;
+  };
+  OVERSUB_ON_BOTH(kWork, cuLaunchHostFunc, _ptsz, host_function);
   add_captures(handlers);
   add_memory_operations(handlers);
   add_contexts(handlers);

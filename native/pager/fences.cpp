@@ -39,6 +39,8 @@ Timeline& Fences::timeline(CUcontext context, CUstream stream) {
   std::lock_guard lock(mutex_);
   if (const auto found = streams_.find(key); found != streams_.end()) return *found->second;
 
+  // A copy may be put in a stream of another context than the current one.
+  if (CUcontext owner; driver().cuStreamGetCtx(stream, &owner) == CUDA_SUCCESS) context = owner;
   const bool caller_marks = key.thread != 0 || context != context_;
   // Events belong to a context, so timelines pass only between plain streams of our own.
   const auto drained = std::ranges::find_if(retired_, [&](const Timeline* old) {

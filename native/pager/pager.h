@@ -145,6 +145,7 @@ class Pager {
   // pager_memory.cpp
   void reserve_room(Lock& lock, Bytes size);
   void back(Lock& lock, Allocation& allocation, Tier tier, std::vector<FramePtr>& frames);
+  void await_work(Lock& lock, const FenceSet& work);
   void await_reaping(Lock& lock, const Allocation* only);
   void reap(Lock& lock);
   Bytes spill_needed(Bytes data) const;

@@ -129,9 +129,26 @@ bool Pager::free(CUdeviceptr address, std::optional<Fence> after) {
   }
   freed_.push_back(allocation);
   changed_.notify_all();
-  if (!after) await_reaping(lock, allocation.get());
+  if (!after) {
+    await_work(lock, users);
+    await_reaping(lock, allocation.get());
+  }
   if (!freed_.empty()) request_plan();
   return true;
+}
+
+// Programs rely on a free as a synchronisation, so this is as patient as the longest wait.
+void Pager::await_work(Lock& lock, const FenceSet& work) {
+  Instant last_progress = Clock::now();
+  for (std::uint64_t progress = work.progress(); !work.passed() && !stopping_;) {
+    poll_fences(lock);
+    const std::uint64_t now_done = work.progress();
+    if (std::exchange(progress, now_done) != now_done) last_progress = Clock::now();
+    const Duration waited = since(last_progress);
+    if (work.passed() || fences_.failure() != CUDA_SUCCESS || waited > options_.stall_timeout)
+      break;
+    changed_.wait_for(lock, std::clamp<Duration>(waited / 16, 10us, 1ms));
+  }
 }
 
 // If the work takes too long, the scheduler finishes the job later.
