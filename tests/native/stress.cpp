@@ -1,8 +1,9 @@
-// stress KERNELS.ptx SEED STEPS [torture]
+// stress KERNELS.ptx SEED STEPS MODE
 //
 // Several threads allocate, launch, copy, hint and free at random through all three tiers while the
 // budgets change. Every byte is checked, and the pager's invariants are after every step. The seed
-// fixes what each thread does, but not how they interleave.
+// fixes what each thread does, but not how they interleave. MODE is `tight`, `torture`, or `roomy`,
+// in which the data mostly fits, so that calls keep entering and leaving the pager's fast path.
 #include <cstdio>
 #include <fstream>
 #include <sstream>
@@ -20,7 +21,7 @@ using namespace oversub;
 
 constexpr int kThreads = 4;
 constexpr Bytes kChunk = 4 * kMiB;
-constexpr Bytes kLeastDevice = 12 * kMiB, kMostDevice = 32 * kMiB;
+constexpr Bytes kLeastDevice = 12 * kMiB, kMostDevice = 32 * kMiB, kAmpleDevice = 400 * kMiB;
 constexpr Bytes kLeastHost = 44 * kMiB, kMostHost = 60 * kMiB;
 
 Pager& pager() { return *Session::instance().pager(); }
@@ -33,16 +34,17 @@ void audit() {
   if (const std::string broken = pager().audit(); !broken.empty()) fail("not true: " + broken);
 }
 
-void set_budgets(std::mt19937_64& random, bool torture) {
+void set_budgets(std::mt19937_64& random, std::string_view mode) {
   const auto between = [&](Bytes least, Bytes most) { return least + random() % (most - least); };
   Ledger::instance().host.set_limit(between(kLeastHost, kMostHost));
   Ledger::instance().spill.set_limit(kGiB);
-  runtime::start({.device_budget = Amount{between(kLeastDevice, kMostDevice)},
-                  .spill_dir = ".",
-                  .chunk_size = kChunk,
-                  .prefetch = random() % 4 > 0,
-                  .torture = torture},
-                 std::getenv("OVERSUB_CUPTI_LIBRARY"));
+  runtime::start(
+      {.device_budget = Amount{mode == "roomy" ? kAmpleDevice : between(kLeastDevice, kMostDevice)},
+       .spill_dir = ".",
+       .chunk_size = kChunk,
+       .prefetch = random() % 4 > 0,
+       .torture = mode == "torture"},
+      std::getenv("OVERSUB_CUPTI_LIBRARY"));
 }
 
 CUmodule load_kernels(const char* path) {
@@ -57,7 +59,7 @@ void free_all(const std::vector<Array>& arrays) {
   for (const Array& array : arrays) CU(cuMemFree(array.address));
 }
 
-void check_the_books() {
+void check_the_books(bool roomy) {
   // Stream-ordered frees finish in the background.
   for (const Instant start = Clock::now(); since(start) < 30s; std::this_thread::sleep_for(1ms)) {
     if (pager().stats().allocated == 0 && Ledger::instance().spill.used() == 0) break;
@@ -65,8 +67,10 @@ void check_the_books() {
   audit();
   const PagerStats stats = pager().stats();
   require(stats.allocated == 0 && Ledger::instance().spill.used() == 0, "all is given back");
-  require(stats.moved.to_device > 0 && stats.moved.from_spill > 0, "all three tiers were used");
-  require(Bytes(simCounter("device_peak")) <= kMostDevice, "the GPU stayed in its budget");
+  require(stats.moved.to_device > 0 && (roomy || stats.moved.from_spill > 0),
+          "the tiers were used");
+  require(Bytes(simCounter("device_peak")) <= (roomy ? kAmpleDevice : kMostDevice),
+          "the GPU stayed in its budget");
   require(Bytes(simCounter("host_peak")) <= kMostHost + kMiB, "the host stayed in its budget");
   require(simCounter("context_syncs") == 0, "nobody synchronised the context");
   std::printf("to the GPU %s, to the host %s, to the file %s\n",
@@ -75,9 +79,9 @@ void check_the_books() {
               format_bytes(stats.moved.to_spill).c_str());
 }
 
-void run(const char* ptx, std::uint64_t seed, int steps, bool torture) {
+void run(const char* ptx, std::uint64_t seed, int steps, std::string_view mode) {
   std::mt19937_64 random(seed);
-  set_budgets(random, torture);
+  set_budgets(random, mode);
   CUcontext context;
   CU(cuInit(0));
   CU(cuDevicePrimaryCtxRetain(&context, 0));
@@ -104,17 +108,17 @@ void run(const char* ptx, std::uint64_t seed, int steps, bool torture) {
   }
   while (running > 0) {
     std::this_thread::sleep_for(random() % 100 * 1ms);
-    set_budgets(random, torture);
+    set_budgets(random, mode);
   }
   threads.clear();
   free_all(shared);
-  check_the_books();
+  check_the_books(mode == "roomy");
 }
 
 }  // namespace
 }  // namespace stress
 
 int main(int count, char** arguments) {
-  if (count < 4) stress::fail("usage: stress KERNELS.ptx SEED STEPS [torture]");
-  stress::run(arguments[1], std::stoull(arguments[2]), std::stoi(arguments[3]), count > 4);
+  if (count != 5) stress::fail("usage: stress KERNELS.ptx SEED STEPS tight|torture|roomy");
+  stress::run(arguments[1], std::stoull(arguments[2]), std::stoi(arguments[3]), arguments[4]);
 }

@@ -22,7 +22,9 @@ def stress():
     return simulator.build(SANITIZE, project="native", extra=settings) / "stress"
 
 
-@pytest.mark.parametrize(("seed", "mode"), list(enumerate(["", "torture"], FIRST_SEED)))
+@pytest.mark.parametrize(
+    ("seed", "mode"), list(enumerate(["tight", "torture", "roomy"], FIRST_SEED))
+)
 def test_bytes_and_invariants_hold_under_random_use(run, stress, seed, mode):
-    command = [stress, simulator.ROOT / "tests/sim/kernels.ptx", seed, STEPS, *mode.split()]
+    command = [stress, simulator.ROOT / "tests/sim/kernels.ptx", seed, STEPS, mode]
     assert "to the file" in run(command, env={"SIM_SEED": seed}, timeout=600).stdout

@@ -143,7 +143,9 @@ void Worker::read_shared() {
   if (shared_.empty()) return;
   const Array& array = shared_[below(shared_.size())];
   check(array);
-  if (below(4) == 0) hint(&oversub::Pager::evict, array);
+  if (below(8) > 0) return;
+  hint(&oversub::Pager::evict, array);
+  hint(&oversub::Pager::prefetch, array);
 }
 
 void Worker::copy() {
@@ -215,7 +217,11 @@ void Worker::keep() {
 
 void Worker::prefetch() { hint(&oversub::Pager::prefetch, any()); }
 
-void Worker::evict() { hint(&oversub::Pager::evict, any()); }
+void Worker::evict() {
+  const Array& array = any();
+  hint(&oversub::Pager::evict, array);
+  if (below(2)) hint(&oversub::Pager::prefetch, array);
+}
 
 void Worker::pass_through_pool() {
   Array& array = any();
@@ -224,7 +230,7 @@ void Worker::pass_through_pool() {
   check(array);
   oversub::runtime::block_freed(array.extent(), ticket);
   for (int calls = below(4); calls > 0; --calls) read_shared();
-  oversub::runtime::block_reused(array.extent());
+  if (below(2)) oversub::runtime::block_reused(array.extent());  // Naming it must do as well.
   fill(array);
 }
 

@@ -7,7 +7,7 @@ import re
 import pytest
 from support.abi import Status
 from support.cuda import OUT, CudaError, MiB
-from support.paging import Array, Arrays, evicted, settle, start, wait_until
+from support.paging import Array, Arrays, Background, evicted, settle, start, wait_until
 
 import oversub
 from oversub._native import gpu
@@ -155,7 +155,18 @@ def test_a_bad_free_is_an_error_and_harms_nothing(cuda):
     kept.check()
 
 
-def test_a_free_waits_for_the_work_that_uses_it(cuda):
+def test_a_plain_free_waits_for_all_earlier_work_as_the_drivers_does(cuda):
+    start(device="16M", stall_timeout=6)
+    array, stream = Array(cuda), cuda.stream()
+    with cuda.blocked(stream):
+        freeing = Background(cuda, array.free)
+        freeing.join(timeout=1)  # Twice as long as the pager waits for a victim.
+        assert freeing.is_alive()
+    freeing.result()
+    assert settle().allocated == 0
+
+
+def test_a_free_in_stream_order_leaves_queued_work_its_memory(cuda):
     start(device="16M")
     array, stream, result = Array(cuda), cuda.stream(), cuda.pinned(8)
     cuda.synchronize()

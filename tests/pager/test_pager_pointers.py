@@ -213,6 +213,15 @@ def test_a_texture_holds_its_memory_until_it_is_destroyed(cuda):
     assert settle().device.used == before - array.size
 
 
+def test_memory_that_is_registered_with_a_device_never_moves(cuda):
+    start(device="16M", torture=True)
+    [array] = evicted(cuda)
+    cuda.cuPointerSetAttribute(OUT(1), abi.POINTER_SYNC_MEMOPS, array.pointer)
+    oversub.evict(array)
+    add_through(cuda, hide(cuda, array.pointer), entries=1)
+    array.check(added=1)
+
+
 def test_sharing_paged_memory_with_another_process_is_a_named_error(cuda):
     start(device="16M")
     handle = ctypes.create_string_buffer(64)
@@ -271,9 +280,9 @@ def test_a_missed_pointer_to_resting_host_memory_is_only_slow(cuda):
     start(device="16M")
     [array] = evicted(cuda)
     # The hook leaves this attribute to the driver, which knows only mapped addresses.
-    sync_memops, ends = 6, (array.pointer, array.pointer + array.size - 1)
+    ends = (array.pointer, array.pointer + array.size - 1)
     query = cuda.status.cuPointerGetAttribute
-    wait_until(lambda: not any(query(OUT, sync_memops, address) for address in ends))
+    wait_until(lambda: not any(query(OUT, abi.POINTER_SYNC_MEMOPS, address) for address in ends))
     time.sleep(0.2)  # Access is granted by a second call.
     add_through(cuda, hide(cuda, array.pointer), entries=1)
     array.check(added=1)

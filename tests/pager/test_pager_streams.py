@@ -1,6 +1,7 @@
 """Fences and waits: nothing moves under running work, and no wait in the hook is for ever."""
 
 import ctypes
+import functools
 import time
 
 import pytest
@@ -91,6 +92,17 @@ def test_fences_pass_whatever_context_the_calling_thread_has(cuda, call, context
     array.check()
 
 
+@pytest.mark.environment(SIM_DEVICE_COUNT=2)
+def test_a_stream_may_be_first_used_while_another_gpu_is_current(cuda):
+    start(device="16M", stall_timeout=6)
+    array, stream, staged = Array(cuda), cuda.stream(), cuda.pinned(8)
+    other = cuda.cuDevicePrimaryCtxRetain(OUT, 1)
+    copy = functools.partial(cuda.cuMemcpyDtoHAsync_v2, staged, array.pointer, 8, stream)
+    Background(cuda, copy, other).result()
+    push_everything_out(cuda)
+    array.check()
+
+
 @pytest.mark.parametrize("uses_paged_memory", [False, True])
 def test_another_contexts_work_and_end_do_not_disturb_paging(cuda, uses_paged_memory):
     start(device="16M", stall_timeout=6)
@@ -159,7 +171,10 @@ def test_with_no_way_out_the_launch_is_cancelled_and_everything_later_fails(cuda
     assert "It may be waiting for this very operation" in said()
     cuda.set_flag(gate)
     buffer = ctypes.create_string_buffer(8)
+    called = []
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(called.append)
     statuses = {
+        cuda.status.cuLaunchHostFunc(stream, callback, None),
         cuda.status.cuCtxSynchronize(),
         cuda.status.cuStreamSynchronize(stream),
         cuda.status.cuStreamSynchronize_ptsz(0),
@@ -171,7 +186,7 @@ def test_with_no_way_out_the_launch_is_cancelled_and_everything_later_fails(cuda
         Background(cuda, cuda.status.cuCtxSynchronize).result(),
     }
     assert statuses == {Status.OUT_OF_MEMORY}
-    assert buffer.raw == bytes(8)
+    assert (buffer.raw, called) == (bytes(8), [])
     assert said().count("cancelled") == 1
     assert cuda.counter("faults") == 0
 

@@ -69,6 +69,11 @@ SIM_CALL(cuPointerGetAttributes, kInit, numAttributes, attributes, data, ptr) {
   }
 }
 
+// What libraries call before they register memory with a network card. Its effect is not modelled.
+SIM_CALL(cuPointerSetAttribute, kInit, value, attribute, ptr) {
+  require(value && attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && address_space().find(ptr));
+}
+
 SIM_CALL(cuMemGetAddressRange_v2, kContext, pbase, psize, dptr) {
   MappingPtr mapping = address_space().find(dptr);
   require(mapping != nullptr, CUDA_ERROR_NOT_FOUND);
