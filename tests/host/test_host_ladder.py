@@ -190,17 +190,23 @@ def test_a_pager_that_dips_into_the_slack_does_not_pause_the_program(hosted, lib
     hosted(code, budget="1G")
 
 
-def test_a_stray_pause_signal_never_holds_the_thread_that_moves_arrays(hosted):
+def test_a_stray_pause_signal_never_holds_the_thread_that_moves_a_forks_arrays(hosted):
     hosted("""
         import pathlib
         from oversub._native.host import make_room
-        names = pathlib.Path("/proc/self/task").glob("*/comm")
-        (evictor,) = (int(name.parent.name) for name in names if "evictor" in name.read_text())
+        if os.fork():
+            sys.exit(os.wait()[1] != 0)
+        def evictors():
+            names = pathlib.Path("/proc/self/task").glob("*/comm")
+            return [int(name.parent.name) for name in names if "evictor" in name.read_text()]
         x = array(96)
+        wait_until(evictors)
+        (evictor,) = evictors()
         if (pester := os.fork()) == 0:
             while ctypes.CDLL(None).tgkill(os.getppid(), evictor, signal.SIGURG) == 0:
                 time.sleep(0.0001)
             os._exit(0)
+        time.sleep(0.1)
         make_room(200 * MIB)
         os.kill(pester, signal.SIGKILL)
         assert usage().spill.used > 0 and is_all(x, 1)
