@@ -62,8 +62,10 @@ State read_state() {
               .has_files = in_files > 0,
               .is_forked = g_forked};
   if (Tree* tree = g_tree) exchange_with_tree(*tree, state);
-  ledger.host.set_observed(state.held + state.cached);
-  g_birth_room = excess(plan_for(state).birth_share, state.held);
+  const Plan plan = plan_for(state);
+  const Bytes yielding = excess(state.cached, plan.streaming);
+  ledger.host.set_observed(state.held + state.cached - yielding, yielding);
+  g_birth_room = excess(plan.birth_share, state.held);
   return state;
 }
 

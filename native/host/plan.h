@@ -32,6 +32,8 @@ struct Plan {
   Bytes keep_share;
   // Pages of file-backed arrays are evicted down to this.
   Bytes window;
+  // The part of the window that GPU chunks cannot take.
+  Bytes streaming;
   // How far the program may outrun either of those before it is paused.
   Bytes lead;
 };
@@ -60,6 +62,7 @@ inline Plan plan_for(const State& state) {
   return {.birth_share = excess(usable, streaming),
           .keep_share = excess(usable, state.has_files ? streaming / 2 : 0),
           .window = std::max(window, 4 * segment_size(state.limit)),
+          .streaming = streaming,
           .lead = lead};
 }
 

@@ -16,7 +16,7 @@ constinit Ledger g_ledger;
 bool Account::charge(Bytes bytes) {
   Bytes before = charged_;
   do {
-    if (bytes > excess(limit(), before + observed())) return false;
+    if (bytes > excess(limit(), before + observed() + yielding_)) return false;
   } while (!charged_.compare_exchange_weak(before, before + bytes));
   raise_to(peak_charged_, before + bytes);
   raise_to(peak_used_, used());
@@ -25,7 +25,8 @@ bool Account::charge(Bytes bytes) {
 
 void Account::refund(Bytes bytes) { charged_ -= bytes; }
 
-void Account::set_observed(Bytes bytes) {
+void Account::set_observed(Bytes bytes, Bytes yielding) {
+  yielding_ = yielding;
   observed_ = bytes;
   raise_to(peak_used_, used());
 }

@@ -16,12 +16,13 @@ class Account {
 
   void set_limit(Bytes limit) { limit_ = limit; }
   // Use that counts against the limit but was seen rather than charged, such as the program's RSS.
-  void set_observed(Bytes bytes);
+  // `yielding` is more such use, but of a cache that shrinks as charges grow.
+  void set_observed(Bytes bytes, Bytes yielding = 0);
 
   Bytes limit() const { return limit_; }
   Bytes charged() const { return charged_; }
   Bytes observed() const { return observed_; }
-  Bytes used() const { return charged() + observed(); }
+  Bytes used() const { return charged() + observed() + yielding_; }
   Bytes room() const { return excess(limit(), used()); }
   Bytes overdraft() const { return excess(used(), limit()); }
   Bytes peak_charged() const { return peak_charged_; }
@@ -31,6 +32,7 @@ class Account {
   std::atomic<Bytes> limit_{0};
   std::atomic<Bytes> charged_{0};
   std::atomic<Bytes> observed_{0};
+  std::atomic<Bytes> yielding_{0};
   std::atomic<Bytes> peak_charged_{0};
   std::atomic<Bytes> peak_used_{0};
 };

@@ -1,5 +1,6 @@
 """Each rung, from moving arrays and GPU chunks to ending the program."""
 
+import sys
 import textwrap
 
 import pytest
@@ -211,6 +212,27 @@ def test_a_stray_pause_signal_never_holds_the_thread_that_moves_a_forks_arrays(h
         os.kill(pester, signal.SIGKILL)
         assert usage().spill.used > 0 and is_all(x, 1)
     """)
+
+
+def test_a_cached_host_array_gives_way_to_the_real_pager(run):
+    code = """
+        import ctypes, numpy as np, oversub
+        from ctypes import byref, c_size_t, c_uint64, c_void_p
+        cuda, context, device = ctypes.CDLL("libcuda.so.1"), c_void_p(), c_uint64()
+        assert not cuda.cuInit(0) and not cuda.cuDevicePrimaryCtxRetain(byref(context), 0)
+        cuda.cuCtxSetCurrent(context)
+        x, size = np.arange(1 << 27), 384 << 20
+        assert cuda.cuMemAlloc_v2(byref(device), c_size_t(size)) == 0
+        for at in range(0, size, 32 << 20):
+            target, source = c_uint64(device.value + at), c_void_p(x.ctypes.data + at)
+            assert cuda.cuMemcpyHtoD_v2(target, source, c_size_t(32 << 20)) == 0
+        for at in range(0, size, 32 << 20):
+            target, source = c_void_p(x.ctypes.data + size + at), c_uint64(device.value + at)
+            assert cuda.cuMemcpyDtoH_v2(target, source, c_size_t(32 << 20)) == 0
+        assert x[size // 8 : size // 4].sum() == x[: size // 8].sum() > 0
+    """
+    budgets = ["--host-budget", "768M", "--device-budget", "128M"]
+    run([sys.executable, "-m", "oversub", "run", *budgets, "-c", textwrap.dedent(code)])
 
 
 def test_it_volunteers_for_the_oom_killer(hosted):
