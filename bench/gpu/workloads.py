@@ -73,8 +73,8 @@ class Workload:
 LLAMA_WEIGHTS = 2 * 2_914_685_952
 
 WORKLOADS = [
-    Workload("tiny_operations", "tiny_operations.py", 1.1, warmup=3, steps=40),
-    Workload("small_training", "small_training.py", 1.1, warmup=3, steps=40, tolerance=1e-3),
+    Workload("tiny_operations", "tiny_operations.py", 1.1, warmup=3, steps=120),
+    Workload("small_training", "small_training.py", 1.1, warmup=3, steps=120, tolerance=1e-3),
     Workload("update", "update_in_place.py", 1.6, warmup=4, steps=7, data=6 * GIB, writes=1),
     Workload("matmul", "matmul_chain.py", 1.6, warmup=2, steps=3, data=6 * GIB, tolerance=1e-4),
     # Each of a step's eight tokens reads all the weights.

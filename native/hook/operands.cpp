@@ -13,10 +13,12 @@ constexpr Bytes kLargestAlwaysPaged = 32 * kMiB;
 // What a small kernel is taken to touch: a cache line a thread, and its latency's worth of bytes.
 constexpr Bytes kBytesPerThread = 64;
 constexpr Bytes kBytesPerLaunch = 256 * kKiB;
+// Adapters declare their operands from this size up.
+constexpr Bytes kSmallestDeclared = 128 * kMiB;
 
 }  // namespace
 
-void Operands::begin(const Pager& pager) {
+void Operands::begin(Pager& pager) {
   pager_ = &pager;
   launch_.reset();
   resolved_ = false;
@@ -66,7 +68,8 @@ void Operands::resolve(std::vector<std::uint64_t>& words, const KernelTraits& ke
   add_allocations(words, Operand::Use::kDense, operands);
   if (kernel.small) {
     for (Operand& operand : operands) {
-      if (operand.extent.size <= kLargestAlwaysPaged) continue;
+      if (operand.use != Operand::Use::kDense || operand.extent.size <= kLargestAlwaysPaged)
+        continue;
       operand.use = Operand::Use::kSparse;
       operand.touched = kBytesPerLaunch + kernel.threads * kBytesPerThread;
     }
@@ -87,8 +90,26 @@ void Operands::add_allocations(std::span<const std::uint64_t> words, Operand::Us
     for (const Extent& range : declared_) {
       if (range.address - whole->address < whole->size) operands.push_back({range, use});
     }
-    if (operands.size() == before) operands.push_back({*whole, use});
+    if (operands.size() > before) continue;
+    if (!is_bystander(*whole)) {
+      operands.push_back({*whole, use});
+    } else if (whole->size <= pager_->operand_capacity()) {
+      operands.push_back({*whole, Operand::Use::kListed});  // It could be a plan's workspace.
+    }
   }
+}
+
+// Large, and neither an argument of the declared operation nor allocated by it. Most likely a
+// struct's spare slot still holds its address.
+bool Operands::is_bystander(Extent allocation) const {
+  return declared_since_ && allocation.size >= kSmallestDeclared &&
+         !pager_->handed_out_after(allocation.address, *declared_since_);
+}
+
+void Operands::declare(std::vector<Extent> ranges, std::optional<std::uint64_t> since) {
+  declared_ = std::move(ranges);
+  if (!since || !declared_since_)
+    declared_since_ = since;  // A nested operation is part of the outer.
 }
 
 }  // namespace oversub

@@ -13,7 +13,7 @@ namespace oversub {
 // Works out which of our memory a call touches. One for each thread, which it remembers for.
 class Operands {
  public:
-  void begin(const Pager& pager);
+  void begin(Pager& pager);
 
   // Exactly these bytes, if they are ours.
   void add_range(Extent range);
@@ -30,8 +30,9 @@ class Operands {
   // changes within the next few launches.
   void put_off();
 
-  // In allocations that these ranges touch, this thread's launches use only these ranges.
-  void declare(std::vector<Extent> ranges) { declared_ = std::move(ranges); }
+  // In allocations that these ranges touch, this thread's launches use only these ranges. With
+  // `since`, the ranges are all the large operands that the operation had at that ticket.
+  void declare(std::vector<Extent> ranges, std::optional<std::uint64_t> since);
 
  private:
   struct Launch {
@@ -40,17 +41,19 @@ class Operands {
   };
 
   void catch_up();
+  bool is_bystander(Extent allocation) const;
   void resolve(std::vector<std::uint64_t>& words, const KernelTraits& kernel,
                std::vector<Operand>& operands);
   void add_allocations(std::span<const std::uint64_t> words, Operand::Use use,
                        std::vector<Operand>& operands) const;
 
-  const Pager* pager_ = nullptr;
+  Pager* pager_ = nullptr;
   std::optional<KernelTraits> launch_;
   bool resolved_ = false;
   std::vector<std::uint64_t> words_;
   std::vector<Operand> list_;
   std::vector<Extent> declared_;
+  std::optional<std::uint64_t> declared_since_;
   Holds holds_;
   std::array<Launch, Holds::kLaunches> put_off_;  // A ring.
   std::uint64_t put_off_count_ = 0;

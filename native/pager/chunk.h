@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "pager/address_space.h"
 #include "pager/digest.h"
 #include "pager/fences.h"
 #include "policy/forecast.h"
@@ -63,7 +64,8 @@ struct Chunk {
 struct Allocation : std::enable_shared_from_this<Allocation> {
   CUdeviceptr base = 0;
   Bytes requested = 0;
-  Bytes size = 0;  // Whole granules.
+  Bytes size = 0;      // Whole granules.
+  Extent addresses{};  // With the gaps around it.
   std::vector<Chunk> chunks;
 
   bool freed = false;
@@ -71,7 +73,7 @@ struct Allocation : std::enable_shared_from_this<Allocation> {
   // A graph replays without the pool knowing, so the pool cannot say that this is dead.
   bool in_graph = false;
   bool pooled = false;       // It lies unused in a framework's pool.
-  std::uint64_t ticket = 0;  // From when the pool last handed it out.
+  std::uint64_t ticket = 0;  // From when it was made, or a pool last handed it out.
   // An estimate of what small kernels have touched since it was last worth paging in.
   Bytes touched = 0;
 

@@ -92,6 +92,12 @@ void Pager::set_pooled(Allocation& allocation, bool pooled) {
   update_pressure();
 }
 
+bool Pager::handed_out_after(CUdeviceptr address, std::uint64_t ticket) {
+  Lock lock(mutex_);
+  const Allocation* allocation = table_.find(address);
+  return allocation && allocation->ticket > ticket;
+}
+
 void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
   Lock lock = lock_eagerly();
   Allocation* allocation = table_.find(block.address);

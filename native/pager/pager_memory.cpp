@@ -107,6 +107,7 @@ CUdeviceptr Pager::allocate(Bytes size) {
     throw no_room("cannot allocate " + format_bytes(size),
                   "Raise --host-budget or --device-budget");
   }
+  allocation->ticket = ++tickets_;
   table_.publish(allocation);
   largest_allocation_ = std::max<Bytes>(largest_allocation_, rounded);
   update_pressure();

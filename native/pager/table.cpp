@@ -12,6 +12,11 @@ constexpr Bytes kLargestArena = 4096 * kGiB;
 constexpr Bytes kSmallestArena = 256 * kMiB;
 // After each allocation, so that a pointer to its end is not also one to the next one's start.
 constexpr Bytes kGap = kGranule;
+// Kernels' argument structs have padding, where half of an old pointer beside a small integer reads
+// as an address in the same 4 GiB. So an allocation that is costly to name by mistake has such
+// windows to itself, and lies at their far end.
+constexpr Bytes kWindow = 4 * kGiB;
+constexpr Bytes kSmallestWithOwnWindow = 128 * kMiB;
 
 Bytes preferred_arena_size() {
   rlimit limit;
@@ -38,7 +43,10 @@ Table::Table() {
     throw std::bad_alloc();
   }
   slots_ = static_cast<std::atomic<Slot>*>(slots);
-  unused_[arena_.address] = arena_.size;
+  const Bytes packed =
+      arena_.size < 32 * kWindow ? arena_.size : round_down(arena_.size / 4, kGranule);
+  packed_ = AddressSpace({arena_.address, packed});
+  spacious_ = AddressSpace({arena_.address + packed, arena_.size - packed});
 }
 
 Table::~Table() {
@@ -64,40 +72,29 @@ Allocation* Table::find(std::uint64_t address) const {
   return extent ? live_.at(extent->address).get() : nullptr;
 }
 
-// Goes round the arena, so that a stale pointer names nothing for as long as possible.
-std::optional<CUdeviceptr> Table::take_addresses(Bytes size) {
-  for (const CUdeviceptr from : {cursor_, arena_.address}) {
-    auto range = unused_.upper_bound(from);
-    if (range != unused_.begin()) --range;
-    for (; range != unused_.end(); ++range) {
-      const CUdeviceptr start = std::max(range->first, from);
-      const CUdeviceptr end = range->first + range->second;
-      if (start + size > end) continue;
-      range->second = start - range->first;
-      if (range->second == 0) unused_.erase(range);
-      cursor_ = start + size;
-      if (cursor_ < end) unused_[cursor_] = end - cursor_;
-      return start;
-    }
-  }
-  return std::nullopt;
+std::optional<Extent> Table::take_addresses(Bytes size) {
+  std::optional<Extent> taken;
+  if (size > kSmallestWithOwnWindow) taken = spacious_.take(size, kWindow);
+  if (!taken) taken = packed_.take(size, kGranule);
+  return taken ? taken : spacious_.take(size, kGranule);
 }
 
 std::shared_ptr<Allocation> Table::make(Bytes requested, Bytes chunk_size) {
   if (requested > arena_.size) return nullptr;
   const Bytes size = round_up(requested, kGranule);
-  const auto base = take_addresses(size + kGap);
-  if (!base) return nullptr;
+  const auto addresses = take_addresses(size + kGap);
+  if (!addresses) return nullptr;
 
   auto allocation = std::make_shared<Allocation>();
-  allocation->base = *base;
+  allocation->addresses = *addresses;
+  allocation->base = addresses->end() - kGap - size;
   allocation->requested = requested;
   allocation->size = size;
   allocation->chunks = std::vector<Chunk>(round_up(size, chunk_size) / chunk_size);
   Bytes offset = 0;
   for (Chunk& chunk : allocation->chunks) {
     chunk.owner = allocation.get();
-    chunk.address = *base + offset;
+    chunk.address = allocation->base + offset;
     chunk.size = std::min(chunk_size, size - offset);
     offset += chunk.size;
   }
@@ -132,15 +129,7 @@ std::shared_ptr<Allocation> Table::withdraw(Allocation& allocation) {
 }
 
 void Table::recycle(const Allocation& allocation) {
-  auto range = unused_.emplace(allocation.base, allocation.size + kGap).first;
-  const auto merge_next = [&](auto left) {
-    const auto right = std::next(left);
-    if (right == unused_.end() || left->first + left->second != right->first) return;
-    left->second += right->second;
-    unused_.erase(right);
-  };
-  merge_next(range);
-  if (range != unused_.begin()) merge_next(std::prev(range));
+  (packed_.contains(allocation.base) ? packed_ : spacious_).give(allocation.addresses);
 }
 
 }  // namespace oversub

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -9,14 +8,6 @@
 #include "pager/chunk.h"
 
 namespace oversub {
-
-struct Extent {
-  CUdeviceptr address;
-  Bytes size;
-
-  CUdeviceptr end() const { return address + size; }
-  auto operator<=>(const Extent&) const = default;
-};
 
 // One reservation of addresses, and the allocations in it. `covers`, `extent_of` and `is_pooled`
 // need no lock and take constant time; the rest is guarded by the pager's lock.
@@ -61,14 +52,14 @@ class Table {
     std::uint32_t pooled : 1;  // Only in an allocation's first slot.
   };
 
-  std::optional<CUdeviceptr> take_addresses(Bytes size);
+  std::optional<Extent> take_addresses(Bytes size);
   void set_slots(const Allocation& allocation, Slot slot);
 
   Extent arena_{};
   std::atomic<Slot>* slots_ = nullptr;  // One for each granule.
   std::unordered_map<CUdeviceptr, std::shared_ptr<Allocation>> live_;
-  std::map<CUdeviceptr, Bytes> unused_;
-  CUdeviceptr cursor_ = 0;
+  AddressSpace packed_;
+  AddressSpace spacious_;
 };
 
 }  // namespace oversub

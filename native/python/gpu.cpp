@@ -145,7 +145,8 @@ void bind_operands(nb::module_& gpu) {
       "declare",
       [](const Ranges& ranges, bool guarded) {
         Call& call = Call::current();
-        call.operands.declare(extents_from(ranges));
+        const auto ticket = with_pager<std::uint64_t>(0, std::mem_fn(&Pager::latest_ticket));
+        call.operands.declare(extents_from(ranges), guarded ? std::optional(ticket) : std::nullopt);
         call.guarded = guarded;
         return std::exchange(call.refused_bytes, 0);
       },

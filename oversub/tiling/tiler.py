@@ -65,10 +65,6 @@ class Tiler(ABC):
     @abstractmethod
     def out_of_memory(self, need: int, message: str) -> Exception: ...
 
-    def bystanders(self) -> dict[Range, object]:
-        """Allocations that a call cannot use unless they are its arguments, with their owners."""
-        return {}
-
     def block_of(self, memory: Range, borrowed: bool) -> tuple[Range, bool]:
         """The allocation around an array's memory, and whether a launch may name part of it.
 
@@ -139,13 +135,11 @@ class Tiler(ABC):
         thread = self._thread
         own: dict[Range, list[Range]] = {}
         for view in self._views(call.arrays(self.array_type) if arrays is None else arrays):
-            if view.divisible:
-                own.setdefault(view.block, []).extend(view.ranges(self.pager.granule))
+            if view.block[1] >= self.pager.large:
+                own.setdefault(view.block, []).extend(self._named(view))
         outer = thread.declared
-        owners = self.bystanders()  # held, so that their memory is not reused meanwhile
-        unused = {block: [(block[0], 0)] for block in owners}
         try:
-            self._declare(unused | (outer or {}) | own)
+            self._declare((outer or {}) | own)
             if not thread.cancelled:  # else the enclosing call has failed already
                 result = call()
         finally:

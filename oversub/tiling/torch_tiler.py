@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
 
 from oversub.tiling.call import Array
-from oversub.tiling.layout import Range, Shape, View
+from oversub.tiling.layout import Shape, View
 from oversub.tiling.pager import Pager
 from oversub.tiling.tiler import Tiler
 
@@ -20,31 +19,16 @@ class TorchTiler(Tiler):
     def __init__(self, pager: Pager, device_type: str = "cuda") -> None:
         super().__init__(pager)
         self.device_type = device_type
-        self._huge: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def view(self, array: Array) -> View | None:
         if array.device.type != self.device_type or array.layout != torch.strided:
             return None
         storage, itemsize = array.untyped_storage(), array.itemsize
         memory = (storage.data_ptr(), storage.nbytes())
-        owned = storage.resizable()
-        block, divisible = self.block_of(memory, borrowed=not owned)
-        if divisible and owned and block[1] > self.pager.capacity() // 4:
-            self._huge[id(storage)] = storage
+        block, divisible = self.block_of(memory, borrowed=not storage.resizable())
         strides = tuple(stride * itemsize for stride in array.stride())
         first = memory[0] + array.storage_offset() * itemsize
         return View(first, tuple(array.shape), strides, itemsize, block, divisible)
-
-    def bystanders(self) -> dict[Range, object]:
-        # Kernels such as cat's get structs whose spare slots hold the addresses of earlier tensors.
-        owners: dict[Range, object] = {}
-        for reference in self._huge.valuerefs():
-            if (storage := reference()) is not None:
-                storage._fix_weakref()  # before PyTorch 2.10, this is what makes it an owner
-                block, divisible = self.block_of((storage.data_ptr(), storage.nbytes()), False)
-                if divisible:
-                    owners[block] = storage
-        return owners
 
     def empty(self, shape: Shape, like: Array, keep_order: bool = False) -> Array:
         order = list(range(len(shape)))

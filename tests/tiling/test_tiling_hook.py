@@ -14,12 +14,12 @@ GRID = 256
 TILE = 8 * MiB
 
 
-def oversized_array(cuda):
+def oversized_array(cuda, least=0):
     cuda.kernel("fill")  # Compiling takes host memory.
     start(device="32M", host_room=48 * MiB, stall_timeout=8)
     gpu.allow_oversized(True)
     cuda.alloc(2 * MiB)
-    size = (gpu.operand_capacity() // TILE + 3) * TILE
+    size = max((gpu.operand_capacity() // TILE + 3) * TILE, least)
     tries = []
 
     def allocate(way):
@@ -54,3 +54,26 @@ def test_a_guarded_launch_that_is_too_large_is_cancelled_harmlessly(cuda):
     cuda.launch("fill", array, 0, 0, grid=GRID)  # a bystander's address names nothing
     assert gpu.declare([], False) == 0
     cuda.synchronize(0)
+
+
+def test_a_stale_address_of_a_huge_array_names_nothing(cuda):
+    array, _ = oversized_array(cuda, least=128 * MiB)
+    gpu.declare([], True)
+    cuda.launch("fill", array, 0, 0, grid=GRID)
+    assert gpu.declare([], False) == 0
+    cuda.synchronize(0)
+
+
+def test_a_huge_result_of_the_operation_itself_is_no_bystander(cuda):
+    _, size = oversized_array(cuda, least=128 * MiB)
+    gpu.declare([], True)
+    cuda.launch("fill", cuda.alloc(size), size // 4, 0, grid=GRID)
+    assert gpu.declare([], False) == size
+
+
+def test_half_of_a_pointer_beside_an_integer_names_no_large_array(cuda):
+    start(device="32M")
+    pointers = [cuda.alloc(size * MiB) for size in (4, 200, 4, 300)]
+    for pointer in pointers:
+        for integer in 0, 1, 2**20, 2**31 - 1:
+            assert gpu.allocation_of(pointer >> 32 << 32 | integer)[1] <= 4 * MiB

@@ -4,7 +4,6 @@ A model of the hook checks every kernel call: its tensors must be declared, and 
 """
 
 import contextlib
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -264,13 +263,3 @@ def test_sparse_tensors_vmap_and_compile_pass_through(tiling):
     with tiling():
         actual = work(data())
     torch.testing.assert_close(actual, expected)
-
-
-def test_a_huge_tensor_is_a_bystander_only_while_it_lives(tiler, tiling):
-    with tiling():
-        x = data()
-    block = (x.data_ptr(), x.nbytes)
-    assert block in tiler.bystanders()
-    del x
-    gc.collect()
-    assert block not in tiler.bystanders()
