@@ -16,6 +16,7 @@ constexpr std::uint64_t kMostThreadsOfSmallKernel = 32768;
 
 struct Kernel {
   std::vector<std::size_t> argument_sizes;
+  int multiprocessors = 1;
   bool has_shared_memory = false;
   bool named_like_table_builder = false;
   std::optional<MultiTensorLayout> multi_tensor;
@@ -59,14 +60,16 @@ Kernel describe(CUfunction function) {
   }
   if (kernel.argument_sizes.empty()) return kernel;
 
+  CUdevice device = 0;
+  cu.cuCtxGetDevice(&device);
+  cu.cuDeviceGetAttribute(&kernel.multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                          device);
   int shared = 0;
   const char* symbol = nullptr;
   if (is_function) {
     cu.cuFuncGetAttribute(&shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
     cu.cuFuncGetName(&symbol, function);
   } else {
-    CUdevice device = 0;
-    cu.cuCtxGetDevice(&device);
     cu.cuKernelGetAttribute(&shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, as_kernel, device);
     cu.cuKernelGetName(&symbol, as_kernel);
   }
@@ -113,11 +116,13 @@ KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
     scan_packed(launch.extra, words);
   }
   const std::uint64_t threads = launch.blocks * launch.threads_per_block;
-  const bool small = threads <= kMostThreadsOfSmallKernel && launch.shared_bytes == 0 &&
-                     !kernel.has_shared_memory && !kernel.multi_tensor;
-  // What a known builder names is about to be used in earnest.
-  return {small && !kernel.named_like_table_builder, small || kernel.named_like_table_builder,
-          threads};
+  const bool alone = launch.shared_bytes == 0 && !kernel.has_shared_memory && !kernel.multi_tensor;
+  const bool small = alone && threads <= kMostThreadsOfSmallKernel;
+  // A grid that was cut to the size of the GPU loops over its data. And what a known builder names
+  // is about to be used in earnest.
+  const bool loops = !small && launch.blocks % kernel.multiprocessors == 0;
+  return {alone && !loops && !kernel.named_like_table_builder,
+          small || kernel.named_like_table_builder, threads};
 }
 
 }  // namespace

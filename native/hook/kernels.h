@@ -18,8 +18,8 @@ struct KernelLaunch {
 
 // What can be told of a launch without knowing what its kernel does.
 struct KernelTraits {
-  // Too few threads to fill a GPU, and none that cooperate: it cannot be reading much, or often.
-  bool small = false;
+  // Its threads do not cooperate, so their number says roughly how much it touches.
+  bool plain = false;
   // It may be turning a base address into a table of pointers, for a later kernel.
   bool may_build_table = false;
   std::uint64_t threads = 0;

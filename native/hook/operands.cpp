@@ -10,8 +10,9 @@ namespace {
 
 // Up to this size it costs little to page in all of an operand, whatever part is used.
 constexpr Bytes kLargestAlwaysPaged = 32 * kMiB;
-// What a small kernel is taken to touch: a cache line a thread, and its latency's worth of bytes.
-constexpr Bytes kBytesPerThread = 64;
+// What a plain kernel is taken to touch: a memory sector a thread, and its latency's worth of
+// bytes.
+constexpr Bytes kBytesPerThread = 32;
 constexpr Bytes kBytesPerLaunch = 256 * kKiB;
 // Adapters declare their operands from this size up.
 constexpr Bytes kSmallestDeclared = 128 * kMiB;
@@ -66,12 +67,12 @@ void Operands::resolve(std::vector<std::uint64_t>& words, const KernelTraits& ke
                        std::vector<Operand>& operands) {
   const std::size_t direct = words.size();
   add_allocations(words, Operand::Use::kDense, operands);
-  if (kernel.small) {
-    for (Operand& operand : operands) {
-      if (operand.use != Operand::Use::kDense || operand.extent.size <= kLargestAlwaysPaged)
-        continue;
+  const Bytes touched = kBytesPerLaunch + kernel.threads * kBytesPerThread;
+  for (Operand& operand : operands) {
+    if (kernel.plain && operand.use == Operand::Use::kDense &&
+        operand.extent.size > std::max(kLargestAlwaysPaged, 8 * touched)) {
       operand.use = Operand::Use::kSparse;
-      operand.touched = kBytesPerLaunch + kernel.threads * kBytesPerThread;
+      operand.touched = touched;
     }
   }
   PinnedTables::instance().follow(pager_->table(), words);

@@ -24,6 +24,10 @@ enum class Hint : std::uint8_t { kNone, kFetch, kExpel };
 
 // The unit that moves: a fixed range of the program's addresses, and the bytes behind it.
 struct Chunk {
+  // Code that takes the address of a temporary, lets go of it and only then launches is wrong, but
+  // it works under a pool. So a freed block stays intact through this many calls.
+  static constexpr std::uint64_t kCallsOfGrace = 2;
+
   Allocation* owner = nullptr;
   CUdeviceptr address = 0;
   Bytes size = 0;
@@ -56,6 +60,12 @@ struct Chunk {
   Bytes hinted_at = 0;  // In the forecaster's time.
   UseHistory history;
 
+  // Whatever was guessed or hinted before a use is void.
+  void note_use() {
+    dead_from = 0;
+    hint = Hint::kNone;
+    fetched_early = false;
+  }
   bool idle() const { return !moving && pins == 0 && fences.passed(); }
   bool reachable() const { return mapped && !moving; }
   Frame& home_frame() const { return *(home == Tier::kDevice ? device : host); }
@@ -74,8 +84,12 @@ struct Allocation : std::enable_shared_from_this<Allocation> {
   bool in_graph = false;
   bool pooled = false;       // It lies unused in a framework's pool.
   std::uint64_t ticket = 0;  // From when it was made, or a pool last handed it out.
-  // An estimate of what small kernels have touched since it was last worth paging in.
-  Bytes touched = 0;
+  // Its sparse uses since it was last considered for paging in.
+  struct Rent {
+    std::uint64_t first_call = 0;
+    int uses = 0;
+    Bytes touched = 0;
+  } rent;
 
   // The chunks that overlap a range which begins inside this allocation, or just past it.
   std::span<Chunk> overlapping(CUdeviceptr address, Bytes length) {

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "common/clock.h"
+#include "pager/access_log.h"
 #include "pager/mover.h"
 #include "pager/options.h"
 #include "pager/planner.h"
@@ -123,6 +124,7 @@ class Pager {
   Bytes largest_allocation() const { return largest_allocation_; }
   // Whether some live chunk has ever been unmapped, so that a missed pointer could have faulted.
   bool has_left_unmapped() const { return has_left_unmapped_; }
+  std::string access_log();
   // The first broken invariant, or "" if all hold.
   std::string audit();
 
@@ -154,6 +156,7 @@ class Pager {
   Bytes live_bytes() const { return allocated_ - pooled_; }
 
   // pager_calls.cpp
+  bool is_worth_paging(Allocation& allocation, const Operand& operand);
   void collect(std::span<const Operand> operands, Lease& lease);
   void update_calm();
   void leave_calm_call();
@@ -187,6 +190,7 @@ class Pager {
   Residence residence_;
   Forecaster forecaster_;
   Planner planner_;
+  std::optional<AccessLog> access_log_;
 
   std::atomic<std::uint64_t> calls_{0};  // Calm ones count too, and take no lock.
   std::atomic<std::uint64_t> tickets_{0};

@@ -12,12 +12,36 @@ constexpr Duration kChoosy = 20ms;
 constexpr Duration kCourtesy = 50ms;
 // A move that has failed is tried again within this time.
 constexpr Duration kRetryTime = 1s;
+// Enough that data which is in use just as often is very unlikely to look unused.
+constexpr int kLeastSparseUses = 16;
 
 bool is_suspicion(Operand::Use use) {
   return use == Operand::Use::kListed || use == Operand::Use::kHeld;
 }
 
 }  // namespace
+
+// An operand that is used sparsely is read over the bus until that has cost about what paging it in
+// would, and even then it displaces only data that nothing has named in all that time.
+bool Pager::is_worth_paging(Allocation& allocation, const Operand& operand) {
+  Allocation::Rent& rent = allocation.rent;
+  if (rent.uses++ == 0) rent.first_call = calls_;
+  rent.touched += operand.touched;
+  if (rent.uses < kLeastSparseUses || rent.touched < operand.extent.size / 8) return false;
+  const std::uint64_t first_call = std::exchange(rent, {}).first_call;
+
+  Bytes missing = 0;
+  for (const Chunk& chunk : chunks_of(operand.extent)) {
+    if (chunk.heading != Tier::kDevice) missing += chunk.size;
+  }
+  if (missing == 0) return false;
+  Bytes unused = residence_.available(Tier::kDevice);
+  table_.for_each_chunk([&](const Chunk& chunk) {
+    if (chunk.home == Tier::kDevice && chunk.keeps == 0 && chunk.named_by < first_call)
+      unused += chunk.size;
+  });
+  return unused >= std::min(missing, capacity(Tier::kDevice) / 2);
+}
 
 void Pager::collect(std::span<const Operand> operands, Lease& lease) {
   const std::uint64_t call = ++calls_;
@@ -27,21 +51,17 @@ void Pager::collect(std::span<const Operand> operands, Lease& lease) {
     Allocation* allocation = table_.find(operand.extent.address);
     if (!allocation) continue;
     const bool held = operand.use == Operand::Use::kHeld;
-    bool dense = !held;
-    if (operand.use == Operand::Use::kSparse) {
-      // Rent until the rent would have bought it, so neither choice costs much more than the best.
-      allocation->touched += operand.touched;
-      dense = allocation->touched >= operand.extent.size / 4;
-      if (dense) allocation->touched = 0;
-    }
+    const bool sparse =
+        operand.use == Operand::Use::kSparse && !is_worth_paging(*allocation, operand);
+    const bool dense = !held && !sparse;
+    if (sparse) forecaster_.pass(operand.touched);
     for (Chunk& chunk : allocation->overlapping(operand.extent.address, operand.extent.size)) {
       if (std::exchange(chunk.named_by, call) == call) continue;
       if (!held) {
-        chunk.dead_from = 0;
-        chunk.hint = Hint::kNone;
-        chunk.fetched_early = false;
+        chunk.note_use();
         lease.bytes += chunk.size;
       }
+      if (sparse) forecaster_.touch(chunk.history);
       const bool on_device = dense && options_.moves && chunk.keeps == 0;
       const bool dead = chunk.dead_from != 0 && call >= chunk.dead_from;
       if (dead && !chunk.reachable()) continue;
@@ -99,6 +119,7 @@ void Pager::acquire(std::span<const Operand> operands, Lease& lease) {
   const auto nobody_starves = [&] { return demands_.empty() || !demands_.front()->starved; };
   if (!nobody_starves()) changed_.wait_for(lock, kCourtesy, nobody_starves);
   collect(operands, lease);
+  if (access_log_) access_log_->used(lease.wants);
   const bool time_moved = forecaster_.observe([&](auto visit) {
     for (const Want& want : lease.wants) {
       if (want.on_device) visit(want.chunk->history, want.chunk->size);

@@ -2,13 +2,6 @@
 #include "pager/pager.h"
 
 namespace oversub {
-namespace {
-
-// Code that takes the address of a temporary, lets go of it and only then launches is wrong, but
-// it works under a pool. So a freed block stays intact through this many calls.
-constexpr std::uint64_t kCallsOfGrace = 2;
-
-}  // namespace
 
 std::span<Chunk> Pager::chunks_of(Extent extent) {
   Allocation* allocation = table_.find(extent.address);
@@ -107,10 +100,11 @@ void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
     return;
   }
   set_pooled(*allocation, true);
+  if (access_log_) access_log_->died(allocation->chunks);
   // Even work whose pointer to it the hook missed must be over before the contents go.
   const FenceSet users = fences_.everything_issued();
   for (Chunk& chunk : allocation->chunks) {
-    chunk.dead_from = calls_ + kCallsOfGrace;
+    chunk.dead_from = calls_ + Chunk::kCallsOfGrace;
     chunk.hint = Hint::kNone;
     chunk.fences.add(users);
   }
@@ -126,6 +120,7 @@ std::uint64_t Pager::block_reused(Extent block) {
   });
   Allocation* allocation = table_.find(block.address);
   if (!allocation) return 0;
+  if (access_log_ && allocation->pooled) access_log_->reused(allocation->chunks);
   set_pooled(*allocation, false);
   for (Chunk& chunk : allocation->overlapping(block.address, block.size)) {
     const bool was_freed = std::exchange(chunk.dead_from, 0) != 0;

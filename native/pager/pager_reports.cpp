@@ -56,6 +56,11 @@ PagingError Pager::no_room(const std::string& problem, const std::string& cure) 
   return {problem + ". " + describe_tiers() + ". " + cure + ".", CUDA_ERROR_OUT_OF_MEMORY};
 }
 
+std::string Pager::access_log() {
+  Lock lock(mutex_);
+  return access_log_ ? access_log_->text() : "";
+}
+
 std::string Pager::audit() {
   Lock lock(mutex_);
   std::string broken;

@@ -53,13 +53,14 @@ Bytes Forecaster::continue_pattern(const UseHistory& history) const {
 
 Forecast Forecaster::forecast(const UseHistory& history) const {
   const Bytes idle = now_ - history.last_use_;
-  if (!history.used_ || is_hot(history, now_)) return {idle, false};
+  const Bytes untouched = now_ - std::max(history.last_use_, history.last_touch_);
+  if (!history.used_ || is_hot(history, now_)) return {untouched, false};
 
   const Bytes gap = history.count_ == 0 ? first_gap_ : history.next_gap_;
   const bool trusted = accuracy_ >= 0.5 || history.streak_ >= kTrustedStreak;
   if (gap > 0 && trusted && idle <= gap + tolerance(gap)) return {excess(gap, idle), true};
   // With no pattern, the past rate is the best guess, and it fades while the piece lies idle.
-  return {std::max(history.mean_gap_, idle), false};
+  return {untouched < idle ? untouched : std::max(history.mean_gap_, idle), false};
 }
 
 }  // namespace oversub

@@ -24,6 +24,7 @@ class UseHistory {
   static constexpr int kGaps = 32;
 
   Bytes last_use_ = 0;
+  Bytes last_touch_ = 0;
   Bytes next_gap_ = 0;  // 0 if the gaps show no pattern.
   Bytes mean_gap_ = 0;
   bool used_ = false;
@@ -60,6 +61,10 @@ class Forecaster {
     });
     return now_ != before;
   }
+
+  // A call that touches only so many bytes of a piece. That keeps it warm, and teaches nothing.
+  void pass(Bytes touched) { now_ += touched; }
+  void touch(UseHistory& history) const { history.last_touch_ = now_; }
 
   Forecast forecast(const UseHistory& history) const;
 

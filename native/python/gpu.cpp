@@ -99,6 +99,9 @@ void bind_reports(nb::module_& gpu) {
   gpu.def(
       "audit", [] { return with_pager<std::string>("", std::mem_fn(&Pager::audit)); },
       WithoutGil());
+  gpu.def("log_accesses", [] { AccessLog::wanted = true; });
+  gpu.def("access_log",
+          [] { return with_pager<std::string>("", std::mem_fn(&Pager::access_log)); });
   gpu.def("take_refusal", [] {
     const std::string reason = Session::instance().take_refusal();
     return nb::steal(PyUnicode_DecodeFSDefault(reason.c_str()));  // It may hold a path.
