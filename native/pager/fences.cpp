@@ -95,6 +95,7 @@ void Fences::retire_all(CUcontext context) {
   std::vector<Timeline*> ending;
   std::unique_lock lock(mutex_);
   std::erase_if(streams_, [&](const auto& entry) { return entry.second->context_ == context; });
+  generation_ = ++generations_;
   for (Timeline& timeline : timelines_) {
     if (timeline.context_ == context) ending.push_back(&timeline);
   }

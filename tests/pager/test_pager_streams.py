@@ -125,6 +125,24 @@ def test_another_contexts_work_and_end_do_not_disturb_paging(cuda, uses_paged_me
     array.check()
 
 
+def test_another_context_may_come_back_under_the_same_handle(cuda):
+    start(device="16M", stall_timeout=6)
+    paged = cuda.cuCtxCreate_v2(OUT, 0, 0)
+    array = Array(cuda)
+    cuda.synchronize()
+    for _ in range(2):
+        cuda.start()
+        array.add()
+        cuda.synchronize()
+        cuda.cuDevicePrimaryCtxReset_v2(0)
+    cuda.start()
+    array.add()
+    cuda.synchronize()
+    cuda.cuCtxSetCurrent(paged)
+    push_everything_out(cuda)
+    array.check()
+
+
 def test_a_victim_that_waits_for_this_very_launch_leaves_it_the_bus(cuda):
     start(device="16M", stall_timeout=6)
     [gated], waiting, opening = evicted(cuda), cuda.stream(), cuda.stream()
