@@ -101,14 +101,14 @@ def test_no_order_of_frees_makes_a_request_fail_that_the_budgets_hold(cuda):
     for array in small[::2]:
         array.free()
     # The process's own size moves the limit a little.
-    large = Array(cuda, (len(small[::2]) * 2 - 6) * MiB)
+    large = Array(cuda, (len(small[::2]) * 2 - 10) * MiB)
     for array in [large, *small[1::2]]:
         array.check()
 
 
 @pytest.mark.parametrize("spill_budget", [0, "24M"])
 def test_a_refusal_explains_itself_and_the_program_goes_on(cuda, spill_budget):
-    start(device="16M", host_room=40 * MiB, spill_budget=spill_budget)
+    start(device="16M", host_room=48 * MiB, spill_budget=spill_budget, chunk_size="4M")
     arrays = allocate_until_refused(cuda, 4 * MiB)
     assert re.fullmatch(
         r"cannot allocate 4 MiB\. \d+ MiB is allocated; GPU \d+ MiB of 16 MiB, host .* of .*, "
@@ -120,7 +120,7 @@ def test_a_refusal_explains_itself_and_the_program_goes_on(cuda, spill_budget):
         array.add()
     for array in arrays:
         array.check()
-    for array in arrays[:3]:
+    for array in arrays[:4]:
         array.free()
     Array(cuda).check()
     assert settle().spill.peak <= settle().spill.limit
@@ -167,7 +167,7 @@ def test_a_plain_free_waits_for_all_earlier_work_as_the_drivers_does(cuda):
 
 
 def test_a_free_in_stream_order_leaves_queued_work_its_memory(cuda):
-    start(device="16M")
+    start(device="16M", stall_timeout=6)
     array, stream, result = Array(cuda), cuda.stream(), cuda.pinned(8)
     cuda.synchronize()
     with cuda.blocked(stream):

@@ -15,14 +15,15 @@ def adapt(cuda, **settings):
     from oversub.adapters import cupy_pool
 
     pool = cupy_pool.install()
-    assert cupy.get_default_memory_pool() is cupy.cuda.get_allocator().__self__ is pool
+    assert cupy.get_default_memory_pool() is pool
+    assert cupy.cuda.get_allocator() is pool.allocator
     return pool
 
 
 def test_small_arrays_share_slabs_and_never_take_a_large_block(cuda):
     pool = adapt(cuda)
-    pool.malloc(64 * MiB)
-    small = [pool.malloc(100_000) for _ in range(100)]
+    pool.allocator(64 * MiB)
+    small = [pool.allocator(100_000) for _ in range(100)]
     assert {gpu.allocation_size(each.ptr) for each in small} == {8 * MiB}
     assert pool.total_bytes() == settle().allocated == 80 * MiB
     del small
@@ -32,8 +33,8 @@ def test_small_arrays_share_slabs_and_never_take_a_large_block(cuda):
 
 def test_a_cached_block_is_reused_whole_and_only_for_a_similar_size(cuda):
     pool = adapt(cuda)
-    cached = pool.malloc(40 * MiB).ptr
-    distant, close = pool.malloc(8 * MiB), pool.malloc(36 * MiB)
+    cached = pool.allocator(40 * MiB).ptr
+    distant, close = pool.allocator(8 * MiB), pool.malloc(36 * MiB)
     assert gpu.allocation_size(distant.ptr) == 8 * MiB
     assert close.ptr == cached
     assert pool.used_bytes() == pool.total_bytes() == 48 * MiB
@@ -41,7 +42,7 @@ def test_a_cached_block_is_reused_whole_and_only_for_a_similar_size(cuda):
 
 def test_cached_blocks_are_not_written_and_reused_ones_are(cuda):
     pool = adapt(cuda)
-    memory = pool.malloc(12 * MiB)
+    memory = pool.allocator(12 * MiB)
     Array(cuda, 12 * MiB, pointer=memory.ptr)
     del memory
     small = Array(cuda, 2 * MiB)
@@ -49,7 +50,7 @@ def test_cached_blocks_are_not_written_and_reused_ones_are(cuda):
     Array(cuda, 12 * MiB).check()
     assert settle().moved.to_host <= small.size
 
-    memory = pool.malloc(12 * MiB)
+    memory = pool.allocator(12 * MiB)
     array = Array(cuda, 12 * MiB, seed=5, pointer=memory.ptr)
     Arrays(cuda, count=4, size=4 * MiB).check_all()
     array.check()
@@ -57,14 +58,14 @@ def test_cached_blocks_are_not_written_and_reused_ones_are(cuda):
 
 def run_out(cuda):
     pool = adapt(cuda, host_room=40 * MiB, spill_budget=0)
-    small = [pool.malloc(MiB) for _ in range(32)]
+    small = [pool.allocator(MiB) for _ in range(32)]
     del small
-    memory = pool.malloc(36 * MiB)  # Only once the slabs' cache has been emptied.
+    memory = pool.allocator(36 * MiB)  # Only once the slabs' cache has been emptied.
     array = Array(cuda, 36 * MiB, pointer=memory.ptr)
     with pytest.raises(
         fake_cupy.OutOfMemoryError, match=r"bytes\. oversub: cannot allocate 36 MiB"
     ):
-        pool.malloc(36 * MiB)
+        pool.allocator(36 * MiB)
     array.check()
     del memory
     pool.free_all_blocks()

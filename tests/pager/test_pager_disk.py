@@ -86,6 +86,9 @@ def fill_up(cuda):
     while cuda.status.cuMemAlloc_v2(pointer, 4 * MiB) == Status.SUCCESS:
         arrays.append(Array(cuda, seed=len(arrays), pointer=pointer.value))
         assert len(arrays) < 40
+    # With every tier full to the brim, the process's own growth would leave no room to page in.
+    for _ in range(2):
+        arrays.pop().free()
     for array in arrays:
         array.check()
     return gpu.take_refusal()

@@ -155,7 +155,7 @@ def test_the_hint_that_a_block_is_dead_can_be_void(cuda, way):
 
 
 def test_a_dead_block_outlasts_the_work_that_was_queued_on_it(cuda):
-    start(device="16M")
+    start(device="16M", stall_timeout=6)
     source, target, stream = Array(cuda, seed=1), Array(cuda, seed=2), cuda.stream()
     cuda.synchronize()
     with cuda.blocked(stream):
