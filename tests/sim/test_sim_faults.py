@@ -139,7 +139,7 @@ def test_a_host_function_cannot_use_the_driver(cuda):
 def test_what_is_not_modelled_is_refused(cuda):
     unknown = b".version 8.0 .visible .entry unknown() { ret; }"
     assert cuda.status.cuModuleLoadData(OUT, unknown) == Status.NOT_SUPPORTED
-    assert not hasattr(cuda.library, "cuMemAllocManaged")
+    assert not hasattr(cuda.library, "cuMemPrefetchBatchAsync")
     stream = cuda.stream()
     cuda.cuStreamDestroy_v2(stream)
     assert cuda.status.cuStreamQuery(stream) == Status.INVALID_HANDLE

@@ -86,6 +86,8 @@ SIM_STREAM_CALL(cuMemAllocFromPoolAsync, _ptsz, dptr, bytesize, pool, hStream) {
 SIM_STREAM_CALL(cuMemFreeAsync, _ptsz, dptr, hStream) {
   if (!dptr) return;
   auto stream = stream_for_memory(hStream);
+  MappingPtr found = address_space().find(dptr);
+  require(!found || !found->managed, CUDA_ERROR_NOT_SUPPORTED);
   stream->enqueue("a free", [mapping = claim_for_free(dptr, false)](Access&) {
     Locked locked;
     address_space().remove(mapping);

@@ -27,6 +27,13 @@ SIM_EXPORT int64_t simCounter(const char* text) {
   COUNTER(event_records);
   COUNTER(context_syncs);
   COUNTER(faults);
+  COUNTER(managed_bytes);
+  COUNTER(managed_peak);
+  COUNTER(managed_host_bytes);
+  COUNTER(migrated_to_device);
+  COUNTER(migrated_to_host);
+  COUNTER(managed_faults);
+  COUNTER(driver_evicted);
 #undef COUNTER
   return -1;
 }
@@ -35,7 +42,13 @@ SIM_EXPORT int64_t simCounter(const char* text) {
 SIM_EXPORT void simResetCounters() {
   Locked locked;
   Counters& all = counters();
-  all = Counters{all.device_bytes, all.device_bytes, all.host_bytes, all.host_bytes};
+  all = Counters{.device_bytes = all.device_bytes,
+                 .device_peak = all.device_bytes,
+                 .host_bytes = all.host_bytes,
+                 .host_peak = all.host_bytes,
+                 .managed_bytes = all.managed_bytes,
+                 .managed_peak = all.managed_bytes,
+                 .managed_host_bytes = all.managed_host_bytes};
 }
 
 SIM_EXPORT void simFail(const char* function, uint64_t nth, CUresult status, uint64_t times) {

@@ -13,6 +13,7 @@ void write_attribute(void* data, CUpointer_attribute attribute, CUdeviceptr addr
   require(data);
   auto put = [&](auto value) { std::memcpy(data, &value, sizeof value); };
   bool on_host = mapping && mapping->physical->on_host();
+  const Managed* managed = mapping ? mapping->managed.get() : nullptr;
   AddressSpace::Range range{};
   if (mapping) {
     range = mapping->kind == Mapping::Kind::kVmm
@@ -27,10 +28,11 @@ void write_attribute(void* data, CUpointer_attribute attribute, CUdeviceptr addr
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
       return put(mapping ? address : 0);
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:
-      return put(on_host ? address : 0);
+      return put(on_host || managed ? address : 0);
     case CU_POINTER_ATTRIBUTE_BUFFER_ID:
       return put(mapping ? mapping->id : 0);
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+      if (managed) return put(managed->device);
       return put(!mapping ? int(CU_DEVICE_INVALID) : on_host ? 0 : mapping->physical->location);
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
       return put(range.base);
@@ -43,6 +45,7 @@ void write_attribute(void* data, CUpointer_attribute attribute, CUdeviceptr addr
     case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
       return put(unsigned(mapping ? mapping->access_from(current_context().device) : 0));
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+      return put(int(managed != nullptr));
     case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS:
       return put(0);
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
@@ -57,7 +60,8 @@ void write_attribute(void* data, CUpointer_attribute attribute, CUdeviceptr addr
 SIM_CALL(cuPointerGetAttribute, kInit, data, attribute, ptr) {
   MappingPtr mapping = address_space().find(ptr);
   require(mapping != nullptr);
-  require(attribute != CU_POINTER_ATTRIBUTE_HOST_POINTER || mapping->physical->on_host());
+  require(attribute != CU_POINTER_ATTRIBUTE_HOST_POINTER || mapping->physical->on_host() ||
+          mapping->managed);
   write_attribute(data, attribute, ptr, mapping.get());
 }
 

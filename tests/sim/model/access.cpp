@@ -54,7 +54,12 @@ Access::Piece Access::resolve(Side side, size_t size, CUmemAccess_flags needed) 
   if (!mapping) fault("is not mapped", side.address);
   if (mapping->access_from(context_.device) < needed) fault("denies this access", side.address);
   touched_.try_emplace(mapping, mapping->revocations);
-  return {mapping.get(), side.address, std::min<size_t>(size, mapping->end() - side.address)};
+  size = std::min<size_t>(size, mapping->end() - side.address);
+  if (!mapping->managed) return {mapping.get(), side.address, size};
+  if (mapping->managed->device != context_.device) not_modelled("managed memory on a second GPU");
+  size_t offset = side.address - mapping->base;
+  return {mapping.get(), side.address, std::min(size, kGranularity - offset % kGranularity),
+          mapping->managed->touch(offset, needed == CU_MEM_ACCESS_FLAGS_PROT_READWRITE)};
 }
 
 Access::Piece Access::resolve_for_kernel(CUdeviceptr address, size_t size,

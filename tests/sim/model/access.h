@@ -51,8 +51,9 @@ class Access {
     const Mapping* mapping;
     CUdeviceptr address;
     size_t size;
+    bool managed_on_host = false;
 
-    bool on_host() const { return !mapping || mapping->physical->on_host(); }
+    bool on_host() const { return !mapping || managed_on_host || mapping->physical->on_host(); }
     void read(void* data) const;
     void write(const void* data) const;
   };

@@ -16,6 +16,10 @@ struct Counters {
   uint64_t copied_to_device, copied_to_host, copied_on_device, copied_on_host;
   uint64_t bus_bytes;  // Host memory that kernels and memsets read or wrote.
   uint64_t kernels, event_records, context_syncs, faults;
+  uint64_t managed_bytes, managed_peak;  // Allocated.
+  uint64_t managed_host_bytes;           // The host pages that managed memory has come to hold.
+  uint64_t migrated_to_device, migrated_to_host, managed_faults;
+  uint64_t driver_evicted;  // Managed data that the driver chose to take off the GPU.
   std::map<std::string, uint64_t, std::less<>> calls;
 };
 

@@ -34,7 +34,7 @@ CUdeviceptr map_nothing_aligned(size_t size, size_t alignment) {
 }  // namespace
 
 Mapping::~Mapping() {
-  if (kind == Kind::kPinned) munmap(as_pointer(base), physical->size);
+  if (kind == Kind::kPinned || kind == Kind::kManaged) munmap(as_pointer(base), physical->size);
 }
 
 CUmemAccess_flags Mapping::access_from(int location) const {
@@ -42,7 +42,7 @@ CUmemAccess_flags Mapping::access_from(int location) const {
     auto found = access.find(location);
     return found == access.end() ? CU_MEM_ACCESS_FLAGS_PROT_NONE : found->second;
   }
-  bool reachable = kind == Kind::kPinned || location != kHost;
+  bool reachable = kind == Kind::kPinned || kind == Kind::kManaged || location != kHost;
   return reachable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
 }
 
@@ -99,9 +99,20 @@ CUdeviceptr AddressSpace::place_in_heap(size_t size) {
   throw Error{CUDA_ERROR_OUT_OF_MEMORY};
 }
 
+CUdeviceptr AddressSpace::allocate_managed(Context& owner, size_t size) {
+  size_t rounded = round_up(size, 4096);
+  auto physical = std::make_shared<Physical>(kUnplaced, rounded);
+  CUdeviceptr base = map_nothing_aligned(rounded, kGranularity);
+  physical->map_for_cpu(as_pointer(base), true);
+  add(Mapping::Kind::kManaged, {base, size}, std::move(physical), &owner);
+  mappings_[base]->managed = std::make_unique<Managed>(owner.device, size);
+  return base;
+}
+
 CUdeviceptr AddressSpace::allocate(Mapping::Kind kind, Context& owner, size_t size) {
   bool pinned = kind == Mapping::Kind::kPinned;
   require(size <= kHeapSize, CUDA_ERROR_OUT_OF_MEMORY);
+  if (kind == Mapping::Kind::kManaged) return allocate_managed(owner, size);
   auto physical = std::make_shared<Physical>(pinned ? kHost : owner.device, round_up(size, 512));
   CUdeviceptr base = pinned ? reinterpret_cast<CUdeviceptr>(physical->map_for_cpu(nullptr, true))
                             : place_in_heap(size);

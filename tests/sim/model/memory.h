@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "model/managed.h"
 #include "model/physical.h"
 
 namespace sim {
@@ -14,7 +15,7 @@ constexpr size_t kGranularity = 2 << 20;
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 struct Mapping {
-  enum class Kind { kDevice, kStreamOrdered, kPinned, kVmm };
+  enum class Kind { kDevice, kStreamOrdered, kPinned, kVmm, kManaged };
 
   ~Mapping();
   CUdeviceptr end() const { return base + size; }
@@ -30,6 +31,7 @@ struct Mapping {
   std::map<int, CUmemAccess_flags> access;  // VMM only; other memory is open to every device.
   uint64_t revocations;                     // Lets running work see that it lost this memory.
   bool free_is_queued;
+  std::unique_ptr<Managed> managed;
 };
 
 using MappingPtr = std::shared_ptr<Mapping>;
@@ -59,6 +61,7 @@ class AddressSpace {
 
  private:
   MappingPtr first_overlap(Range range) const;
+  CUdeviceptr allocate_managed(Context& owner, size_t size);
   CUdeviceptr place_in_heap(size_t size);
   void add(Mapping::Kind kind, Range range, std::shared_ptr<Physical> physical, Context* owner);
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "model/counters.h"
+#include "model/managed.h"
 #include "model/options.h"
 
 namespace sim {
@@ -22,14 +23,6 @@ void check_system(bool succeeded, const char* what) {
 
 uint64_t& used_bytes(int location) { return immortal<std::map<int, uint64_t>>()[location]; }
 
-void charge(int location, int64_t bytes) {
-  used_bytes(location) += bytes;
-  Counters& all = counters();
-  (location == kHost ? all.host_bytes : all.device_bytes) += bytes;
-  all.host_peak = std::max(all.host_peak, all.host_bytes);
-  all.device_peak = std::max(all.device_peak, all.device_bytes);
-}
-
 struct Garbage : std::vector<uint64_t> {
   static constexpr size_t kBlock = 256 << 10, kShifts = 1024;
   Garbage() : vector(kBlock / sizeof(uint64_t) + kShifts) {
@@ -39,22 +32,31 @@ struct Garbage : std::vector<uint64_t> {
 
 }  // namespace
 
+void charge_physical(int location, int64_t bytes) {
+  if (location == kUnplaced) return;
+  used_bytes(location) += bytes;
+  Counters& all = counters();
+  (location == kHost ? all.host_bytes : all.device_bytes) += bytes;
+  all.host_peak = std::max(all.host_peak, all.host_bytes);
+  all.device_peak = std::max(all.device_peak, all.device_bytes);
+}
+
 uint64_t free_bytes(int location) {
   uint64_t capacity = location == kHost ? options().host_memory : options().device_memory;
   return capacity - used_bytes(location);
 }
 
 Physical::Physical(int where, size_t bytes) : location(where), size(bytes) {
-  require(size <= free_bytes(location), CUDA_ERROR_OUT_OF_MEMORY);
+  require(location == kUnplaced || reclaim_managed(location, size), CUDA_ERROR_OUT_OF_MEMORY);
   file_ = memfd_create(on_host() ? "sim-host" : "sim-device", MFD_CLOEXEC);
   check_system(file_ >= 0, "memfd_create");
-  charge(location, size);
+  charge_physical(location, size);
   fill_with_garbage();
 }
 
 Physical::~Physical() {
   close(file_);
-  charge(location, -int64_t(size));
+  charge_physical(location, -int64_t(size));
 }
 
 void Physical::fill_with_garbage() {

@@ -9,7 +9,8 @@
 
 namespace sim {
 
-constexpr int kHost = -1;  // In place of a device's ordinal.
+constexpr int kHost = -1;      // In place of a device's ordinal.
+constexpr int kUnplaced = -2;  // Managed memory, whose pages are accounted for one by one.
 
 // Made and destroyed under the driver's lock.
 class Physical : public Object {
@@ -36,5 +37,6 @@ class Physical : public Object {
 };
 
 uint64_t free_bytes(int location);
+void charge_physical(int location, int64_t bytes);
 
 }  // namespace sim
