@@ -14,7 +14,7 @@ import subprocess
 import sys
 
 import pytest
-from support import processes, simulator
+from support import managed, processes, simulator
 
 MARKERS = [
     "both_drivers: runs once on the simulated driver and once, marked gpu, on the real one",
@@ -46,7 +46,11 @@ def has_gpu():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not has_gpu():
+        if not item.get_closest_marker("gpu"):
+            continue
+        if "managed" in item.nodeid and not managed.allowed_on_hardware():
+            item.add_marker(pytest.mark.skip(reason=f"needs {managed.CONSENT}=1"))
+        elif not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 

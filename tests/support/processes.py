@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from support import simulator
+from support import managed, simulator
 
 TIMEOUT = 60
 CHILD_FIXTURES = ("cuda", "bare_cuda")
@@ -38,7 +38,20 @@ def environment(driver, extra=None):
     if driver == "sim":
         variables |= simulator.environment()
     variables |= extra or {}
+    if driver != "sim":
+        _guard_against_managed_memory(variables)
     return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def _guard_against_managed_memory(variables):
+    if managed.allowed_on_hardware():
+        variables[managed.CONSENT] = "1"
+    elif (
+        "managed" in os.environ.get("PYTEST_CURRENT_TEST", "")
+        or variables.get("OVERSUB_MEMORY") != "paged"
+        or variables.get(managed.CONSENT)
+    ):
+        pytest.fail(f"managed memory on a real GPU needs {managed.CONSENT}=1")
 
 
 class Process:
