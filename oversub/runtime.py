@@ -6,16 +6,13 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from oversub import _native, adapters, spill_dir, statistics
+from oversub import _native, adapters, memory_kind, spill_dir, statistics
 from oversub._native import gpu
-from oversub.errors import OversubError, SettingError
+from oversub.errors import SettingError
 from oversub.governor import Governor
 from oversub.settings import Settings, resolve
 from oversub.sizes import Budget
 
-# The first on which host memory can be mapped dependably.
-_OLDEST_CUDA = 12050
-_OLDEST_DRIVER = 555
 # What the pager has been built on by the time that the program could change it.
 _FIXED_AT_START = ("spill_dir", "placement", "chunk_size")
 
@@ -24,12 +21,14 @@ class _Running:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._cuda_version = gpu.driver_version()
-        _require_recent_driver(self._cuda_version)
+        self._kind = memory_kind.choose(settings, self._cuda_version)
         self._spill_dir = spill_dir.choose(settings.spill_dir)
         self._governor = Governor(settings, self._spill_dir)
         self._governor.start()
         self._cupti = _find_cupti() if self._cuda_version else ""
         self._configure()
+        if self._kind.loss:
+            _native.notice(self._kind.loss)
         if self._cuda_version:
             adapters.install(settings, self._governor)
         atexit.register(_print_summary, os.getpid())
@@ -38,8 +37,11 @@ class _Running:
         for name in _FIXED_AT_START:
             if getattr(settings, name) != getattr(self.settings, name):
                 raise SettingError(f"{name} cannot change once oversub has started")
+        kind = memory_kind.choose(settings, self._cuda_version)
+        if kind.managed != self._kind.managed:
+            raise SettingError("memory cannot change once oversub has started")
         self._governor.update(settings)
-        self.settings = settings
+        self.settings, self._kind = settings, kind
         self._configure()
 
     def _configure(self) -> None:
@@ -47,6 +49,8 @@ class _Running:
         _native.set_quiet(settings.quiet)
         if not self._cuda_version:
             return
+        if self._kind.managed:
+            gpu.use_managed(self._kind.overflows, asked_for=settings.memory == "managed")
         gpu.start(
             device_budget=_amount(settings.device_budget),
             device_headroom=_amount(settings.device_headroom),
@@ -85,14 +89,6 @@ def start_with(keywords: Mapping[str, object]) -> None:
 
 def _amount(budget: Budget | None) -> gpu.Amount | None:
     return gpu.Amount(budget.size or 0, budget.fraction or 0) if budget else None
-
-
-def _require_recent_driver(cuda_version: int) -> None:
-    if 0 < cuda_version < _OLDEST_CUDA:
-        raise OversubError(
-            f"this NVIDIA driver supports CUDA {cuda_version // 1000}.{cuda_version % 1000 // 10}, "
-            f"which is too old for paged memory: install driver {_OLDEST_DRIVER} or newer"
-        )
 
 
 def _find_cupti() -> str | Path:

@@ -61,10 +61,11 @@ class Settings:
         "$SLURM_TMPDIR, $TMPDIR, /var/tmp and the user's cache folder.",
         flag=True,
     )
-    memory: Literal["auto", "paged"] = _declare(
-        Choice("auto", "paged"),
+    memory: Literal["auto", "paged", "managed"] = _declare(
+        Choice("auto", "paged", "managed"),
         "auto",
-        "The kind of memory behind GPU allocations.",
+        "The kind of memory behind GPU allocations. "
+        "Automatic: paged, or managed if the driver is too old for that.",
         flag=True,
     )
     quiet: bool = _declare(
@@ -87,6 +88,12 @@ class Settings:
         Choice("adaptive", "static"),
         "adaptive",
         "Whether data moves to where it is used (adaptive) or stays where it was placed (static).",
+    )
+    overflow: Literal["paged", "refuse"] = _declare(
+        Choice("paged", "refuse"),
+        "paged",
+        "When managed memory has filled the host budget, whether further arrays get paged memory, "
+        "which can go to disk, or are refused.",
     )
     chunk_size: int | None = _declare(
         OrAuto(SizeInSteps(step=2 * MIB, most=256 * MIB)),

@@ -241,7 +241,7 @@ def test_a_forgotten_suffix():
 
 def test_shipped_profiles_all_differ():
     shipped = {name: resolve(profile=name) for name in profiles.named()}
-    assert {"default", "desktop", "inference", "training", "static"} <= shipped.keys()
+    assert {"default", "desktop", "inference", "training", "static", "managed"} <= shipped.keys()
     assert shipped["default"] == resolve() == Settings()
     assert len(set(shipped.values())) == len(shipped)
     manual = (ROOT / "docs" / "profiles.md").read_text(encoding="utf-8")

@@ -25,6 +25,12 @@ class Call {
   // With the default stream spelled out.
   CUstream stream(CUstream handle) const;
   bool is_capturing(CUstream handle) const;
+  // The same, from the driver itself, which needs no pager.
+  bool asks_if_capturing(CUstream handle) const {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    const CUresult result = driver().cuStreamIsCapturing(stream(handle), &status);
+    return result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
 
   // Gets `operands` into place and pins them until the call leaves. If that cannot be done, the
   // call gets an error as its answer and the handler must cancel it.
@@ -74,14 +80,23 @@ class Handlers {
     bool is_work = false;
     // It matters before there is a pager.
     bool always = false;
+    // Runs after `enter`, if there is managed memory.
+    void (*steer)(Call&, void* params) = nullptr;
   };
-  enum Kind { kWork, kPaged, kAlways };
+  // kManaged sets `steer`, for a call that has been added already.
+  enum Kind { kWork, kPaged, kAlways, kManaged };
 
   template <class Params, class Handler>
   void add(std::size_t id, std::string_view name, Kind kind, Handler) {
-    entries_[id] = {
-        [](Call& call, void* params) { Handler{}(call, *static_cast<Params*>(params)); },
-        name.ends_with("_ptsz") || name.ends_with("_ptds"), kind == kWork, kind == kAlways};
+    const auto run = [](Call& call, void* params) {
+      Handler{}(call, *static_cast<Params*>(params));
+    };
+    if (kind == kManaged) {
+      entries_[id].steer = run;
+      return;
+    }
+    entries_[id] = {run, name.ends_with("_ptsz") || name.ends_with("_ptds"), kind == kWork,
+                    kind == kAlways};
   }
   // For a call whose arguments do not matter.
   void add_wait(std::size_t id) {
@@ -109,5 +124,7 @@ void add_launch_handlers(Handlers& handlers);
 void add_copy_handlers(Handlers& handlers);
 void add_graph_handlers(Handlers& handlers);
 void add_stream_handlers(Handlers& handlers);
+// Last.
+void add_managed_handlers(Handlers& handlers);
 
 }  // namespace oversub

@@ -4,6 +4,7 @@
 
 #include "hook/call.h"
 #include "hook/copy_extents.h"
+#include "hook/graph_words.h"
 #include "hook/pointer_tables.h"
 
 namespace oversub {
@@ -230,6 +231,18 @@ void add_node_changes(Handlers& handlers) {
 }
 
 }  // namespace
+
+std::vector<std::uint64_t> addresses_in(CUgraph graph) {
+  const OwnCalls own;
+  NodeUse use;
+  use.add_graph(graph);
+  for (const CopyExtents& copy : use.copies) {
+    use.words.insert(use.words.end(), {copy.target.address, copy.source.address});
+  }
+  std::ranges::sort(use.words);
+  use.words.erase(std::ranges::unique(use.words).begin(), use.words.end());
+  return use.words;
+}
 
 void add_graph_handlers(Handlers& handlers) {
   const auto instantiate = [](Call& call, auto& params) {

@@ -60,6 +60,7 @@ void dispatch(const Handlers::Entry& entry, const CallbackData& data) {
     if (++call.depth > 1 || !state().trusted) return;
     call.enter(data.context, entry.per_thread_default);
     if (call.pager || entry.always) entry.enter(call, data.params);
+    if (session.managed() && entry.steer) entry.steer(call, data.params);
     return;
   }
   if (call.depth == 0) return;  // It was entered before we subscribed.
@@ -93,8 +94,9 @@ void attach(const std::string& cupti_path) {
   State& hook = state();
   std::lock_guard lock(hook.mutex);
   if (hook.cupti || !hook.problem.empty()) return;
-  for (const auto add : {add_memory_handlers, add_pointer_handlers, add_launch_handlers,
-                         add_copy_handlers, add_graph_handlers, add_stream_handlers}) {
+  for (const auto add :
+       {add_memory_handlers, add_pointer_handlers, add_launch_handlers, add_copy_handlers,
+        add_graph_handlers, add_stream_handlers, add_managed_handlers}) {
     add(hook.handlers);
   }
   try {

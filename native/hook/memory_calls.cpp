@@ -7,6 +7,7 @@
 #include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
 #include "ledger/host_room.h"
+#include "managed/charges.h"
 
 namespace oversub {
 namespace {
@@ -54,20 +55,58 @@ void leave_to_driver(Call& call, CUdeviceptr* output, Bytes size, std::function<
   };
 }
 
+bool is_for_driver(Bytes size) {
+  return size < kSmallestPaged || called_from_communication_library();
+}
+
+bool answer_allocation(Call& call, CUdeviceptr* output, CUdeviceptr address) {
+  call.answer(address ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY);
+  call.at_exit = [output, address](CUresult&) { *output = address; };
+  return true;
+}
+
 // True if the call is answered here, and must be made harmless.
-bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry) {
+bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry,
+              std::optional<CUstream> stream = std::nullopt) {
   const OwnCalls own;
   Session& session = Session::instance();
+  if (ManagedMemory* memory = session.open_managed(call.context)) {
+    if (!session.hooked() || !output || (stream && call.asks_if_capturing(*stream))) return false;
+    if (!is_for_driver(size)) {
+      const auto order = stream ? std::optional(call.stream(*stream)) : std::nullopt;
+      const auto address = session.allocate(*memory, size, order);
+      if (address) return answer_allocation(call, output, *address);
+    } else if (!call.pager) {
+      return false;
+    }
+  }
   Pager* pager = session.open(call.context);
   if (!pager || !session.hooked() || !output) return false;
   call.pager = pager;
-  if (size < kSmallestPaged || called_from_communication_library()) {
+  if (is_for_driver(size)) {
     leave_to_driver(call, output, size, std::move(retry));
     return false;
   }
-  const CUdeviceptr address = session.allocate(*pager, size);
-  call.answer(address ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY);
-  call.at_exit = [output, address](CUresult&) { *output = address; };
+  return answer_allocation(call, output, session.allocate(*pager, size));
+}
+
+// The driver does the freeing, and the budget is refunded once it has.
+void refund_managed(Call& call, CUdeviceptr address) {
+  managed::Charges& charges = managed::Charges::instance();
+  const auto charge = charges.detach(address);
+  if (!charge) return;
+  if (ManagedMemory* memory = Session::instance().managed()) memory->forget(address);
+  call.at_exit = [&charges, address, entry = *charge](CUresult& result) {
+    result == CUDA_SUCCESS ? charges.refund(entry.cost) : charges.attach(address, entry);
+  };
+}
+
+bool free_managed_in_order(Call& call, CUdeviceptr address, CUstream stream) {
+  ManagedMemory* memory = Session::instance().managed();
+  if (!memory || call.asks_if_capturing(stream)) return false;
+  const OwnCalls own;
+  if (!memory->free_in_order(address, call.stream(stream))) return false;
+  call.answer(CUDA_SUCCESS);
   return true;
 }
 
@@ -97,7 +136,7 @@ void allocate_in_order(Call& call, Params& params) {
   const auto retry = [&params, stream = call.stream(params.hStream)] {
     return driver().cuMemAllocAsync(params.dptr, params.bytesize, stream);
   };
-  if (allocate(call, params.dptr, params.bytesize, retry)) params.bytesize = 0;
+  if (allocate(call, params.dptr, params.bytesize, retry, params.hStream)) params.bytesize = 0;
 }
 
 void add_device_memory(Handlers& handlers) {
@@ -153,14 +192,18 @@ void add_device_memory(Handlers& handlers) {
   OVERSUB_ON(kPaged, cuMemCreate, create);
 
   const auto free_now = [](Call& call, auto& params) {
-    if (free(call, params.dptr, std::nullopt)) params.dptr = 0;
+    refund_managed(call, params.dptr);
+    if (call.pager && free(call, params.dptr, std::nullopt)) params.dptr = 0;
   };
   const auto free_in_order = [](Call& call, auto& params) {
-    if (!call.is_capturing(params.hStream) && free(call, params.dptr, params.hStream))
+    if (free_managed_in_order(call, params.dptr, params.hStream) ||
+        (call.pager && !call.is_capturing(params.hStream) &&
+         free(call, params.dptr, params.hStream))) {
       params.dptr = 0;
+    }
   };
-  OVERSUB_ON(kPaged, cuMemFree_v2, free_now);
-  OVERSUB_ON_BOTH(kPaged, cuMemFreeAsync, _ptsz, free_in_order);
+  OVERSUB_ON(kAlways, cuMemFree_v2, free_now);
+  OVERSUB_ON_BOTH(kAlways, cuMemFreeAsync, _ptsz, free_in_order);
 }
 
 // Pinned buffers show in RSS at once, and nothing can move them, so there must be room beforehand.

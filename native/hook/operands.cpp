@@ -19,6 +19,17 @@ constexpr Bytes kSmallestDeclared = 128 * kMiB;
 
 }  // namespace
 
+void mark_sparse(std::span<Operand> operands, const KernelTraits& kernel) {
+  const Bytes touched = kBytesPerLaunch + kernel.threads * kBytesPerThread;
+  for (Operand& operand : operands) {
+    if (kernel.plain && operand.use == Operand::Use::kDense &&
+        operand.extent.size > std::max(kLargestAlwaysPaged, 8 * touched)) {
+      operand.use = Operand::Use::kSparse;
+      operand.touched = touched;
+    }
+  }
+}
+
 void Operands::begin(Pager& pager) {
   pager_ = &pager;
   launch_.reset();
@@ -67,14 +78,7 @@ void Operands::resolve(std::vector<std::uint64_t>& words, const KernelTraits& ke
                        std::vector<Operand>& operands) {
   const std::size_t direct = words.size();
   add_allocations(words, Operand::Use::kDense, operands);
-  const Bytes touched = kBytesPerLaunch + kernel.threads * kBytesPerThread;
-  for (Operand& operand : operands) {
-    if (kernel.plain && operand.use == Operand::Use::kDense &&
-        operand.extent.size > std::max(kLargestAlwaysPaged, 8 * touched)) {
-      operand.use = Operand::Use::kSparse;
-      operand.touched = touched;
-    }
-  }
+  mark_sparse(operands, kernel);
   PinnedTables::instance().follow(pager_->table(), words);
   PointerTables::instance().follow(words);
   add_allocations(std::span(words).subspan(direct), Operand::Use::kListed, operands);

@@ -7,14 +7,17 @@
 #include "common/notice.h"
 #include "hook/crossing.h"
 #include "ledger/exemption.h"
+#include "managed/charges.h"
 
 namespace oversub {
 namespace {
 
 // Our threads use the context for as long as the pager lives, even if the program lets go of it.
-void retain_if_primary(const Gpu& gpu) {
-  CUcontext primary = primary_context(gpu.device());
-  if (primary == gpu.context()) driver().cuDevicePrimaryCtxRetain(&primary, gpu.device());
+void retain_if_primary(CUcontext context) {
+  CUdevice device = 0;
+  driver().cuCtxGetDevice(&device);
+  CUcontext primary = primary_context(device);
+  if (primary == context) driver().cuDevicePrimaryCtxRetain(&primary, device);
 }
 
 }  // namespace
@@ -28,6 +31,7 @@ Session::Session() {
   // The child has none of our threads, and our locks may be held, so its pager is left untouched.
   pthread_atfork(nullptr, nullptr, [] {
     instance().forked_ = true;
+    instance().managed_ = nullptr;
     if (Pager* pager = instance().pager_.exchange(nullptr)) pager->close_in_child();
   });
 }
@@ -38,7 +42,27 @@ void Session::configure(const PagerOptions& options, std::function<std::string()
   options_ = options;
   options_->allow_oversized = allow_oversized_;
   if (hook_problem) hook_problem_ = std::move(hook_problem);
-  if (pager_) pager_.load()->configure(*options_);
+  apply_options();
+}
+
+void Session::use_managed(const ManagedOptions& options) {
+  if (forked_) return;
+  std::lock_guard lock(mutex_);
+  if (!std::exchange(managed_options_, options)) wants_managed_ = true;
+}
+
+void Session::apply_options() {
+  if (managed_) {
+    const OwnCalls own;
+    managed_.load()->configure(*options_);
+  }
+  if (pager_) pager_.load()->configure(pager_options());
+}
+
+PagerOptions Session::pager_options() {
+  PagerOptions options = *options_;
+  if (overflowed_) options.device_budget = Amount{managed_.load()->share_gpu()};
+  return options;
 }
 
 void Session::allow_oversized(bool allow) {
@@ -47,7 +71,7 @@ void Session::allow_oversized(bool allow) {
   std::lock_guard lock(mutex_);
   allow_oversized_ = allow;
   if (options_) options_->allow_oversized = allow;
-  if (pager_) pager_.load()->configure(*options_);
+  apply_options();
 }
 
 Pager* Session::open(CUcontext context) {
@@ -62,31 +86,73 @@ Pager* Session::open(CUcontext context) {
   }
 
   std::lock_guard lock(mutex_);
-  if (!pager_ && options_) pager_ = make_pager();
+  if (!pager_ && managed_options_ && !managed_options_->overflows) return nullptr;
+  if (!pager_ && options_ && (!managed_ || serves(context))) pager_ = make_pager();
   pager = pager_;
   if (!pager || pager->gpu().context() == context) return pager;
-  if (!std::exchange(told_of_other_context_, true)) {
-    alert(
-        "only the first GPU context that allocates is paged; others keep the driver's own "
-        "memory, and have no peer access to paged memory");
+  tell_of_other_context();
+  return nullptr;
+}
+
+void Session::tell_of_other_context() {
+  if (std::exchange(told_of_other_context_, true)) return;
+  alert(managed_ ? "only the first GPU context that allocates gets managed memory; others keep "
+                   "the driver's own"
+                 : "only the first GPU context that allocates is paged; others keep the driver's "
+                   "own memory, and have no peer access to paged memory");
+}
+
+bool Session::serves(CUcontext context) const {
+  const Pager* pager = pager_;
+  const ManagedMemory* memory = managed_;
+  return (pager && pager->gpu().context() == context) || (memory && memory->context() == context);
+}
+
+// The reason that the hook cannot be used, the first time that this is asked; otherwise "".
+std::string Session::check_hook() {
+  if (!hook_problem_) return "";
+  const std::string problem = std::exchange(hook_problem_, nullptr)();
+  hooked_ = problem.empty();
+  return problem;
+}
+
+ManagedMemory* Session::open_managed(CUcontext context) {
+  if (!wants_managed_ || forked_ || !context) return nullptr;
+  if (ManagedMemory* memory = managed_; memory && memory->context() == context) return memory;
+
+  std::lock_guard lock(mutex_);
+  if (!managed_ && wants_managed_ && options_) {
+    if (const std::string problem = check_hook(); !problem.empty()) {
+      alert(problem + ", so managed memory beyond the GPU's moves only on faults, and the " +
+            "program's own managed allocations are not counted");
+    }
+    try {
+      managed_ = new ManagedMemory(*options_, *managed_options_, hooked_);
+      retain_if_primary(context);
+    } catch (const std::exception& error) {
+      wants_managed_ = false;
+      alert(std::string(managed_options_->overflows
+                            ? "paged memory is used instead: "
+                            : "GPU memory is left to the driver, with no budget: ") +
+            error.what());
+    }
   }
+  ManagedMemory* memory = managed_;
+  if (!memory || memory->context() == context) return memory;
+  tell_of_other_context();
   return nullptr;
 }
 
 Pager* Session::make_pager() {
-  if (hook_problem_) {
-    const std::string problem = std::exchange(hook_problem_, nullptr)();
-    hooked_ = problem.empty();
-    if (!hooked_) {
-      alert(problem + ", so memory is placed statically: nothing moves or reaches the disk, and " +
-            "what overflows the GPU is read from host memory");
-    }
+  if (const std::string problem = check_hook(); !problem.empty()) {
+    alert(problem + ", so memory is placed statically: nothing moves or reaches the disk, and " +
+          "what overflows the GPU is read from host memory");
   }
-  PagerOptions options = *options_;
+  PagerOptions options = pager_options();
   options.moves &= hooked_;
   try {
     auto* pager = new Pager(options);
-    retain_if_primary(pager->gpu());
+    retain_if_primary(pager->gpu().context());
     Ledger::instance().on_host_pressure = [] {
       if (Pager* current = instance().pager()) current->wake();
     };
@@ -106,6 +172,10 @@ Pager* Session::make_pager() {
 void Session::close(CUcontext context) {
   if (forked_) return;
   std::lock_guard lock(mutex_);
+  if (managed_ && managed_.load()->context() == context) {
+    delete managed_.exchange(nullptr);
+    overflowed_ = false;
+  }
   Pager* pager = pager_;
   if (!pager || pager->gpu().context() != context) return;
   pager_ = nullptr;
@@ -120,7 +190,46 @@ PagerStats Session::stats() {
   if (forked_) return {};
   const Exemption exemption;  // The watchdog must not pause a thread that holds the pager's lock.
   std::lock_guard lock(mutex_);
-  return pager_ ? pager_.load()->stats() : PagerStats{};
+  PagerStats total = pager_ ? pager_.load()->stats() : PagerStats{};
+  if (!managed_) return total;
+  const PagerStats managed = managed_.load()->stats();
+  total.device_used += managed.device_used;
+  total.device_limit = managed.device_limit + (overflowed_ ? total.device_limit : 0);
+  // Managed memory had the whole GPU at its peak, and the pager only what it gave up later.
+  total.device_peak = std::max({total.device_peak, managed.device_peak, total.device_used});
+  total.allocated += managed.allocated;
+  total.moved.to_device += managed.moved.to_device;
+  total.moved.to_host += managed.moved.to_host;
+  total.spilled |= managed.spilled;
+  total.stalled_seconds += managed.stalled_seconds;
+  return total;
+}
+
+std::optional<CUdeviceptr> Session::allocate(ManagedMemory& memory, Bytes size,
+                                             std::optional<CUstream> stream) {
+  std::unique_lock lock(mutex_);
+  const bool overflows = managed_options_->overflows;
+  lock.unlock();
+  try {
+    if (const CUdeviceptr address = memory.allocate(size, overflows, stream)) return address;
+  } catch (const std::exception& error) {
+    refuse("cannot allocate " + format_bytes(size) + ": " + error.what());
+    return 0;
+  }
+  if (!overflows) {
+    refuse(managed::Charges::instance().explain_refusal(size) +
+           ", or use paged memory (--memory paged, with driver 555 or newer).");
+    return 0;
+  }
+  lock.lock();
+  if (!std::exchange(overflowed_, true)) {
+    alert(
+        "managed memory has taken its share of the host budget, so further arrays are in paged "
+        "memory: the CPU cannot touch them, and kernels must be given their addresses. Set "
+        "OVERSUB_OVERFLOW=refuse to get an error instead");
+    apply_options();
+  }
+  return std::nullopt;
 }
 
 CUdeviceptr Session::allocate(Pager& pager, Bytes size) {
@@ -159,8 +268,9 @@ void Session::explain_fault() {
   if (!pager || !pager->has_left_unmapped() || fault_explained_.exchange(true)) return;
   alert(
       "a GPU kernel touched unmapped memory. If the program runs without oversub, it keeps a "
-      "pointer where oversub cannot see it: call oversub.keep() on that array, or use "
-      "--profile static, under which nothing moves");
+      "pointer where oversub cannot see it: call oversub.keep() on that array, "
+      "use --profile static, under which nothing moves, or use managed memory with "
+      "`overflow: refuse` (--profile managed)");
 }
 
 }  // namespace oversub

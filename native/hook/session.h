@@ -5,6 +5,7 @@
 #include <mutex>
 #include <string>
 
+#include "managed/memory.h"
 #include "pager/pager.h"
 
 namespace oversub {
@@ -12,7 +13,8 @@ namespace oversub {
 // Allocations from this size up are paged; smaller ones stay with the driver.
 inline constexpr Bytes kSmallestPaged = kGranule;
 
-// The process's pager, which is made with the program's first allocation, and what has gone wrong.
+// The process's pager or managed memory, made with the program's first allocation, and what has
+// gone wrong.
 // Thread-safe, and never destroyed.
 class Session {
  public:
@@ -22,11 +24,17 @@ class Session {
   // thread with a context.
   void configure(const PagerOptions& options, std::function<std::string()> hook_problem);
   void allow_oversized(bool allow);
+  // Must come before `configure`. Without it, oversub never allocates managed memory.
+  void use_managed(const ManagedOptions& options);
 
   // Null before the first allocation, and in a forked child.
   Pager* pager() const { return pager_; }
   // The pager for the current context, made if need be. Null if that context cannot have one.
   Pager* open(CUcontext context);
+  // Likewise, if managed memory is in use. There is a pager as well only once that overflows.
+  ManagedMemory* managed() const { return managed_; }
+  ManagedMemory* open_managed(CUcontext context);
+  bool serves(CUcontext context) const;
   // The context, which is current, is about to be destroyed.
   void close(CUcontext context);
   // False once the pager is known to run without the hook.
@@ -34,6 +42,9 @@ class Session {
 
   // Gives null for a request that no tier can hold, and keeps the reason.
   CUdeviceptr allocate(Pager& pager, Bytes size);
+  // The same, or nothing at all if the request overflows, and is for the pager.
+  std::optional<CUdeviceptr> allocate(ManagedMemory& memory, Bytes size,
+                                      std::optional<CUstream> stream = std::nullopt);
   void refuse(const std::string& reason);
   // The reason for the latest refusal, once.
   std::string take_refusal();
@@ -48,12 +59,20 @@ class Session {
  private:
   Session();
   Pager* make_pager();
+  std::string check_hook();
+  void tell_of_other_context();
+  void apply_options();
+  PagerOptions pager_options();
 
   std::mutex mutex_;
   std::optional<PagerOptions> options_;
   bool allow_oversized_ = false;
   std::function<std::string()> hook_problem_;
   std::atomic<Pager*> pager_{nullptr};
+  std::atomic<ManagedMemory*> managed_{nullptr};
+  std::optional<ManagedOptions> managed_options_;
+  std::atomic<bool> wants_managed_{false};
+  bool overflowed_ = false;
   std::atomic<bool> hooked_{true};
   std::atomic<bool> forked_{false};
   std::atomic<bool> told_of_fork_{false};

@@ -2,6 +2,7 @@
 #include "hook/call.h"
 #include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
+#include "managed/charges.h"
 
 namespace oversub {
 namespace {
@@ -58,9 +59,15 @@ void add_memory_operations(Handlers& handlers) {
 void close_context(Call& call, CUcontext context) {
   PinnedTables::instance().clear();  // Some of it goes with the context.
   forget_kernels();
-  if (!call.pager || !context) return;
+  if (!context) return;
+  call.at_exit = [context](CUresult& result) {
+    if (result == CUDA_SUCCESS) managed::Charges::instance().refund_context(context);
+  };
   const OwnCalls own;
-  if (context != call.pager->gpu().context()) return call.pager->fences().retire_all(context);
+  if (!Session::instance().serves(context)) {
+    if (call.pager) call.pager->fences().retire_all(context);
+    return;
+  }
   const InContext current(context);
   Session::instance().close(context);
   call.pager = nullptr;
@@ -70,7 +77,7 @@ void close_context(Call& call, CUcontext context) {
 void add_contexts(Handlers& handlers) {
   const auto destroy = [](Call& call, auto& params) { close_context(call, params.ctx); };
   const auto reset = [](Call& call, auto& params) {
-    close_context(call, call.pager ? primary_context(params.dev) : nullptr);
+    close_context(call, primary_context(params.dev));
   };
   OVERSUB_ON(kAlways, cuCtxDestroy_v2, destroy);
   OVERSUB_ON(kAlways, cuDevicePrimaryCtxReset, reset);

@@ -33,8 +33,13 @@ Result with_pager(Result otherwise, Use use) {
   return pager ? use(*pager) : otherwise;
 }
 
-template <void (Pager::*Hint)(Extent)>
+template <void (Pager::*Hint)(Extent), void (ManagedMemory::*ManagedHint)(Extent)>
 void hint(CUdeviceptr address, Bytes size) {
+  if (ManagedMemory* memory = Session::instance().managed()) {
+    const Exemption exemption;
+    const OwnCalls own;
+    (memory->*ManagedHint)({address, size});
+  }
   with_pager(0, [&](Pager& pager) {
     const OwnCalls own;
     (pager.*Hint)({address, size});
@@ -58,6 +63,12 @@ class BlockInUse {
 void bind_start(nb::module_& gpu) {
   nb::class_<Amount>(gpu, "Amount").def(nb::init<Bytes, double>(), "size"_a, "fraction"_a);
   gpu.def("driver_version", &runtime::driver_version);
+  gpu.def(
+      "use_managed",
+      [](bool overflows, bool asked_for) {
+        Session::instance().use_managed({overflows, asked_for});
+      },
+      "overflows"_a, "asked_for"_a, WithoutGil());
   gpu.def(
       "start",
       [](std::optional<Amount> device_budget, std::optional<Amount> device_headroom,
@@ -118,6 +129,10 @@ void bind_adapters(nb::module_& gpu) {
     PointerTables::instance().forget({address, size});
   });
   gpu.def("allocation_size", [](CUdeviceptr address) {
+    if (ManagedMemory* memory = Session::instance().managed()) {
+      const Exemption exemption;
+      if (const auto whole = memory->allocation_at(address)) return whole->size;
+    }
     return with_pager<Bytes>(
         0, [&](Pager& pager) { return pager.requested_extent(address).value_or(Extent{}).size; });
   });
@@ -172,10 +187,10 @@ void bind_gpu(nb::module_ gpu) {
   bind_adapters(gpu);
   bind_small_arrays(gpu);
   bind_operands(gpu);
-  gpu.def("keep", &hint<&Pager::keep>, WithoutGil());
-  gpu.def("unkeep", &hint<&Pager::unkeep>, WithoutGil());
-  gpu.def("prefetch", &hint<&Pager::prefetch>, WithoutGil());
-  gpu.def("evict", &hint<&Pager::evict>, WithoutGil());
+  gpu.def("keep", &hint<&Pager::keep, &ManagedMemory::keep>, WithoutGil());
+  gpu.def("unkeep", &hint<&Pager::unkeep, &ManagedMemory::unkeep>, WithoutGil());
+  gpu.def("prefetch", &hint<&Pager::prefetch, &ManagedMemory::prefetch>, WithoutGil());
+  gpu.def("evict", &hint<&Pager::evict, &ManagedMemory::evict>, WithoutGil());
 }
 
 }  // namespace oversub::python

@@ -65,20 +65,31 @@ void start(const PagerOptions& options, const std::string& cupti_path) {
 
 bool needs_adapters() {
   Session& session = Session::instance();
-  if (session.pager() && session.hooked()) return false;
+  if ((session.pager() || session.managed()) && session.hooked()) return false;
   const Exemption exemption;
   const OwnCalls own;
-  return session.open(current_context()) && !session.hooked();
+  const CUcontext context = current_context();
+  return (session.open_managed(context) || session.open(context)) && !session.hooked();
 }
 
 CUdeviceptr allocate_unhooked(Bytes size) {
   const Exemption exemption;
   const OwnCalls own;
-  Pager* pager = Session::instance().pager();
-  return pager ? Session::instance().allocate(*pager, size) : 0;
+  Session& session = Session::instance();
+  if (ManagedMemory* memory = session.managed()) {
+    if (const auto address = session.allocate(*memory, size)) return *address;
+  }
+  Pager* pager = session.open(current_context());
+  return pager ? session.allocate(*pager, size) : 0;
 }
 
 bool free_unhooked(CUdeviceptr address) {
+  if (ManagedMemory* memory = Session::instance().managed();
+      memory && !Session::instance().hooked()) {
+    const Exemption exemption;
+    const OwnCalls own;
+    if (memory->free(address)) return true;
+  }
   Pager* pager = Session::instance().pager();
   if (!pager || Session::instance().hooked() || !pager->table().extent_of(address)) return false;
   const Exemption exemption;

@@ -1,0 +1,94 @@
+#include "managed/charges.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "ledger/host_room.h"
+#include "ledger/ledger.h"
+#include "tiers/gpu.h"
+
+namespace oversub::managed {
+namespace {
+
+constexpr Bytes kPage = 4 * kKiB;
+// Far past any budget, and safe to add to.
+constexpr Bytes kLargestCost = Bytes{1} << 62;
+
+}  // namespace
+
+Charges& Charges::instance() {
+  static Charges& charges = *new Charges;
+  return charges;
+}
+
+// A forked child cannot use CUDA, and our lock may be held there.
+Charges::Charges() {
+  pthread_atfork(nullptr, nullptr, [] { instance().forked_ = true; });
+}
+
+Bytes Charges::cost_of(Bytes size) {
+  return round_up(std::min(size, kLargestCost), size < kGranule ? kPage : kGranule);
+}
+
+bool Charges::charge(Bytes cost, Bytes reserve) {
+  Ledger& ledger = Ledger::instance();
+  if (const auto observe = ledger.observe_host.load(); observe && cost >= kMiB) observe();
+  if (ledger.host.room() < cost + reserve || !ledger.host.charge(cost)) return false;
+  total_ += cost;
+  return true;
+}
+
+// None of it can ever be given back, so it must leave the slack that the program grows into.
+bool Charges::charge_making_room(Bytes cost) {
+  const Ledger& ledger = Ledger::instance();
+  const Bytes slack = ledger.host_slack;
+  if (charge(cost, slack)) return true;
+  const bool hopeless = total_ + cost + slack > ledger.host.limit();
+  return !hopeless && make_host_room(cost + slack) && charge(cost, 0);
+}
+
+void Charges::refund(Bytes cost) {
+  total_ -= cost;
+  Ledger::instance().host.refund(cost);
+}
+
+std::string Charges::explain_refusal(Bytes size) const {
+  const Account& host = Ledger::instance().host;
+  return "cannot allocate " + format_bytes(size) +
+         " of managed memory, which takes its whole size in RAM and cannot go to disk: " +
+         format_bytes(host.used()) + " of the host budget of " + format_bytes(host.limit()) +
+         " is in use, " + format_bytes(total_) + " of it as managed memory. Raise --host-budget";
+}
+
+void Charges::attach(CUdeviceptr address, Entry entry) {
+  std::lock_guard lock(mutex_);
+  // An earlier entry there went with a context whose end we did not see.
+  refund(std::exchange(entries_[address], entry).cost);
+}
+
+std::optional<Charges::Entry> Charges::detach(CUdeviceptr address) {
+  if (empty()) return std::nullopt;
+  std::lock_guard lock(mutex_);
+  const auto entry = entries_.extract(address);
+  return entry ? std::optional(entry.mapped()) : std::nullopt;
+}
+
+bool Charges::free(CUdeviceptr address) {
+  const auto entry = detach(address);
+  if (!entry) return false;
+  driver().cuMemFree(address) == CUDA_SUCCESS ? refund(entry->cost) : attach(address, *entry);
+  return true;
+}
+
+void Charges::refund_context(CUcontext context) {
+  if (empty()) return;
+  std::lock_guard lock(mutex_);
+  std::erase_if(entries_, [&](const auto& entry) {
+    if (entry.second.context == context) refund(entry.second.cost);
+    return entry.second.context == context;
+  });
+}
+
+}  // namespace oversub::managed
