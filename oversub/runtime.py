@@ -41,6 +41,8 @@ class _Running:
         if kind.managed != self._kind.managed:
             raise SettingError("memory cannot change once oversub has started")
         self._governor.update(settings)
+        if settings.host_budget != self.settings.host_budget:
+            gpu.trust_host_limit()
         self.settings, self._kind = settings, kind
         self._configure()
 

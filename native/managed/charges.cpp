@@ -32,10 +32,23 @@ Bytes Charges::cost_of(Bytes size) {
   return round_up(std::min(size, kLargestCost), size < kGranule ? kPage : kGranule);
 }
 
+// The governor takes all that is charged to be in RAM already, and adds what is still available.
+// Managed memory may not be there yet, so each charge would raise the limit for the next one.
+Bytes Charges::limit() {
+  const Bytes in_force = Ledger::instance().host.limit();
+  const Bytes total = total_, trusted = trusted_limit_;
+  const bool anew = total == 0 || trusted == ~Bytes{0};
+  trusted_limit_ = anew ? in_force : std::max(trusted, excess(in_force, total));
+  return std::min<Bytes>(in_force, trusted_limit_);
+}
+
 bool Charges::charge(Bytes cost, Bytes reserve) {
   Ledger& ledger = Ledger::instance();
   if (const auto observe = ledger.observe_host.load(); observe && cost >= kMiB) observe();
-  if (ledger.host.room() < cost + reserve || !ledger.host.charge(cost)) return false;
+  if (ledger.host.charged() + ledger.host.observed() + cost + reserve > limit()) return false;
+  // The cache of host arrays may be in the way, and gives way when it is asked to.
+  if (!ledger.host.charge(cost) && !(make_host_room(cost) && ledger.host.charge(cost)))
+    return false;
   total_ += cost;
   return true;
 }
@@ -45,8 +58,9 @@ bool Charges::charge_making_room(Bytes cost) {
   const Ledger& ledger = Ledger::instance();
   const Bytes slack = ledger.host_slack;
   if (charge(cost, slack)) return true;
-  const bool hopeless = total_ + cost + slack > ledger.host.limit();
-  return !hopeless && make_host_room(cost + slack) && charge(cost, 0);
+  const Bytes untrusted = excess(ledger.host.limit(), limit());
+  const bool hopeless = total_ + cost + slack > limit();
+  return !hopeless && make_host_room(cost + slack + untrusted) && charge(cost, 0);
 }
 
 void Charges::refund(Bytes cost) {
@@ -54,11 +68,11 @@ void Charges::refund(Bytes cost) {
   Ledger::instance().host.refund(cost);
 }
 
-std::string Charges::explain_refusal(Bytes size) const {
+std::string Charges::explain_refusal(Bytes size) {
   const Account& host = Ledger::instance().host;
   return "cannot allocate " + format_bytes(size) +
          " of managed memory, which takes its whole size in RAM and cannot go to disk: " +
-         format_bytes(host.used()) + " of the host budget of " + format_bytes(host.limit()) +
+         format_bytes(host.used()) + " of the host budget of " + format_bytes(limit()) +
          " is in use, " + format_bytes(total_) + " of it as managed memory. Raise --host-budget";
 }
 

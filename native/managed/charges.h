@@ -24,13 +24,15 @@ class Charges {
   static Charges& instance();
   static Bytes cost_of(Bytes size);
 
-  // Charges `cost` if that leaves `reserve` of the budget free. Does not wait.
+  // Charges `cost` if that leaves `reserve` of the budget, without having any data moved to disk.
   [[nodiscard]] bool charge(Bytes cost, Bytes reserve);
   // The same, after whatever can give memory back has done so.
   [[nodiscard]] bool charge_making_room(Bytes cost);
   void refund(Bytes cost);
+  // The host budget has been set anew, so the limit in force can be taken at its word.
+  void trust_limit() { trusted_limit_ = ~Bytes{0}; }
   // Why `size` bytes cannot be had, up to the cure.
-  std::string explain_refusal(Bytes size) const;
+  std::string explain_refusal(Bytes size);
 
   // Ties a charge to the allocation that it paid for.
   void attach(CUdeviceptr address, Entry entry);
@@ -43,10 +45,12 @@ class Charges {
 
  private:
   Charges();
+  Bytes limit();
 
   std::mutex mutex_;
   std::unordered_map<CUdeviceptr, Entry> entries_;
   std::atomic<Bytes> total_{0};
+  std::atomic<Bytes> trusted_limit_{~Bytes{0}};
   std::atomic<bool> forked_{false};
 };
 

@@ -93,8 +93,10 @@ Bytes ManagedMemory::share_gpu() {
     courier_->finish();
   }
   // The pager goes by what is free, and only an allocation makes the driver let go.
-  if (CUdeviceptr wedge; driver().cuMemAlloc(&wedge, steering_.capacity()) == CUDA_SUCCESS) {
-    driver().cuMemFree(wedge);
+  try {
+    driver().cuMemRelease(Gpu().create(Tier::kDevice, steering_.capacity()));
+  } catch (const std::runtime_error&) {
+    // The pager then makes do with what is free, or says why it cannot.
   }
   return steering_.capacity();
 }

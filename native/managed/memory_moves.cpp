@@ -60,7 +60,7 @@ std::optional<ManagedMemory::Sequel> ManagedMemory::prepare(std::span<const Oper
     }
     return latest;
   };
-  const bool looks_ahead = options_.prefetch && steering_.may_look_ahead();
+  const bool looks_ahead = options_.prefetch && steering_.should_look_ahead();
   if (wants.absent == 0 && wants.sparse.empty() && !looks_ahead &&
       courier_->has_arrived(latest_batch())) {
     return std::nullopt;

@@ -92,8 +92,32 @@ Steering::Wants Steering::ask(Extent range) {
 
 bool Steering::must_evict(const Wants& wants) const { return wants.absent > room(); }
 
-bool Steering::may_look_ahead() const {
-  return on_host_ > 0 && named_since_look_ >= capacity_ / 64;
+bool Steering::should_look_ahead() {
+  if (on_host_ == 0 || named_since_look_ < capacity_ / 64) return false;
+  named_since_look_ = 0;
+  return !due().empty();
+}
+
+// What is fetched early is lost to the part of a loop that stays, so it is a small share of the
+// GPU.
+std::vector<Steering::Ranked> Steering::due() {
+  Bytes early = 0;
+  std::vector<Ranked> ranked;
+  for (auto& [address, piece] : pieces_) {
+    const bool away =
+        piece.place == Tier::kHost && piece.advice != Advice::kOverBus && !piece.expelled;
+    if (!away && !piece.fetched_early) continue;
+    const Forecast forecast = forecaster_.forecast(piece.history);
+    if (!forecast.expected) continue;
+    if (!away) early += piece.extent.size;
+    if (away && forecast.distance <= capacity_ / 2) ranked.push_back({forecast.distance, &piece});
+  }
+  std::ranges::stable_sort(ranked, {}, &Ranked::distance);
+  std::size_t count = 0;
+  while (count < ranked.size() && early < capacity_ / 8)
+    early += ranked[count++].piece->extent.size;
+  ranked.resize(count);
+  return ranked;
 }
 
 std::vector<Steering::Ranked> Steering::victims(std::uint64_t spared_from) {
@@ -157,31 +181,13 @@ Plan Steering::serve(const Wants& wants) {
   return plan;
 }
 
-// What is fetched early is lost to the part of a loop that stays on the GPU, so it is a small
-// share.
 Plan Steering::look_ahead(std::uint64_t call) {
-  named_since_look_ = 0;
-  Bytes early = 0;
-  std::vector<Ranked> due;
-  for (auto& [address, piece] : pieces_) {
-    const bool candidate =
-        piece.place == Tier::kHost && piece.advice != Advice::kOverBus && !piece.expelled;
-    if (!candidate && !piece.fetched_early) continue;
-    const Forecast forecast = forecaster_.forecast(piece.history);
-    if (!forecast.expected) continue;
-    if (!candidate) early += piece.extent.size;
-    if (candidate && forecast.distance <= capacity_ / 2) due.push_back({forecast.distance, &piece});
-  }
   Plan plan;
-  if (due.empty()) return plan;
-  std::ranges::stable_sort(due, {}, &Ranked::distance);
   std::vector<Ranked> ranked = victims(call);
-  for (const auto& [distance, piece] : due) {
-    if (early >= capacity_ / 8) break;
+  for (const auto& [distance, piece] : due()) {
     if (!make_room(plan, ranked, piece->extent.size, distance + capacity_ / 2)) break;
     send(plan, *piece, Tier::kDevice);
     piece->fetched_early = true;
-    early += piece->extent.size;
   }
   return plan;
 }

@@ -45,9 +45,9 @@ class Steering {
   Wants observe(std::span<const Operand> operands);
   // A request that is no use, and so teaches the forecast nothing.
   Wants ask(Extent range);
-  // Whether `serve` would evict, and whether `look_ahead` is worth a pass over all pieces.
   bool must_evict(const Wants& wants) const;
-  bool may_look_ahead() const;
+  // Whether `look_ahead` has something to fetch. Mostly says no without looking at the pieces.
+  bool should_look_ahead();
 
   // What fits goes to the GPU, in place of what is needed last. The rest is reached over the bus.
   Plan serve(const Wants& wants);
@@ -75,6 +75,8 @@ class Steering {
   };
 
   bool is_dense(const Operand& operand);
+  // Those on the host that are expected next, the nearest first.
+  std::vector<Ranked> due();
   // Those on the GPU that may leave it, the best last.
   std::vector<Ranked> victims(std::uint64_t spared_from);
   // Evicts victims, none nearer than `nearest`, until `size` more fits. If it cannot, evicts none.

@@ -8,6 +8,7 @@
 #include "hook/crossing.h"
 #include "hook/pointer_tables.h"
 #include "ledger/exemption.h"
+#include "managed/charges.h"
 #include "python/bindings.h"
 #include "runtime/runtime.h"
 
@@ -69,6 +70,7 @@ void bind_start(nb::module_& gpu) {
         Session::instance().use_managed({overflows, asked_for});
       },
       "overflows"_a, "asked_for"_a, WithoutGil());
+  gpu.def("trust_host_limit", [] { managed::Charges::instance().trust_limit(); });
   gpu.def(
       "start",
       [](std::optional<Amount> device_budget, std::optional<Amount> device_headroom,

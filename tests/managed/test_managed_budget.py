@@ -62,6 +62,26 @@ def test_past_the_budget_it_is_refused_with_the_reason(cuda):
     Array(cuda, SIZE).check()
 
 
+def test_a_budget_that_is_raised_takes_effect(cuda):
+    start_managed(cuda, host_room=64 * MiB, overflow="refuse")
+    until_refused(lambda: cuda.alloc(SIZE))
+    oversub.start(host_budget=oversub.stats().host.limit + 32 * MiB)
+    assert 3 <= len(until_refused(lambda: cuda.alloc(SIZE))) <= 4
+
+
+def test_memory_that_is_not_in_ram_yet_does_not_raise_an_automatic_limit(cuda):
+    start_managed(cuda, host_room=64 * MiB, overflow="refuse")
+    oversub.runtime._running._governor.stop()
+    limit = oversub.stats().host.limit
+
+    def allocate():
+        # What the governor finds while the machine's available memory does not fall.
+        host.set_host_limits(limit + charged(), 2**40, 2**40, 10, b"available memory")
+        return cuda.alloc(SIZE)
+
+    assert 48 * MiB <= len(until_refused(allocate)) * SIZE <= 80 * MiB
+
+
 def test_threads_cannot_pass_the_budget_together(cuda):
     start_managed(cuda, host_room=64 * MiB, overflow="refuse")
     threads = [Background(cuda, lambda: until_refused(lambda: cuda.alloc(SIZE))) for _ in range(4)]

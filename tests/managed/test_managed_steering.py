@@ -38,7 +38,8 @@ def loop(cuda, steered, writes, **settings):
 @pytest.mark.parametrize("writes", [False, True], ids=["reading", "writing"])
 def test_a_loop_moves_fewer_bytes_than_with_no_steering(run, writes):
     alone, steered = (run(loop, keywords={"steered": on, "writes": writes}).value for on in (0, 1))
-    print(alone, steered)
+    for name in COUNTERS[:2]:
+        print(f"{name}: {alone[name] / MiB:.0f} MiB alone, {steered[name] / MiB:.0f} MiB steered")
     assert alone["migrated_to_device"] == alone["migrated_to_host"] == 80 * MiB
     assert steered["migrated_to_device"] <= 48 * MiB
     assert steered["migrated_to_host"] <= (48 if writes else 16) * MiB
@@ -60,6 +61,8 @@ def test_what_comes_next_is_on_the_gpu_before_it_is_named(cuda, prefetch):
 
 def test_data_that_fits_is_placed_once_and_then_left_alone(cuda):
     start_managed(cuda)
+    oversub.evict(Array(cuda, SIZE))
+    cuda.reset_counters()
     arrays = Arrays(cuda, count=6, size=SIZE)
     arrays.check_all()
     assert cuda.counter("managed_faults") == cuda.counter("migrated_to_host") == 0
