@@ -55,7 +55,7 @@ def test_queued_work_keeps_its_memory_while_finished_victims_make_way(cuda, kind
     cuda.synchronize()
     busy, free = cuda.stream(), cuda.stream()
     gate = cuda.pinned(4)
-    cuda.launch("spin", gate, 30 * 10**9, stream=busy, grid=1, block=1)
+    cuda.launch("spin", gate, 5 * 10**9, stream=busy, grid=1, block=1)
 
     def on_its_own_stream():
         cuda.cuStreamWaitEvent(abi.PER_THREAD_STREAM, cuda.record(busy), 0)
