@@ -100,6 +100,24 @@ CUresult issue_block(const CUDA_MEMCPY3D_PEER& copy, CUstream stream) {
   return driver().cuMemcpy3DPeerAsync(&copy, stream);
 }
 
+// The same copy, with its offsets moved into its addresses. The driver looks an address up before
+// it adds the offsets, and only the bytes that are copied need be mapped.
+template <class Copy>
+Copy without_offsets(Copy copy, const Table& table) {
+  const CopyExtents extents = extents_of(copy);
+  if (copy.dstMemoryType != CU_MEMORYTYPE_HOST && table.covers(extents.target.address)) {
+    copy.dstDevice = extents.target.address;
+    copy.dstXInBytes = copy.dstY = 0;
+    if constexpr (requires { copy.Depth; }) copy.dstZ = 0;
+  }
+  if (copy.srcMemoryType != CU_MEMORYTYPE_HOST && table.covers(extents.source.address)) {
+    copy.srcDevice = extents.source.address;
+    copy.srcXInBytes = copy.srcY = 0;
+    if constexpr (requires { copy.Depth; }) copy.srcZ = 0;
+  }
+  return copy;
+}
+
 template <class Params, class Copy>
 void copy_block(Call& call, Params& params, Copy& stand_in) {
   if (!params.pCopy) return;
@@ -119,12 +137,11 @@ void copy_block(Call& call, Params& params, Copy& stand_in) {
   };
   const auto extents = [&](Bytes first, Bytes count) { return extents_of(part(first, count)); };
   const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
-    return issue_block(part(first, count), stream);
+    return issue_block(without_offsets(part(first, count), call.pager->table()), stream);
   };
-  if (run_in_pieces(call, order_of(params), planes > 1 ? planes : whole.Height, extents, issue))
-    return;
-  stand_in = whole;
-  stand_in.WidthInBytes = 0;
+  const Bytes units = planes > 1 ? planes : whole.Height;
+  stand_in = without_offsets(whole, call.pager->table());
+  if (!run_in_pieces(call, order_of(params), units, extents, issue)) stand_in.WidthInBytes = 0;
   params.pCopy = &stand_in;
 }
 

@@ -11,10 +11,14 @@ Frame::~Frame() {
   account_.refund(charge_);
 }
 
+void Frame::settle_trade() {
+  replaced_.clear();
+  account_.refund(std::exchange(charge_, size_) - size_);
+}
+
 Gpu::Handle Frame::handle() {
   if (!handle_) {
-    replaced_.clear();
-    account_.refund(std::exchange(charge_, size_) - size_);
+    settle_trade();
     handle_ = gpu_.create(tier_, size_);
   }
   return *handle_;

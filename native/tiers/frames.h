@@ -22,6 +22,8 @@ class Frame {
   Tier tier() const { return tier_; }
   Bytes size() const { return size_; }
 
+  // Destroys the frames that it was traded for, and refunds the change. `handle` does so too.
+  void settle_trade();
   Gpu::Handle handle();
   // The address through which oversub's own copies and kernels reach it.
   CUdeviceptr window();

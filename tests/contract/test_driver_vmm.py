@@ -73,6 +73,18 @@ def test_work_spans_device_and_host_chunks(cuda):
     assert cuda.download(base, size) == pattern(size // 4, 3)
 
 
+def test_a_pitched_copy_spans_mappings(cuda):
+    (source, _), (target, _) = (mapped(cuda, DEVICE, DEVICE, DEVICE) for _ in range(2))
+    cuda.fill(source, 3 * CHUNK, 5)
+    cuda.fill(target, 3 * CHUNK, 5)
+    cuda.cuMemsetD2D8_v2(target + 8, 4096, 0, 100, 1500)
+    sides = {"srcType": 2, "srcDevice": source + 8, "srcPitch": 4096}
+    sides |= {"dstType": 2, "dstDevice": target + 8, "dstPitch": 4096}
+    assert cuda.mismatches(target, 3 * CHUNK, 5) == 25 * 1500
+    cuda.cuMemcpy2D_v2(abi.Copy2D(**sides, width=100, height=1500))
+    assert cuda.mismatches(target, 3 * CHUNK, 5) == 0
+
+
 def test_the_cpu_shares_a_host_chunk_once_it_has_access(cuda):
     base, _ = mapped(cuda, HOST_NUMA)
     cuda.set_access(base, CHUNK, HOST_NUMA)

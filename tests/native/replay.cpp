@@ -117,6 +117,7 @@ class Replay {
     Move move = residence_.next();
     move.mapped = move.chunk->heading == Tier::kDevice || move.action == Action::kMap ||
                   move.action == Action::kBack;
+    if (move.target) move.target->settle_trade();
     move.copied = true;
     move.digest = Digest{};
     residence_.finish(move);
