@@ -4,7 +4,9 @@ from pathlib import Path
 
 import links
 import pytest
+import tables
 import watch
+from publish import publish
 from report import Report, load_plain_records
 from workloads import WORKLOADS
 
@@ -14,6 +16,7 @@ REPORT = pytest.StashKey[Report]()
 def pytest_addoption(parser):
     group = parser.getgroup("oversub benchmarks")
     group.addoption("--report", type=Path, metavar="FILE", help="write every measurement as JSON")
+    group.addoption("--publish", type=Path, metavar="DIR", help="write the tables and plot there")
     group.addoption(
         "--reuse-plain",
         type=Path,
@@ -40,13 +43,33 @@ def pytest_configure(config):
         if not equals:
             raise pytest.UsageError(f"--set takes NAME=VALUE, not {setting!r}")
         settings["OVERSUB_" + name.upper().removeprefix("OVERSUB_")] = value
-    config.stash[REPORT] = Report(watch.gpu_name(), settings)
+    config.stash[REPORT] = Report(watch.gpu_name(), settings, watch.machine())
 
 
 def pytest_unconfigure(config):
     """Later than pytest's own summary, so that the table is the last thing printed."""
-    if (report := config.stash.get(REPORT, None)) and report.results:
-        print("", *report.markdown(), sep="\n")
+    if (report := config.stash.get(REPORT, None)) and report.outcomes():
+        print("", *tables.details(report), "", *tables.results([report]), sep="\n")
+        if folder := config.getoption("publish"):
+            publish(folder, [report])
+
+
+@pytest.fixture(scope="session")
+def time_limit(pytestconfig):
+    return pytestconfig.getoption("time_limit")
+
+
+@pytest.fixture(scope="session")
+def conclude(report, pytestconfig):
+    """Saves the report so far, and fails the test if an outcome has a problem or a miss."""
+
+    def conclude(outcome):
+        if path := pytestconfig.getoption("report"):
+            report.save(path)
+        if outcome.problems or outcome.missed:
+            pytest.fail("\n".join(outcome.problems) or "missed its target", pytrace=False)
+
+    return conclude
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Judges a workload's two runs, and writes the results as JSON and as Markdown."""
+"""What was measured and how it is judged, and the JSON that holds it."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import re
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from links import Links
 from runs import Record
-from workloads import GIB, Workload
+from workloads import GIB, NO_CLIFF, WORKLOADS, Workload
 
 FORMAT_VERSION = 1
 BUDGET_SLACK = 1.02  # the outside view also holds page tables and the rest of the machine
@@ -29,8 +30,19 @@ def same_print(expected: str, actual: str, tolerance: float) -> bool:
     )
 
 
+def wrong_results(expected: Record, actual: Record, tolerance: float) -> list[str]:
+    """The first print that differs, as a problem."""
+    return [
+        f"wrong result: {b!r}, where {a!r} was expected"
+        for a, b in zip(expected.prints, actual.prints, strict=False)
+        if not same_print(a, b, tolerance)
+    ][:1]
+
+
 @dataclass
 class Result:
+    """A workload plain and under oversub. A missed target is not among its `problems`."""
+
     workload: Workload
     plain: Record = field(default_factory=Record)
     paged: Record = field(default_factory=Record)
@@ -44,13 +56,18 @@ class Result:
     ratio_error: float | None = None  # 95% confidence, for runs that took turns
     problems: list[str] = field(default_factory=list)
 
+    @property
+    def name(self) -> str:
+        return self.workload.name
+
+    @property
+    def missed(self) -> bool:
+        return self.ratio is not None and self.ratio > self.workload.target
+
     def judge(self, links: Links | None) -> None:
         self._judge_time(links)
         workload = self.workload
-        for expected, actual in zip(self.plain.prints, self.paged.prints, strict=False):
-            if not same_print(expected, actual, workload.tolerance):
-                self.problems.append(f"wrong result: {actual!r}, where plain gave {expected!r}")
-                break
+        self.problems += wrong_results(self.plain, self.paged, workload.tolerance)
         for tier, peak, budget in (
             ("device", self.device_peak, workload.device_budget),
             ("host", self.host_peak, workload.host_budget),
@@ -84,9 +101,6 @@ class Result:
             self.ratio = self.seconds / self.floor
         else:
             self.problems.append("no floor: the links were not measured")
-            return
-        if self.ratio > workload.target:
-            self.problems.append(f"too slow: {self.ratio:.2f} x the floor")
 
     def traffic(self) -> str:
         """What oversub counted in the median steady step, beside what had to cross."""
@@ -115,67 +129,133 @@ class Result:
 
 
 @dataclass
+class Comparison:
+    """A workload under `--profile static` and under the default."""
+
+    workload: Workload
+    static: Record = field(default_factory=Record)
+    paged: Record = field(default_factory=Record)
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.workload.name
+
+    def seconds(self, record: Record) -> float | None:
+        """Of all the steps after warm-up, since a median would hide a slow change of phase."""
+        steps = record.seconds[self.workload.warmup :][: self.workload.steps]
+        return sum(steps) if len(steps) == self.workload.steps else None
+
+    @property
+    def ratio(self) -> float | None:
+        static, paged = self.seconds(self.static), self.seconds(self.paged)
+        return paged / static if static and paged else None
+
+    @property
+    def missed(self) -> bool:
+        return self.ratio is not None and self.ratio > self.workload.target
+
+
+@dataclass
+class Overhead:
+    name: str
+    target: float
+    unit: str
+    value: float | None = None
+    basis: str = ""  # the figures that the value came from
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def missed(self) -> bool:
+        return self.value is not None and self.value > self.target
+
+
+@dataclass
+class PeerResult:
+    """Another tool's run of a workload. It has no target."""
+
+    name: str
+    tool: str
+    workload: str
+    note: str = ""
+    installed: bool = True
+    record: Record = field(default_factory=Record)
+    seconds: float | None = None  # for a whole step of the workload
+    device_peak: int | None = None  # with the context
+    host_peak: int | None = None
+    problems: list[str] = field(default_factory=list)
+    missed = False
+
+
+Outcome = Result | Comparison | Overhead | PeerResult
+
+
+@dataclass
 class Report:
     gpu: str | None = None
     settings: dict[str, str] = field(default_factory=dict)
+    machine: str = ""
     links: Links | None = None
     results: list[Result] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    overheads: list[Overhead] = field(default_factory=list)
+    peers: list[PeerResult] = field(default_factory=list)
+
+    def outcomes(self) -> list[Outcome]:
+        return [*self.results, *self.comparisons, *self.overheads, *self.peers]
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps({"version": FORMAT_VERSION, **asdict(self)}))
 
-    def markdown(self) -> list[str]:
-        lines = ["GiB moved in a step (and the least possible), then every step in ms:"]
-        for result in self.results:
-            times = " ".join(f"{seconds * 1e3:.0f}" for seconds in result.paged.seconds[:12])
-            lines.append(f"- {result.workload.name}: {result.traffic()}; {times}")
-        lines += ["", f"{self.gpu}. {self._links()}", ""]
-        lines.append("| work | time | plain | floor | ratio | target | GPU peak | RAM peak | |")
-        lines.append("|---|--:|--:|--:|--:|--:|--:|--:|---|")
-        return lines + [_row(result) for result in self.results]
+    @classmethod
+    def load(cls, path: Path) -> Report:
+        """Workloads are held to today's targets, whatever they were when it was written."""
+        saved = json.loads(path.read_text())
+        if not isinstance(saved, dict) or saved.pop("version", None) != FORMAT_VERSION:
+            raise ValueError(f"{path} is not a report of format version {FORMAT_VERSION}")
+        saved["links"] = saved["links"] and Links(**saved["links"])
+        for key, kind in (
+            ("results", Result),
+            ("comparisons", Comparison),
+            ("overheads", Overhead),
+            ("peers", PeerResult),
+        ):
+            saved[key] = [kind(**_revive(entry)) for entry in saved.get(key, [])]
+        return cls(**saved)
 
-    def _links(self) -> str:
-        if not self.links:
-            return ""
-        speeds = (f"{name} {speed / 1e9:.1f}" for name, speed in asdict(self.links).items())
-        return "GB/s: " + ", ".join(speeds)
+
+def _revive(entry: dict[str, Any]) -> dict[str, Any]:
+    for key in entry.keys() & {"plain", "paged", "static", "record"}:
+        entry[key] = Record(**entry[key])
+    if isinstance(workload := entry.get("workload"), dict):
+        targets = {today.name: today.target for today in WORKLOADS + NO_CLIFF}
+        workload["target"] = targets.get(workload["name"], workload["target"])
+        entry["workload"] = Workload(**workload | {"arguments": tuple(workload["arguments"])})
+    # Some reports list a miss, against the target of their day.
+    entry["problems"] = [text for text in entry["problems"] if not text.startswith("too slow")]
+    return entry
+
+
+def merge(reports: list[Report]) -> Report:
+    """Their outcomes, each from the last report that has it."""
+
+    def latest(key: str) -> list[Any]:
+        order = {workload.name: i for i, workload in enumerate(WORKLOADS + NO_CLIFF)}
+        by_name = {entry.name: entry for report in reports for entry in getattr(report, key)}
+        return sorted(by_name.values(), key=lambda entry: order.get(entry.name, len(order)))
+
+    return Report(**{key: latest(key) for key in ("results", "comparisons", "overheads", "peers")})
 
 
 def load_plain_records(path: Path, gpu: str | None, workloads: list[Workload]) -> dict[str, Record]:
     """The finished plain runs in an earlier report, by workload."""
-    saved = json.loads(path.read_text())
-    if saved.get("version") != FORMAT_VERSION:
-        raise ValueError(f"{path} is not a report of format version {FORMAT_VERSION}")
-    if saved["gpu"] != gpu:
-        raise ValueError(f"{path} was measured on {saved['gpu']}, and this is {gpu}")
+    saved = Report.load(path)
+    if saved.gpu != gpu:
+        raise ValueError(f"{path} was measured on {saved.gpu}, and this is {gpu}")
     prints = {workload.name: workload.prints for workload in workloads}
-    records = {r["workload"]["name"]: Record(**r["plain"]) for r in saved["results"]}
+    records = {result.name: result.plain for result in saved.results}
     return {
         name: record
         for name, record in records.items()
         if record.context_size is not None and len(record.prints) == prints.get(name)
     }
-
-
-def _row(result: Result) -> str:
-    def ms(seconds: float | None) -> str:
-        return "" if seconds is None else f"{seconds * 1e3:.1f} ms"
-
-    def gib(size: int | None) -> str:
-        return "" if size is None else f"{size / GIB:.2f} GiB"
-
-    ratio = "" if result.ratio is None else f"{result.ratio:.2f}"
-    if result.ratio_error is not None:
-        ratio = f"{result.ratio:.3f} ± {result.ratio_error:.3f}"
-    cells = [
-        result.workload.name,
-        ms(result.seconds),
-        ms(result.plain_seconds),
-        f"{ms(result.floor)} ({result.floor_set_by})" if result.floor else "",
-        ratio,
-        f"{result.workload.target:g}",
-        gib(result.device_peak),
-        gib(result.host_peak),
-        "; ".join(problem.partition(":")[0] for problem in result.problems) or "ok",
-    ]
-    return "| " + " | ".join(cells) + " |"

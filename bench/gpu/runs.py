@@ -36,6 +36,16 @@ class RunError(Exception):
     """The program crashed, or took too long."""
 
 
+class TimeLimitError(RunError):
+    pass
+
+
+def failure(error: Exception, *records: Record) -> str:
+    """A problem for the report. Its runs must have ended, for their messages to be in it."""
+    stderr = "".join(record.stderr[-2500:] for record in records)
+    return f"{error}: {type(error).__name__}\n{stderr}"
+
+
 class Run:
     """Starts `command` plain, or with `oversub_flags` under `oversub run`."""
 
@@ -69,14 +79,21 @@ class Run:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self.kill()
         with contextlib.suppress(BrokenPipeError):
             self._process.communicate()
         self._stderr.seek(0)
         self._record.stderr = self._stderr.read().decode(errors="replace")[-6000:]
         self._stderr.close()
         self._record.wall_seconds = time.monotonic() - self._start
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def allow(self, seconds: float) -> None:
+        """Replaces the time limit, counting from now."""
+        self._deadline = time.monotonic() + seconds
 
     def step(self, core: int | None = None) -> None:
         """Lets the program run up to its next print, with its main thread on `core` from now on."""
@@ -118,4 +135,4 @@ class Run:
         if not select.select([self._process.stdout], [], [], left)[0]:
             os.killpg(self._process.pid, signal.SIGUSR1)  # it prints where each thread stands
             time.sleep(0.3)
-            raise RunError(f"the {self._mode} run passed its time limit")
+            raise TimeLimitError(f"the {self._mode} run passed its time limit")

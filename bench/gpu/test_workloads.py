@@ -6,7 +6,7 @@ import os
 import pytest
 import watch
 from report import Result
-from runs import Run
+from runs import Run, failure
 from workloads import WORKLOADS
 
 
@@ -47,18 +47,15 @@ def measure(result, benchmark, start_plain, start_paged):
 @pytest.mark.gpu
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
-def test_workload(workload, benchmark, report, spill_dir, link_speeds, earlier_plain, pytestconfig):
+def test_workload(
+    workload, benchmark, report, spill_dir, link_speeds, earlier_plain, time_limit, conclude
+):
     result = Result(workload)
     if not workload.fits:
         result.plain = earlier_plain.get(workload.name, result.plain)
     report.results.append(result)
-    limit = pytestconfig.getoption("time_limit") * (3 if workload.start_to_exit else 1)
-    flags = [
-        *("--device-budget", str(workload.device_budget)),
-        *("--host-budget", str(workload.host_budget)),
-        *("--spill-dir", str(spill_dir)),
-        *("--memory", "paged"),
-    ]
+    limit = time_limit * (3 if workload.start_to_exit else 1)
+    flags = workload.flags(spill_dir)
     try:
         measure(
             result,
@@ -67,11 +64,7 @@ def test_workload(workload, benchmark, report, spill_dir, link_speeds, earlier_p
             lambda: Run(workload.command, result.paged, limit, flags, report.settings),
         )
     except Exception as error:
-        stderr = result.paged.stderr or result.plain.stderr
-        result.problems.append(f"{error}: {type(error).__name__}\n{stderr[-2500:]}")
+        result.problems.append(failure(error, result.plain, result.paged))
     result.judge(link_speeds)
     benchmark.extra_info.update(floor=result.floor, ratio=result.ratio, target=workload.target)
-    if path := pytestconfig.getoption("report"):
-        report.save(path)
-    if result.problems:
-        pytest.fail("\n".join(result.problems), pytrace=False)
+    conclude(result)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import mmap
+import os
+import platform
 import re
 import threading
+import time
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 PERIOD = 0.025
 PAGE_DESCRIPTOR_SIZE = 64
+LESS_THAN_A_CONTEXT = 64 * 2**20
+PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "torch", "transformers", "accelerate", "dask-cuda")
 
 
 @functools.cache
@@ -29,6 +36,20 @@ def gpu_name() -> str | None:
     except pynvml.NVMLError:
         return None
     return f"{nvml.nvmlDeviceGetName(gpu)}, driver {nvml.nvmlSystemGetDriverVersion()}"
+
+
+def machine() -> str:
+    """The rest of the hardware, and the software that matters."""
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    parts = [
+        f"{len(os.sched_getaffinity(0))} cores of {models[0] if models else platform.machine()}",
+        f"Linux {platform.release().partition('-')[0]}",
+        f"Python {platform.python_version()}",
+    ]
+    for package in PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            parts.append(f"{package} {metadata.version(package)}")
+    return ", ".join(parts)
 
 
 def device_use() -> int:
@@ -57,13 +78,17 @@ def host_use() -> int:
 
 
 class Peaks:
-    """The most that GPU memory and RAM in use rise while the `with` block runs."""
+    """The most that GPU memory and RAM in use rise while the `with` block runs.
 
-    def __init__(self, period: float = PERIOD) -> None:
+    The rise is from when this was made. With `cache`, the page cache counts as RAM in use.
+    """
+
+    def __init__(self, period: float = PERIOD, cache: bool = False) -> None:
+        self._host_use = (lambda: host_use() + meminfo()["Cached"]) if cache else host_use
         self.device = 0
         self.host = 0
         self._period = period
-        self._before = device_use(), host_use()
+        self._before = device_use(), self._host_use()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._sample, daemon=True)
         self._error: Exception | None = None
@@ -78,10 +103,16 @@ class Peaks:
         if self._error:
             raise self._error
 
+    def await_release(self, seconds: float = 3) -> None:
+        """A killed program's children may hold GPU memory a little longer than it does."""
+        deadline = time.monotonic() + seconds
+        while device_use() > self._before[0] + LESS_THAN_A_CONTEXT and time.monotonic() < deadline:
+            time.sleep(self._period)
+
     def _sample(self) -> None:
         try:
             while not self._done.wait(self._period):
                 self.device = max(self.device, device_use() - self._before[0])
-                self.host = max(self.host, host_use() - self._before[1])
+                self.host = max(self.host, self._host_use() - self._before[1])
         except Exception as error:  # a watch that stopped must not pass for a low peak
             self._error = error

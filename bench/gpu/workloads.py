@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from links import Links
 
+MIB = 2**20
 GIB = 2**30
 PROGRAMS = Path(__file__).parent.parent / "programs"
 
@@ -39,6 +41,15 @@ class Workload:
     @property
     def command(self) -> list[str]:
         return [str(PROGRAMS / self.program), str(self.warmup + self.steps), *self.arguments]
+
+    def flags(self, spill_dir: Path) -> list[str]:
+        """For `oversub run`."""
+        return [
+            *("--device-budget", str(self.device_budget)),
+            *("--host-budget", str(self.host_budget)),
+            *("--spill-dir", str(spill_dir)),
+            *("--memory", "paged"),
+        ]
 
     @property
     def fits(self) -> bool:
@@ -73,16 +84,16 @@ class Workload:
 LLAMA_WEIGHTS = 2 * 2_914_685_952
 
 WORKLOADS = [
-    Workload("tiny_operations", "tiny_operations.py", 1.1, warmup=3, steps=120),
-    Workload("small_training", "small_training.py", 1.1, warmup=3, steps=120, tolerance=1e-3),
-    Workload("update", "update_in_place.py", 1.6, warmup=4, steps=7, data=6 * GIB, writes=1),
-    Workload("matmul", "matmul_chain.py", 1.6, warmup=2, steps=3, data=6 * GIB, tolerance=1e-4),
+    Workload("tiny_operations", "tiny_operations.py", 1.03, warmup=3, steps=120),
+    Workload("small_training", "small_training.py", 1.03, warmup=3, steps=120, tolerance=1e-3),
+    Workload("update", "update_in_place.py", 1.3, warmup=4, steps=7, data=6 * GIB, writes=1),
+    Workload("matmul", "matmul_chain.py", 1.1, warmup=2, steps=3, data=6 * GIB, tolerance=1e-4),
     # Each of a step's eight tokens reads all the weights.
-    Workload("llama", "llama_generate.py", 1.6, warmup=2, steps=3, data=LLAMA_WEIGHTS, reads=8),
+    Workload("llama", "llama_generate.py", 1.2, warmup=2, steps=3, data=LLAMA_WEIGHTS, reads=8),
     Workload(
         "adamw_foreach",
         "adamw_training.py",
-        5,
+        2,
         warmup=3,
         steps=5,
         data=5 * GIB,
@@ -92,7 +103,7 @@ WORKLOADS = [
     Workload(
         "adamw_fused",
         "adamw_training.py",
-        5,
+        2,
         warmup=3,
         steps=5,
         data=5 * GIB,
@@ -100,7 +111,7 @@ WORKLOADS = [
         arguments=("--fused",),
         tolerance=1e-4,
     ),
-    Workload("repeated_sum", "repeated_sum.py", 2.5, warmup=2, steps=3, data=12 * GIB),
+    Workload("repeated_sum", "repeated_sum.py", 1.3, warmup=2, steps=3, data=12 * GIB),
     Workload(
         "large_tensor",
         "large_tensor.py",
@@ -135,3 +146,32 @@ WORKLOADS = [
         for size, target in ((10, 4), (20, 1.5))
     ),
 ]
+
+SMALL_BUDGET = 512 * MIB
+
+
+def _against_static(name: str, program: str, times_budget: float, **rest: Any) -> Workload:
+    data = int(times_budget * SMALL_BUDGET)
+    return Workload(name, program, 1.1, data=data, device_budget=SMALL_BUDGET, **rest)
+
+
+# Smaller data takes more passes, so that each run is timed for about as long.
+SWEEP = [
+    _against_static(
+        f"sweep_{times:g}x",
+        "size_sweep.py",
+        times,
+        warmup=2,
+        steps=40 if times < 1 else 4,
+        arguments=(str(round(times * 10)), str(passes)),
+    )
+    for times, passes in ((0.5, 30), (0.9, 20), (1.1, 20), (1.5, 8), (2, 4), (4, 2), (8, 1))
+]
+IRREGULAR = [
+    _against_static("skewed_access", "skewed_access.py", 2.5, warmup=1, steps=12, tolerance=1e-5),
+    _against_static("changing_shapes", "changing_shapes.py", 2, warmup=1, steps=12, tolerance=1e-5),
+    _against_static("phase_change", "phase_change.py", 2.5, warmup=1, steps=11),
+    _against_static("conjugate_gradients", "conjugate_gradients.py", 2.25, warmup=1, steps=8),
+    _against_static("convnet", "convnet_training.py", 2.25, warmup=2, steps=4, tolerance=1e-3),
+]
+NO_CLIFF = SWEEP + IRREGULAR

@@ -1,10 +1,11 @@
-"""Multiplies a matrix through a chain of 24 others, of 256 MiB each."""
+"""Multiplies a matrix through a chain of others, of 256 MiB each: 24, or the second argument."""
 
 import sys
 
 import cupy as cp
 
 SIDE = 8192
+LENGTH = int(sys.argv[2]) if sys.argv[2:] else 24
 
 random = cp.random.default_rng(0)
 
@@ -15,7 +16,7 @@ def random_matrix() -> cp.ndarray:
     return matrix
 
 
-chain = [random_matrix() for _ in range(24)]
+chain = [random_matrix() for _ in range(LENGTH)]
 product = random_matrix()
 for step in range(int(sys.argv[1])):
     for matrix in chain:

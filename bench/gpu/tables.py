@@ -1,0 +1,173 @@
+"""Reports as Markdown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from report import BUDGET_SLACK, Comparison, Outcome, Overhead, PeerResult, Report, Result, merge
+from workloads import GIB
+
+
+def details(report: Report) -> list[str]:
+    """For whoever is tuning."""
+    lines = ["GiB moved in a step (and the least possible), then every step in ms:"]
+    for result in report.results:
+        lines.append(f"- {result.name}: {result.traffic()}; {_steps(result.paged.seconds)}")
+    for pair in report.comparisons:
+        times = f"{_steps(pair.paged.seconds)}; static {_steps(pair.static.seconds)}"
+        lines.append(f"- {pair.name}: {times}")
+    return lines + [f"- {peer.name}: {_steps(peer.record.seconds)}" for peer in report.peers]
+
+
+def results(reports: list[Report]) -> list[str]:
+    """The tables, and the hardware that their rows came from."""
+    merged = merge(reports)
+    workloads = {result.name: result for result in merged.results}
+    return [
+        *_table(
+            "Against the floor",
+            "Time is the median step, or from start to exit for the `large` workloads. The floor "
+            "is the slowest of the plain run on the whole GPU, the bus and the disk.",
+            "work | limits | time | plain | floor | ratio | target | GPU peak | RAM peak | verdict",
+            map(_result_row, merged.results),
+        ),
+        *_table(
+            "Peers",
+            "The same work, given the same limits where the tool has any. A peak in bold is over "
+            "the limit.",
+            "work | tool | time | x oversub | GPU peak | RAM peak | note",
+            (_peer_row(peer, workloads.get(peer.workload)) for peer in merged.peers),
+        ),
+        *_table(
+            "Against static placement",
+            "Time is the sum of the steps after warm-up. Allocated memory includes the pools' "
+            "caches, and is a multiple of the device budget.",
+            "work | limits | allocated | time | static | ratio | target | verdict",
+            map(_comparison_row, merged.comparisons),
+        ),
+        *_table(
+            "Overheads",
+            "What oversub costs apart from moving data.",
+            "what | from | cost | target | verdict",
+            map(_overhead_row, merged.overheads),
+        ),
+        "## Hardware",
+        "",
+        *_hardware(reports, merged),
+    ]
+
+
+def verdict(outcome: Outcome) -> str:
+    """A fault is in bold. A missed target is no fault."""
+    words = [f"**{_headline(problem)}**" for problem in outcome.problems]
+    return "; ".join(words + ["missed"] * outcome.missed) or "met"
+
+
+def _headline(problem: str) -> str:
+    return problem.partition(":")[0].partition("\n")[0].replace("|", "/")
+
+
+def _table(title: str, lead: str, head: str, rows: Iterable[list[str]]) -> list[str]:
+    body = [f"| {' | '.join(row)} |" for row in rows]
+    rule = "|---|---|" + "--:|" * (head.count("|") - 2) + "---|"
+    return [f"## {title}", "", lead, "", f"| {head} |", rule, *body, ""] if body else []
+
+
+def _result_row(result: Result) -> list[str]:
+    ratio = _number(result.ratio)
+    if result.ratio_error is not None:
+        ratio = f"{result.ratio:.3f} ± {result.ratio_error:.3f}"
+    return [
+        f"`{result.name}`",
+        _budgets(result),
+        duration(result.seconds),
+        duration(result.plain_seconds),
+        f"{duration(result.floor)} ({result.floor_set_by})" if result.floor else "",
+        ratio,
+        f"{result.workload.target:g}",
+        _peak(result.device_peak, result.workload.device_budget),
+        _peak(result.host_peak, result.workload.host_budget),
+        verdict(result),
+    ]
+
+
+def _peer_row(peer: PeerResult, ours: Result | None) -> list[str]:
+    work = [f"`{peer.workload}`", peer.tool]
+    if peer.seconds is None or peer.device_peak is None:
+        return [*work, "", "", "", "", verdict(peer) if peer.installed else "not installed"]
+    if not (ours and ours.seconds and ours.plain.context_size):
+        peaks = [f"{_peak(peer.device_peak)} with its context", _peak(peer.host_peak)]
+        return [*work, duration(peer.seconds), "", *peaks, peer.note]
+    return [
+        *work,
+        duration(peer.seconds),
+        f"{peer.seconds / ours.seconds:.1f}",
+        _peak(max(0, peer.device_peak - ours.plain.context_size), ours.workload.device_budget),
+        _peak(peer.host_peak, ours.workload.host_budget),
+        peer.note,
+    ]
+
+
+def _comparison_row(pair: Comparison) -> list[str]:
+    allocated = max((stats["allocated"] for stats in pair.paged.stats), default=None)
+    return [
+        f"`{pair.name}`",
+        _budgets(pair),
+        _number(allocated and allocated / pair.workload.device_budget),
+        duration(pair.seconds(pair.paged)),
+        duration(pair.seconds(pair.static)),
+        _number(pair.ratio),
+        f"{pair.workload.target:g}",
+        verdict(pair),
+    ]
+
+
+def _overhead_row(overhead: Overhead) -> list[str]:
+    cost = "" if overhead.value is None else f"{overhead.value:.3f} {overhead.unit}"
+    target = f"{overhead.target:g} {overhead.unit}"
+    return [overhead.name, overhead.basis, cost, target, verdict(overhead)]
+
+
+def _hardware(reports: list[Report], merged: Report) -> list[str]:
+    shown = {id(outcome) for outcome in merged.outcomes()}
+    sources: dict[str, list[str]] = {}
+    for report in reports:
+        if names := [outcome.name for outcome in report.outcomes() if id(outcome) in shown]:
+            sources.setdefault(_description(report), []).extend(names)
+    if len(sources) == 1:
+        return list(sources)
+    return [f"- {source} Rows: {'; '.join(names)}." for source, names in sources.items()]
+
+
+def _description(report: Report) -> str:
+    parts = [report.gpu, report.machine, *map("=".join, report.settings.items())]
+    if report.links:
+        speeds = (f"{name} {speed / 1e9:.1f}" for name, speed in asdict(report.links).items())
+        parts.append("Links in GB/s: " + ", ".join(speeds).replace("_", " "))
+    return ". ".join(filter(None, parts)) + "."
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def _budgets(outcome: Result | Comparison) -> str:
+    return f"{outcome.workload.device_budget / GIB:g}G, {outcome.workload.host_budget / GIB:g}G"
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def _peak(size: int | None, budget: float = float("inf")) -> str:
+    if size is None:
+        return ""
+    text = f"{size / GIB:.2f} GiB"
+    return f"**{text}**" if size > budget * BUDGET_SLACK else text
+
+
+def _steps(seconds: list[float]) -> str:
+    return " ".join(f"{step * 1e3:.0f}" for step in seconds[:14])
