@@ -60,6 +60,7 @@ class Run:
         self._record = record
         self._plain = oversub_flags is None
         self._mode = "plain" if self._plain else "oversub"
+        self._name = "static" if "static" in (oversub_flags or []) else self._mode
         self._device_use_before = watch.device_use()
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed in __exit__)
         self._start = time.monotonic()
@@ -113,7 +114,7 @@ class Run:
         self._resume()
         self._wait_for_output()  # its end, that is
         if status := self._process.wait(timeout=30):
-            raise RunError(f"the {self._mode} run ended with status {status}")
+            raise RunError(f"the {self._name} run ended with status {status}")
 
     def _advance(self, core: int | None = None) -> dict[str, Any]:
         self._resume(core)
@@ -121,7 +122,7 @@ class Run:
         line = self._process.stdout.readline()
         if not line:
             status = self._process.wait(timeout=30)
-            raise RunError(f"the {self._mode} run ended early with status {status}")
+            raise RunError(f"the {self._name} run ended early with status {status}")
         self._waiting = True
         return json.loads(line)
 
@@ -135,4 +136,4 @@ class Run:
         if not select.select([self._process.stdout], [], [], left)[0]:
             os.killpg(self._process.pid, signal.SIGUSR1)  # it prints where each thread stands
             time.sleep(0.3)
-            raise TimeLimitError(f"the {self._mode} run passed its time limit")
+            raise TimeLimitError(f"the {self._name} run passed its time limit")
