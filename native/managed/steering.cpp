@@ -39,7 +39,7 @@ std::optional<Extent> Steering::allocation_at(CUdeviceptr address) const {
   return address <= whole.end() ? std::optional(whole) : std::nullopt;
 }
 
-// Rent until the rent would have bought it, as the pager does.
+// Rent until the rent would have bought it.
 bool Steering::is_dense(const Operand& operand) {
   const auto block = blocks_.find(operand.extent.address);
   if (operand.use != Operand::Use::kSparse || allocated_ <= capacity_ || block == blocks_.end()) {
@@ -57,12 +57,14 @@ Steering::Wants Steering::observe(std::span<const Operand> operands) {
   Bytes bytes = 0;
   for (const Operand& operand : operands) {
     const bool dense = is_dense(operand);
+    if (!dense) forecaster_.pass(operand.touched);
     for (Piece& piece : pieces_of(operand.extent)) {
       // A copy of a few bytes is no reason to move all that is around them.
       const Bytes covered = std::min(piece.extent.end(), operand.extent.end()) -
                             std::max(piece.extent.address, operand.extent.address);
       if (covered < piece.extent.size / 4) continue;
       if (!dense) {
+        forecaster_.touch(piece.history);
         wants.sparse.push_back(piece.extent.address);
       } else if (std::exchange(piece.named_by, calls_) != calls_) {
         piece.fetched_early = piece.expelled = false;

@@ -67,7 +67,7 @@ class Steering {
  private:
   struct Block {
     Bytes size;
-    Bytes touched = 0;  // By small kernels, since it was last worth fetching.
+    Bytes touched = 0;  // By sparse uses, since it was last worth fetching.
   };
   struct Ranked {
     Bytes distance;
