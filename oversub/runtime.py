@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,10 @@ from oversub.governor import Governor
 from oversub.settings import Settings, resolve
 from oversub.sizes import Budget
 
+_CUPTI_WHEELS = {
+    13000: "nvidia/cu13/lib/libcupti.so.13",
+    12000: "nvidia/cuda_cupti/lib/libcupti.so.12",
+}
 # What the pager has been built on by the time that the program could change it.
 _FIXED_AT_START = ("spill_dir", "placement", "chunk_size")
 
@@ -25,7 +30,7 @@ class _Running:
         self._spill_dir = spill_dir.choose(settings.spill_dir)
         self._governor = Governor(settings, self._spill_dir)
         self._governor.start()
-        self._cupti = _find_cupti() if self._cuda_version else ""
+        self._cupti = _find_cupti(self._cuda_version) if self._cuda_version else ""
         self._configure()
         if self._kind.loss:
             _native.notice(self._kind.loss)
@@ -93,10 +98,15 @@ def _amount(budget: Budget | None) -> gpu.Amount | None:
     return gpu.Amount(budget.size or 0, budget.fraction or 0) if budget else None
 
 
-def _find_cupti() -> str | Path:
+def _find_cupti(cuda_version: int) -> str | Path:
     """Empty if there is none, which the pager reports if the program comes to use the GPU."""
     if path := os.environ.get("OVERSUB_CUPTI_LIBRARY"):
         return path
+    # The usual places first, since the general search takes 0.1 s to import.
+    for oldest_cuda, name in _CUPTI_WHEELS.items():
+        for folder in sys.path if cuda_version >= oldest_cuda else ():
+            if os.path.exists(path := os.path.join(folder, name)):
+                return os.path.abspath(path)
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     try:
