@@ -183,9 +183,9 @@ class Governor:
 
 
 def _held() -> limits.Held:
-    holdings = native.observe()
+    holdings, usage = native.observe(), native.usage()
     return limits.Held(
-        holdings.anonymous, holdings.swapped, native.usage().host.charged, holdings.movable
+        holdings.anonymous, holdings.swapped, usage.host.charged, holdings.movable, usage.managed
     )
 
 

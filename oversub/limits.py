@@ -24,6 +24,8 @@ class Held:
     pinned: int = 0
     # The part of `anonymous` that could move to a file.
     movable: int = 0
+    # The part of `pinned` that is managed memory, which cgroups do count.
+    managed: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ def _supply_limits(settings: Settings, supply: Supply, held: Held, strain: float
         headroom = min(max(supply.total // 16, 48 * MIB), supply.total // 4, 2 * GIB)
     else:
         headroom = settings.host_headroom.of(supply.total)
-    in_ram = held.anonymous - held.swapped + (held.pinned if supply.includes_pinned else 0)
+    in_ram = (
+        held.anonymous - held.swapped + (held.pinned if supply.includes_pinned else held.managed)
+    )
     reach = min(in_ram + supply.available, supply.total)
     limit = max(reach - headroom, 0)
 

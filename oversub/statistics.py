@@ -32,7 +32,7 @@ class Stats:
     host: Tier
     spill: Tier
     allocated: int
-    """Bytes of paged memory that the program holds, its pools' caches included."""
+    """Bytes of paged and managed memory that the program holds, its pools' caches included."""
     moved: Moved
     stalled_seconds: float
     """How long GPU calls have waited for their operands."""

@@ -44,27 +44,32 @@ Footprint FootprintMeter::read() {
   const Bytes driver = std::min<Bytes>(driver_, file);
   return {.held = anonymous + settle(shared_, shared, doubtful) + driver + tables + swapped,
           .swapped = swapped,
-          .file_pages = file - driver};
+          .file_pages = excess(file - driver, managed_)};
 }
 
 void FootprintMeter::recount_driver_pages(Bytes change) {
   const Bytes now = file_rss_, then = file_rss_at_recount_;
   if (std::max(now, then) - std::min(now, then) <= change) return;
   file_rss_at_recount_ = now;
+  const Bytes charged = Ledger::instance().host_managed;
   if (!has_gpu_driver()) return;
 
-  Bytes pinned = 0;
+  Bytes pinned = 0, managed = 0;
   const Bytes doubtful = cpu_mapped_during([&] {
-    bool of_driver = false;
+    bool of_driver = false, of_managed = false;
     for_each_line("/proc/self/smaps", [&](std::string_view line) {
       if (line.find(" /dev/nvidia") != line.npos) of_driver = true;
+      if (line.ends_with(" /dev/nvidia-uvm")) of_managed = true;
       if (auto size = number_after("Rss:", line)) {
         if (of_driver) pinned += *size * kKiB;
-        of_driver = false;
+        if (of_managed) managed += *size * kKiB;
+        of_driver = of_managed = false;
       }
     });
   });
-  settle(driver_, pinned, doubtful);
+  managed = std::min(managed, std::max<Bytes>(charged, Ledger::instance().host_managed));
+  managed_ = managed;
+  settle(driver_, pinned - managed, doubtful);
 }
 
 }  // namespace oversub::host

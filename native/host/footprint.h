@@ -31,6 +31,7 @@ class FootprintMeter {
  private:
   std::atomic<Bytes> shared_{0};
   std::atomic<Bytes> driver_{0};
+  std::atomic<Bytes> managed_{0};  // Mapped, and charged already.
   std::atomic<Bytes> file_rss_{0};
   std::atomic<Bytes> file_rss_at_recount_{0};
 };

@@ -56,6 +56,10 @@ struct Ledger {
   // Add before mapping, and subtract after unmapping.
   std::atomic<Bytes> host_cpu_mapped{0};
 
+  // The part of `host.charged()` that is managed memory. Unlike chunks, its pages are charged to
+  // the cgroup, and are in RSS whenever the CPU maps them.
+  std::atomic<Bytes> host_managed{0};
+
   // Set by the watchdog: brings `host.observed` up to date, and starts the ladder if room is short.
   std::atomic<void (*)()> observe_host{nullptr};
 

@@ -8,6 +8,7 @@
 
 #include "common/bytes.h"
 #include "driver/driver.h"
+#include "ledger/ledger.h"
 
 namespace oversub::managed {
 
@@ -49,7 +50,7 @@ class Charges {
 
   std::mutex mutex_;
   std::unordered_map<CUdeviceptr, Entry> entries_;
-  std::atomic<Bytes> total_{0};
+  std::atomic<Bytes>& total_ = Ledger::instance().host_managed;
   std::atomic<Bytes> trusted_limit_{~Bytes{0}};
   std::atomic<bool> forked_{false};
 };

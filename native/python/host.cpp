@@ -28,6 +28,7 @@ struct Usage {
   AccountUsage host{Ledger::instance().host};
   AccountUsage spill{Ledger::instance().spill};
   std::uint64_t shortages = Ledger::instance().host_shortages;
+  Bytes managed = Ledger::instance().host_managed;
   double paused_seconds = host::seconds_paused();
 };
 
@@ -90,6 +91,7 @@ void bind_host(nb::module_ module) {
       .def_ro("host", &Usage::host)
       .def_ro("spill", &Usage::spill)
       .def_ro("shortages", &Usage::shortages)
+      .def_ro("managed", &Usage::managed)
       .def_ro("paused_seconds", &Usage::paused_seconds);
   nb::class_<Holdings>(module, "Holdings")
       .def_ro("anonymous", &Holdings::anonymous)

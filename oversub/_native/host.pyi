@@ -8,6 +8,7 @@ class Usage:
     host: AccountUsage
     spill: AccountUsage
     shortages: int
+    managed: int
     paused_seconds: float
 
 class Holdings:

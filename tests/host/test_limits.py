@@ -131,3 +131,11 @@ def test_being_swapped_out_is_no_reason_to_refuse():
 )
 def test_the_spill_limit_counts_what_is_reserved_already(budget, expected):
     assert spill_limit(resolve(spill_budget=budget), 600 * MIB, 400 * MIB) == expected * MIB
+
+
+def test_managed_pages_that_fill_a_cgroup_do_not_lower_the_limit():
+    def limit(managed):
+        reading = Reading((Supply("cgroup", 16 * GIB, 15 * GIB - managed),))
+        return host_limits(resolve(), reading, Held(GIB, pinned=managed, managed=managed)).limit
+
+    assert limit(8 * GIB) == limit(0)
