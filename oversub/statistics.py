@@ -35,7 +35,7 @@ class Stats:
     """Bytes of paged and managed memory that the program holds, its pools' caches included."""
     moved: Moved
     stalled_seconds: float
-    """How long GPU calls have waited for their operands."""
+    """How long GPU calls have waited for their operands, and the program for the disk."""
 
 
 def read() -> Stats:
@@ -48,7 +48,7 @@ def read() -> Stats:
         spill=Tier(ledger.spill.used, ledger.spill.peak, ledger.spill.limit),
         allocated=pager.allocated,
         moved=Moved(moved.to_device, moved.to_host, moved.to_spill, moved.from_spill),
-        stalled_seconds=pager.stalled_seconds,
+        stalled_seconds=pager.stalled_seconds + ledger.paused_seconds,
     )
 
 
@@ -59,8 +59,11 @@ def summary() -> str | None:
         return None
     tiers = {"GPU": now.device, "host": now.host, "spill file": now.spill}
     peaks = ", ".join(
-        f"{name} {format_size(tier.peak)} of {format_size(tier.limit)}"
-        for name, tier in tiers.items()
-        if tier.limit or tier.peak
+        f"{name} {_peak_of(tier)}" for name, tier in tiers.items() if tier.limit or tier.peak
     )
     return f"peak use: {peaks}; stalled {now.stalled_seconds:.2f} s"
+
+
+def _peak_of(tier: Tier) -> str:
+    peak, limit = format_size(tier.peak), format_size(tier.limit)
+    return f"{peak} of {limit}" if tier.peak <= tier.limit else f"{peak} (the limit is now {limit})"

@@ -8,6 +8,7 @@
 
 #include "driver/driver.h"
 #include "hook/multi_tensor.h"
+#include "hook/single_pass.h"
 
 namespace oversub {
 namespace {
@@ -17,6 +18,7 @@ constexpr std::uint64_t kMostThreadsOfSmallKernel = 32768;
 struct Kernel {
   std::vector<std::size_t> argument_sizes;
   int multiprocessors = 1;
+  bool single_pass = false;
   bool has_shared_memory = false;
   bool named_like_table_builder = false;
   std::optional<MultiTensorLayout> multi_tensor;
@@ -79,6 +81,7 @@ Kernel describe(CUfunction function) {
   for (const std::string_view part : {"arange", "_ptrs", "_pointer", "prepare_grouped_gemm"}) {
     kernel.named_like_table_builder |= name.find(part) != name.npos;
   }
+  kernel.single_pass = is_single_pass(name, kernel.argument_sizes);
   kernel.multi_tensor = MultiTensorLayout::recognise(name, kernel.argument_sizes[0]);
   return kernel;
 }
@@ -121,7 +124,7 @@ KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
   // A grid that was cut to the size of the GPU loops over its data. And what a known builder names
   // is about to be used in earnest.
   const bool loops = !small && launch.blocks % kernel.multiprocessors == 0;
-  return {alone && !loops && !kernel.named_like_table_builder,
+  return {alone && !loops && !kernel.named_like_table_builder, kernel.single_pass,
           small || kernel.named_like_table_builder, threads};
 }
 

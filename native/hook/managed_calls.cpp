@@ -63,7 +63,7 @@ void steer_launch(Call& call, const Shape& shape, const Params& params) {
   std::vector<std::uint64_t> words;
   const KernelTraits kernel = scan_arguments(launch, words);
   std::vector<Operand> operands = memory.find_operands(words);
-  mark_sparse(operands, kernel);
+  choose_uses(operands, kernel);
   steer(call, memory, operands, shape.hStream);
 }
 

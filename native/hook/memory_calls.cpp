@@ -206,6 +206,16 @@ void add_device_memory(Handlers& handlers) {
   OVERSUB_ON_BOTH(kAlways, cuMemFreeAsync, _ptsz, free_in_order);
 }
 
+template <class Params>
+void refuse_to_pin(Call& call, Params& params) {
+  const Account& host = Ledger::instance().host;
+  Session::instance().refuse("cannot pin " + format_bytes(params.bytesize) + " of host memory: " +
+                             format_bytes(host.used()) + " of " + format_bytes(host.limit()) +
+                             " is in use. Raise --host-budget, or pin less at a time.");
+  params.bytesize = 0;
+  call.answer(CUDA_ERROR_OUT_OF_MEMORY);
+}
+
 // Pinned buffers show in RSS at once, and nothing can move them, so there must be room beforehand.
 void add_pinned_memory(Handlers& handlers) {
   const auto pin = [](Call& call, auto& params) {
@@ -214,15 +224,16 @@ void add_pinned_memory(Handlers& handlers) {
       PinnedTables::instance().add({reinterpret_cast<CUdeviceptr>(*params.pp), params.bytesize});
     };
     if (params.bytesize < kMiB || make_host_room(params.bytesize)) return;
-    const Account& host = Ledger::instance().host;
-    Session::instance().refuse("cannot pin " + format_bytes(params.bytesize) + " of host memory: " +
-                               format_bytes(host.used()) + " of " + format_bytes(host.limit()) +
-                               " is in use. Raise --host-budget, or pin less at a time.");
-    params.bytesize = 0;
-    call.answer(CUDA_ERROR_OUT_OF_MEMORY);
+    refuse_to_pin(call, params);
   };
   OVERSUB_ON(kAlways, cuMemHostAlloc, pin);
   OVERSUB_ON(kAlways, cuMemAllocHost_v2, pin);
+
+  const auto pin_in_place = [](Call& call, auto& params) {
+    if (!prepare_to_pin(params.p, params.bytesize)) refuse_to_pin(call, params);
+  };
+  OVERSUB_ON(kAlways, cuMemHostRegister, pin_in_place);
+  OVERSUB_ON(kAlways, cuMemHostRegister_v2, pin_in_place);
 
   const auto unpin = [](Call&, auto& params) {
     PinnedTables::instance().remove(reinterpret_cast<CUdeviceptr>(params.p));

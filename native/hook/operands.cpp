@@ -8,8 +8,8 @@
 namespace oversub {
 namespace {
 
-// Up to this size it costs little to page in all of an operand, whatever part is used.
-constexpr Bytes kLargestAlwaysPaged = 32 * kMiB;
+// Up to this size an allocation may be a pool's shared segment, and it costs little to page in.
+constexpr Bytes kLargestAlwaysPaged = 20 * kMiB;
 // What a plain kernel is taken to touch: a memory sector a thread, and its latency's worth of
 // bytes.
 constexpr Bytes kBytesPerThread = 32;
@@ -19,13 +19,15 @@ constexpr Bytes kSmallestDeclared = 128 * kMiB;
 
 }  // namespace
 
-void mark_sparse(std::span<Operand> operands, const KernelTraits& kernel) {
+void choose_uses(std::span<Operand> operands, const KernelTraits& kernel) {
   const Bytes touched = kBytesPerLaunch + kernel.threads * kBytesPerThread;
   for (Operand& operand : operands) {
-    if (kernel.plain && operand.use == Operand::Use::kDense &&
-        operand.extent.size > std::max(kLargestAlwaysPaged, 8 * touched)) {
+    if (operand.use != Operand::Use::kDense || operand.extent.size <= kLargestAlwaysPaged) continue;
+    if (kernel.plain && operand.extent.size > 8 * touched) {
       operand.use = Operand::Use::kSparse;
       operand.touched = touched;
+    } else if (kernel.single_pass) {
+      operand.use = Operand::Use::kStreamed;
     }
   }
 }
@@ -78,7 +80,7 @@ void Operands::resolve(std::vector<std::uint64_t>& words, const KernelTraits& ke
                        std::vector<Operand>& operands) {
   const std::size_t direct = words.size();
   add_allocations(words, Operand::Use::kDense, operands);
-  mark_sparse(operands, kernel);
+  choose_uses(operands, kernel);
   PinnedTables::instance().follow(pager_->table(), words);
   PointerTables::instance().follow(words);
   add_allocations(std::span(words).subspan(direct), Operand::Use::kListed, operands);

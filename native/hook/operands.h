@@ -11,7 +11,7 @@
 namespace oversub {
 
 // Marks the operands that this kernel can use only a little of.
-void mark_sparse(std::span<Operand> operands, const KernelTraits& kernel);
+void choose_uses(std::span<Operand> operands, const KernelTraits& kernel);
 
 // Works out which of our memory a call touches. One for each thread, which it remembers for.
 class Operands {

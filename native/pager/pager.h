@@ -20,10 +20,11 @@ namespace oversub {
 // A range of addresses that a call may touch.
 struct Operand {
   enum class Use : std::uint8_t {
-    kDense,   // Wanted on the GPU.
-    kSparse,  // Only about `touched` bytes of it: cheaper over the bus, until that adds up.
-    kListed,  // Named by a pointer table that may be out of date.
-    kHeld,    // Named by a recent call, which may have built a table. It need only be mapped.
+    kDense,     // Wanted on the GPU.
+    kStreamed,  // Gone through once: as cheap over the bus, unless it is used again soon.
+    kSparse,    // Only about `touched` bytes of it: cheaper over the bus, until that adds up.
+    kListed,    // Named by a pointer table that may be out of date.
+    kHeld,      // Named by a recent call, which may have built a table. It need only be mapped.
   };
 
   Extent extent;
@@ -35,6 +36,7 @@ struct Operand {
 struct Lease {
   Timeline* stream = nullptr;  // Set by the caller.
   std::vector<Want> wants;
+  std::vector<std::size_t> streams;  // The wants that are streamed.
   Bytes bytes = 0;
   bool calm = false;  // It covers everything.
 };
@@ -157,6 +159,7 @@ class Pager {
 
   // pager_calls.cpp
   bool is_worth_paging(Allocation& allocation, const Operand& operand);
+  void let_streams_pass(Lease& lease);
   void collect(std::span<const Operand> operands, Lease& lease);
   void update_calm();
   void leave_calm_call();

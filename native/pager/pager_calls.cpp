@@ -46,6 +46,7 @@ bool Pager::is_worth_paging(Allocation& allocation, const Operand& operand) {
 void Pager::collect(std::span<const Operand> operands, Lease& lease) {
   const std::uint64_t call = ++calls_;
   lease.wants.clear();
+  lease.streams.clear();
   lease.bytes = 0;
   for (const Operand& operand : operands) {
     Allocation* allocation = table_.find(operand.extent.address);
@@ -62,11 +63,37 @@ void Pager::collect(std::span<const Operand> operands, Lease& lease) {
         lease.bytes += chunk.size;
       }
       if (sparse) forecaster_.touch(chunk.history);
+      if (dense) forecaster_.note_kind(chunk.history, operand.use == Operand::Use::kStreamed);
+      if (operand.use == Operand::Use::kStreamed) lease.streams.push_back(lease.wants.size());
       const bool on_device = dense && options_.moves && chunk.keeps == 0;
       const bool dead = chunk.dead_from != 0 && call >= chunk.dead_from;
       if (dead && !chunk.reachable()) continue;
       lease.wants.push_back(
           {&chunk, on_device, is_suspicion(operand.use), on_device ? Tier::kDevice : Tier::kHost});
+    }
+  }
+}
+
+// Paging in data that is gone through once saves nothing, and costs a remap and an eviction. So it
+// stays on the host, unless the GPU has room for it or holds data that is far colder.
+void Pager::let_streams_pass(Lease& lease) {
+  std::optional<Bytes> room;
+  for (const std::size_t index : lease.streams) {
+    Want& want = lease.wants[index];
+    const Chunk& chunk = *want.chunk;
+    const auto horizon = forecaster_.stream_horizon(chunk.history);
+    if (!horizon || chunk.heading == Tier::kDevice || chunk.heading == Tier::kNone) continue;
+    if (!room) {
+      room = residence_.available(Tier::kDevice);
+      table_.for_each_chunk([&](const Chunk& other) {
+        const bool movable = other.heading == Tier::kDevice && other.keeps == 0;
+        if (movable && forecaster_.forecast(other.history).distance > *horizon) *room += other.size;
+      });
+    }
+    if (*room >= chunk.size) {
+      *room -= chunk.size;
+    } else {
+      want = {want.chunk, false, false, Tier::kHost};
     }
   }
 }
@@ -126,6 +153,7 @@ void Pager::acquire(std::span<const Operand> operands, Lease& lease) {
     }
   });
 
+  let_streams_pass(lease);
   Demand demand{lease.wants, lease.stream};
   if (!demand.met() || (options_.torture && options_.moves)) await(lock, demand);
   std::erase_if(lease.wants, [](const Want& want) { return want.goal == Tier::kNone; });

@@ -56,6 +56,10 @@ bool Planner::is_idle(const Chunk& chunk) {
   return idle;
 }
 
+bool Planner::stays_on_host(const Chunk& chunk) const {
+  return chunk.home == Tier::kHost && forecaster_.stream_horizon(chunk.history);
+}
+
 bool Planner::is_dead(const Chunk& chunk) const {
   return chunk.dead_from != 0 && now_.latest_call >= chunk.dead_from && !is_wanted(chunk);
 }
@@ -86,7 +90,8 @@ void Planner::survey() {
     if (chunk.hint == Hint::kFetch) next = {0, true};
     if (chunk.hint == Hint::kExpel) next = {kNever - 1, false};
 
-    if (next.expected && (now_.prefetch || chunk.hint == Hint::kFetch)) {
+    const bool worth_fetching = now_.prefetch && (chunk.fetched_early || !stays_on_host(chunk));
+    if (next.expected && (worth_fetching || chunk.hint == Hint::kFetch)) {
       upcoming_.add({&chunk, next.distance, kNever - next.distance});
     }
     if (chunk.moving || chunk.home == Tier::kNone) return;
@@ -161,6 +166,7 @@ void Planner::prefetch() {
       if (from_disk < std::max(host_capacity / 8, reach)) fetch(chunk, Tier::kHost, horizon);
       if (!asked_for && !chunk.fetched_early) from_disk += chunk.size;
     } else {
+      if (!asked_for && stays_on_host(chunk)) continue;
       if (to_device < reach) fetch(chunk, Tier::kDevice, horizon);
       if (!asked_for) to_device += chunk.size;
     }

@@ -76,6 +76,7 @@ class Planner {
   Room& room(Tier tier) { return tier == Tier::kDevice ? device_ : host_; }
   bool has_enough_asked(Tier tier);
   bool is_idle(const Chunk& chunk);
+  bool stays_on_host(const Chunk& chunk) const;
   bool is_dead(const Chunk& chunk) const;
   bool is_wanted(const Chunk& chunk) const { return chunk.wanted_by == pass_; }
 

@@ -7,6 +7,9 @@ namespace {
 
 // A piece with this streak is trusted even while the program as a whole is unpredictable.
 constexpr int kTrustedStreak = 4;
+constexpr int kStreamsToTrust = 3;
+// Random gaps vary, and data that is used as often must not look much colder by chance.
+constexpr int kColderBy = 6;
 
 }  // namespace
 
@@ -49,6 +52,21 @@ Bytes Forecaster::continue_pattern(const UseHistory& history) const {
     }
   }
   return next;
+}
+
+void Forecaster::note_kind(UseHistory& history, bool single_pass) const {
+  std::uint8_t& remaining = history.streams_to_trust_;
+  if (!history.used_) return;  // How it is filled says nothing of how it will be used.
+  if (!single_pass || is_hot(history, now_)) {
+    remaining = kStreamsToTrust;
+  } else if (remaining > 0) {
+    --remaining;
+  }
+}
+
+std::optional<Bytes> Forecaster::stream_horizon(const UseHistory& history) const {
+  if (history.streams_to_trust_ > 0 || history.count_ == 0) return std::nullopt;
+  return kColderBy * history.mean_gap_;
 }
 
 Forecast Forecaster::forecast(const UseHistory& history) const {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "common/bytes.h"
 
@@ -28,7 +29,8 @@ class UseHistory {
   Bytes next_gap_ = 0;  // 0 if the gaps show no pattern.
   Bytes mean_gap_ = 0;
   bool used_ = false;
-  std::uint8_t streak_ = 0;  // Predictions in a row that came true.
+  std::uint8_t streams_to_trust_ = 1;  // Lone passes that must come before it counts as streamed.
+  std::uint8_t streak_ = 0;            // Predictions in a row that came true.
   std::uint8_t count_ = 0;
   std::array<float, kGaps> gaps_{};  // Newest first.
 };
@@ -65,6 +67,12 @@ class Forecaster {
   // A call that touches only so many bytes of a piece. That keeps it warm, and teaches nothing.
   void pass(Bytes touched) { now_ += touched; }
   void touch(UseHistory& history) const { history.last_touch_ = now_; }
+
+  // Before `observe`: whether this use is a single pass, which the bus would serve as well.
+  void note_kind(UseHistory& history, bool single_pass) const;
+  // For a piece whose recent uses were all lone passes: how far off the next use of other data must
+  // be for this piece to deserve its place. Otherwise nothing.
+  std::optional<Bytes> stream_horizon(const UseHistory& history) const;
 
   Forecast forecast(const UseHistory& history) const;
 

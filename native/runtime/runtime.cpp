@@ -17,6 +17,7 @@ namespace {
 constexpr const char* kInjectionVariable = "CUDA_INJECTION64_PATH";
 
 std::atomic<const std::string*> g_cupti_path{nullptr};
+std::atomic<bool> g_attached_from_the_start{false};
 
 CUcontext current_context() {
   CUcontext context = nullptr;
@@ -56,7 +57,9 @@ void start(const PagerOptions& options, const std::string& cupti_path) {
   g_cupti_path = new std::string(cupti_path);
   Session::instance().configure(options, [] {
     hook::attach(*g_cupti_path);
-    return hook::problem();
+    std::string problem = hook::problem();
+    Ledger::instance().host_pins_reported = problem.empty() && g_attached_from_the_start;
+    return problem;
   });
   if (is_this_library(std::getenv(kInjectionVariable)))
     unsetenv(kInjectionVariable);  // A parent's.
@@ -120,6 +123,9 @@ std::uint64_t block_reused(Extent block) {
 
 // The driver calls this from cuInit. In a child that inherited the variable it does nothing.
 extern "C" int InitializeInjection() {
-  if (const std::string* path = oversub::runtime::g_cupti_path) oversub::hook::attach(*path);
+  if (const std::string* path = oversub::runtime::g_cupti_path) {
+    oversub::hook::attach(*path);
+    oversub::runtime::g_attached_from_the_start = true;
+  }
   return 1;
 }

@@ -74,6 +74,13 @@ def case_cupy_still_stacks_numpy_arrays():
     assert np.array_equal(cp.array(parts).get(), np.array(parts))
 
 
+def case_a_host_array_can_be_registered():
+    rows = rows_of_their_index(64 * MIB)
+    cp.cuda.runtime.hostRegister(rows.ctypes.data, rows.nbytes, 0)
+    assert np.array_equal(cp.asarray(rows).get(), rows)
+    cp.cuda.runtime.hostUnregister(rows.ctypes.data)
+
+
 def case_torch_pins_just_over_a_power_of_two():
     import torch
     import torch_kit

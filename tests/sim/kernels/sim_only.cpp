@@ -20,6 +20,11 @@ SIM_KERNEL(sum_texture) {
   memory.atomic_add(launch.argument<CUdeviceptr>(1), sum_words(memory, range.base, range.size / 4));
 }
 
+SIM_KERNEL(cupy_add__uint32) {
+  const auto data = launch.argument<CUdeviceptr>(0);
+  add_words(memory, data, data, launch.argument<uint64_t>(1), launch.argument<uint32_t>(2));
+}
+
 SIM_KERNEL(hold) {
   auto flags = launch.argument<CUdeviceptr>(1);
   memory.load<uint32_t>(launch.argument<CUdeviceptr>(0));
