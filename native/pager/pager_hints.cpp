@@ -124,6 +124,7 @@ std::uint64_t Pager::block_reused(Extent block) {
   set_pooled(*allocation, false);
   for (Chunk& chunk : allocation->overlapping(block.address, block.size)) {
     const bool was_freed = std::exchange(chunk.dead_from, 0) != 0;
+    if (was_freed) Forecaster::renew(chunk.history);
     if (was_freed && !chunk.mapped && chunk.idle()) residence_.clear(chunk);
   }
   return allocation->ticket = ++tickets_;

@@ -1,6 +1,7 @@
 #include "policy/forecast.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace oversub {
 namespace {
@@ -56,7 +57,8 @@ Bytes Forecaster::continue_pattern(const UseHistory& history) const {
 
 void Forecaster::note_kind(UseHistory& history, bool single_pass) const {
   std::uint8_t& remaining = history.streams_to_trust_;
-  if (!history.used_) return;  // How it is filled says nothing of how it will be used.
+  if (!std::exchange(history.filled_, true))
+    return;  // How it is filled says nothing of how it will be used.
   if (!single_pass || is_hot(history, now_)) {
     remaining = kStreamsToTrust;
   } else if (remaining > 0) {

@@ -29,6 +29,7 @@ class UseHistory {
   Bytes next_gap_ = 0;  // 0 if the gaps show no pattern.
   Bytes mean_gap_ = 0;
   bool used_ = false;
+  bool filled_ = false;                // Its present contents have had their first use.
   std::uint8_t streams_to_trust_ = 1;  // Lone passes that must come before it counts as streamed.
   std::uint8_t streak_ = 0;            // Predictions in a row that came true.
   std::uint8_t count_ = 0;
@@ -68,6 +69,8 @@ class Forecaster {
   void pass(Bytes touched) { now_ += touched; }
   void touch(UseHistory& history) const { history.last_touch_ = now_; }
 
+  // It is about to hold another array. Its rhythm of use is likely to go on.
+  static void renew(UseHistory& history) { history.filled_ = false; }
   // Before `observe`: whether this use is a single pass, which the bus would serve as well.
   void note_kind(UseHistory& history, bool single_pass) const;
   // For a piece whose recent uses were all lone passes: how far off the next use of other data must
