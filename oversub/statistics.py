@@ -66,4 +66,6 @@ def summary() -> str | None:
 
 def _peak_of(tier: Tier) -> str:
     peak, limit = format_size(tier.peak), format_size(tier.limit)
-    return f"{peak} of {limit}" if tier.peak <= tier.limit else f"{peak} (the limit is now {limit})"
+    if tier.peak > tier.limit and peak != limit:
+        return f"{peak} (the limit is now {limit})"
+    return f"{peak} of {limit}"

@@ -6,7 +6,7 @@ import os
 import pytest
 import watch
 from report import Result
-from runs import Run, failure
+from runs import Record, Run, failure
 from workloads import WORKLOADS
 
 
@@ -57,6 +57,9 @@ def test_workload(
     limit = time_limit * (3 if workload.start_to_exit else 1)
     flags = workload.flags(spill_dir)
     try:
+        if workload.rehearsed:
+            with Run(workload.command, Record(), 2 * limit) as rehearsal:
+                rehearsal.finish(workload.prints)
         measure(
             result,
             benchmark,

@@ -33,6 +33,8 @@ class Workload:
     start_to_exit: bool = False
     against_plain: bool = False  # the target is a multiple of the plain time, whatever the links
     closing_print: bool = True
+    # An untimed run comes first, or the plain one would pay for compiling kernels and the other not.
+    rehearsed: bool = False
 
     @property
     def prints(self) -> int:
@@ -142,6 +144,7 @@ WORKLOADS = [
             tolerance=1e-4,
             start_to_exit=True,
             against_plain=size == 10,
+            rehearsed=True,
         )
         for size, target in ((10, 4), (20, 1.5))
     ),

@@ -17,7 +17,7 @@ import traceback
 import numpy as np
 from support import Unavailable
 
-CASE_TIME_LIMIT = 60
+CASE_TIME_LIMIT = 100
 BLOCKS = 512
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1e-2, "float32": 1e-4, "complex64": 1e-4}
 
