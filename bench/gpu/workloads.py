@@ -33,7 +33,7 @@ class Workload:
     start_to_exit: bool = False
     against_plain: bool = False  # the target is a multiple of the plain time, whatever the links
     closing_print: bool = True
-    # An untimed run comes first, or the plain one would pay for compiling kernels and the other not.
+    # An untimed run comes first, or only the plain one would pay for compiling kernels.
     rehearsed: bool = False
 
     @property
