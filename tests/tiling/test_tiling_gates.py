@@ -107,3 +107,14 @@ def test_every_way_into_pytorch_is_watched():
     setup = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
     done = subprocess.run([sys.executable, "-c", setup + WATCHED_TORCH], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+def call_a_gated_c_type():
+    cached = functools.lru_cache(lambda refused, scale: allocate_too_much() if refused else scale)
+    kind = type(cached)
+    gates.set_call_gate(kind, gates.gate(kind.__call__, lambda self, *_, scale: -scale, True))
+    return cached(False, scale=2), cached(True, scale=2), cached.__call__(True, scale=3)
+
+
+def test_a_call_gate_is_entered_from_the_slot_of_a_c_type(run):
+    assert run(call_a_gated_c_type).value == (2, -2, -3)
