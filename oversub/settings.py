@@ -44,7 +44,7 @@ class Settings:
     device_budget: Budget | None = _declare(
         OrAuto(SizeOrShare(least=16 * MIB)),
         "auto",
-        "Memory that oversub may hold on each GPU. Automatic: what is free, less headroom.",
+        "Memory that oversub may hold on the GPU. Automatic: what is free, less headroom.",
         flag=True,
     )
     spill_budget: Budget | None = _declare(
