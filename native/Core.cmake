@@ -1,6 +1,7 @@
 # liboversub.so: the whole runtime, free of Python, so that the driver can load it too.
 set(core_sources "")
-foreach(layer common driver frameworks hook ledger managed pager policy runtime tiers)
+foreach(layer common driver frameworks hook insight ledger managed pager policy runtime status tiers
+              trace tune)
   file(GLOB layer_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/${layer}/*.cpp")
   list(APPEND core_sources ${layer_sources})
   set_source_files_properties(${layer_sources} PROPERTIES UNITY_GROUP ${layer})

@@ -2,7 +2,7 @@
 
 #include "frameworks/jump_slots.h"
 #include "hook/session.h"
-#include "runtime/runtime.h"
+#include "runtime/pools.h"
 
 namespace oversub {
 namespace {

@@ -8,5 +8,10 @@ void bind_host(nanobind::module_ host);
 void bind_gpu(nanobind::module_ gpu);
 void bind_small_arrays(nanobind::module_ gpu);
 void bind_gates(nanobind::module_ gates);
+[[gnu::weak]] void bind_insight(nanobind::module_ insight);
+[[gnu::weak]] void bind_trace(nanobind::module_ trace);
+[[gnu::weak]] void bind_tune(nanobind::module_ tune);
+[[gnu::weak]] void bind_status(nanobind::module_ status);
+[[gnu::weak]] void bind_doctor(nanobind::module_ doctor);
 
 }  // namespace oversub::python

@@ -10,6 +10,7 @@
 #include "ledger/exemption.h"
 #include "managed/charges.h"
 #include "python/bindings.h"
+#include "runtime/pools.h"
 #include "runtime/runtime.h"
 
 namespace oversub::python {

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "runtime/runtime.h"
+#include "runtime/pools.h"
 
 namespace stress {
 namespace {
