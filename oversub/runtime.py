@@ -11,7 +11,7 @@ from oversub import _native, adapters, memory_kind, spill_dir, statistics
 from oversub._native import gpu
 from oversub.errors import SettingError
 from oversub.governor import Governor
-from oversub.settings import Settings, resolve
+from oversub.settings import Settings, doubtful_variables, resolve
 from oversub.sizes import Budget
 
 _CUPTI_WHEELS = {
@@ -32,6 +32,8 @@ class _Running:
         self._governor.start()
         self._cupti = _find_cupti(self._cuda_version) if self._cuda_version else ""
         self._configure()
+        for warning in doubtful_variables():
+            _native.notice(warning)
         if self._kind.loss:
             _native.notice(self._kind.loss)
         if self._cuda_version:

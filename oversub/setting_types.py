@@ -13,6 +13,8 @@ from oversub.wording import closest, listed, quoted
 T = TypeVar("T")
 
 AUTO = "auto"
+OFF = "off"
+_OFF_WORDS = (OFF, "none", "no", "false")
 
 
 class SettingType(ABC, Generic[T]):
@@ -62,6 +64,30 @@ class OrAuto(SettingType[T | None]):
         return {"anyOf": [{"const": AUTO}, self._inner.schema()]}
 
 
+class OrOff(SettingType[T | None]):
+    """Another type, or `off`, which is None."""
+
+    def __init__(self, inner: SettingType[T]) -> None:
+        self._inner = inner
+        self.placeholder = inner.placeholder
+
+    def read(self, text: str, folder: Path) -> T | None:
+        return None if text.strip().lower() in _OFF_WORDS else self._inner.read(text, folder)
+
+    def text_of(self, keyword: object) -> str:
+        return OFF if keyword is False else self._inner.text_of(keyword)
+
+    def write(self, value: T | None) -> str:
+        return OFF if value is None else self._inner.write(value)
+
+    def accepts(self) -> str:
+        return f"{self._inner.accepts()}, or {OFF}"
+
+    def schema(self) -> dict[str, Any]:
+        # YAML 1.1 reads a bare off as false.
+        return {"anyOf": [{"enum": [OFF, False]}, self._inner.schema()]}
+
+
 def _size_schema(units: str) -> dict[str, Any]:
     # The pattern binds only text, and the rest only numbers.
     return {
@@ -95,6 +121,30 @@ class SizeOrShare(SettingType[Budget]):
 
     def schema(self) -> dict[str, Any]:
         return _size_schema(f"{_UNIT_PATTERN}|%")
+
+
+class Size(SettingType[int]):
+    placeholder = "SIZE"
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+
+    def read(self, text: str, folder: Path) -> int:
+        size = parse_size(text)
+        if size < self._least:
+            raise SettingError(
+                f"{quoted(text)} is too small; write {spell_size(self._least)} or more"
+            )
+        return size
+
+    def write(self, value: int) -> str:
+        return spell_size(value)
+
+    def accepts(self) -> str:
+        return f"a size from {spell_size(self._least)} up"
+
+    def schema(self) -> dict[str, Any]:
+        return _size_schema(_UNIT_PATTERN)
 
 
 class SizeInSteps(SettingType[int]):
@@ -200,6 +250,29 @@ class Seconds(SettingType[float]):
         }
 
 
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
+
+
+class Name(SettingType[str]):
+    """Safe as part of a file's name."""
+
+    placeholder = "NAME"
+
+    def read(self, text: str, folder: Path) -> str:
+        if not re.fullmatch(_NAME, text.strip()):
+            raise SettingError(
+                f"{quoted(text)} is not a name; write up to 64 letters, digits and _ . -, "
+                "and begin with neither . nor -"
+            )
+        return text.strip()
+
+    def accepts(self) -> str:
+        return "a name"
+
+    def schema(self) -> dict[str, Any]:
+        return {"type": ["string", "integer"], "pattern": f"^{_NAME}$"}
+
+
 class _PathLike(SettingType[T]):
     def text_of(self, keyword: object) -> str:
         if not isinstance(keyword, str | bytes | os.PathLike):
@@ -222,6 +295,21 @@ class Folder(_PathLike[Path]):
 
     def accepts(self) -> str:
         return "a folder"
+
+
+class OutputFile(_PathLike[Path]):
+    placeholder = "FILE"
+
+    def read(self, text: str, folder: Path) -> Path:
+        if text.strip().lower() in ("on", "yes", "true", "1", "0"):
+            raise SettingError(f"{quoted(text)} would name a file; write a file's name, or {OFF}")
+        # In `--trace train.py`, the file's name has been left out.
+        if text.strip().endswith(".py"):
+            raise SettingError(f"{quoted(text)} names a program; write a name such as job.trace")
+        return read_path(text, folder)
+
+    def accepts(self) -> str:
+        return "a file"
 
 
 class ProfileReference(_PathLike[str]):

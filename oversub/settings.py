@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009  (_declare returns a dataclass field)
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,10 +12,14 @@ from oversub.errors import SettingError
 from oversub.setting_types import (
     Choice,
     Folder,
+    Name,
     OrAuto,
+    OrOff,
+    OutputFile,
     ProfileReference,
     Seconds,
     SettingType,
+    Size,
     SizeInSteps,
     SizeOrShare,
     Switch,
@@ -38,7 +42,8 @@ class Settings:
     host_budget: Budget | None = _declare(
         OrAuto(SizeOrShare(least=MIB)),
         "auto",
-        "RAM that the whole process may hold. Automatic: what is available, less headroom.",
+        "RAM that the program and its children may hold together. "
+        "Automatic: what is available, less headroom.",
         flag=True,
     )
     device_budget: Budget | None = _declare(
@@ -66,6 +71,24 @@ class Settings:
         "auto",
         "The kind of memory behind GPU allocations. "
         "Automatic: paged, or managed if the driver is too old for that.",
+        flag=True,
+    )
+    budget_name: str | None = _declare(
+        OrOff(Name()),
+        "off",
+        "Share the host and spill budgets with your other launches that give this name.",
+        flag=True,
+    )
+    trace: Path | None = _declare(
+        OrOff(OutputFile()),
+        "off",
+        "Record allocations, moves and stalls in this file, for oversub report and oversub tune.",
+        flag=True,
+    )
+    observe: bool = _declare(
+        Switch(),
+        "false",
+        "Only watch: move nothing, apply no budget, and say at exit where the memory went.",
         flag=True,
     )
     quiet: bool = _declare(
@@ -114,6 +137,21 @@ class Settings:
         Seconds(zero_allowed=True),
         "10",
         "How long the program may stay over its host budget before oversub ends it.",
+    )
+    trace_limit: int = _declare(
+        Size(least=MIB),
+        "256M",
+        "The largest that each process's trace file may grow.",
+    )
+    mem_get_info: Literal["auto", "budget", "device"] = _declare(
+        Choice("auto", "budget", "device"),
+        "auto",
+        "What the program is told when it asks how much GPU memory there is.",
+    )
+    inherit: bool = _declare(
+        Switch(),
+        "true",
+        "Whether the programs that this one starts run under oversub too.",
     )
     torture: bool = _declare(
         Switch(),
@@ -164,6 +202,12 @@ PROFILE = Declaration(
 """Given like a setting, but it stands for other settings, and no profile can hold it."""
 
 _OPTIONS = {**DECLARED, PROFILE.name: PROFILE}
+# Variables that resemble any other setting belong to scripts that work, and only get a warning.
+_NEAR_MISS_STOPS = (
+    *("host_budget", "device_budget", "spill_budget", "spill_dir", "memory", "quiet", "profile"),
+    *("host_headroom", "device_headroom", "placement", "overflow", "chunk_size", "prefetch"),
+    *("stall_timeout", "grace_period", "torture"),
+)
 FLAGS = {name: each for name, each in _OPTIONS.items() if each.has_flag}
 
 
@@ -244,16 +288,26 @@ def _from_keywords(keywords: Mapping[str, object]) -> dict[str, Given]:
 
 
 def _from_variables() -> dict[str, Given]:
-    known = {each.variable: each for each in _OPTIONS.values()}
-    given = {}
-    for variable, text in os.environ.items():
-        if not variable.upper().startswith(_PREFIX) or not text.strip():
-            continue
-        if variable in known:
-            given[known[variable].name] = known[variable].read(text, variable)
-        # A mistyped limit must not pass for no limit. Names unlike any setting are not ours.
-        elif guess := closest(variable[len(_PREFIX) :].lower(), _OPTIONS, likeness=0.88):
-            raise SettingError(
-                f"there is no variable {quoted(variable)}; did you mean {_PREFIX}{guess.upper()}?"
-            )
-    return given
+    # A mistyped limit must not pass for no limit.
+    for mistake in _near_misses(_NEAR_MISS_STOPS):
+        raise SettingError(mistake)
+    return {
+        name: each.read(text, each.variable)
+        for name, each in _OPTIONS.items()
+        if (text := os.environ.get(each.variable, "")).strip()
+    }
+
+
+def doubtful_variables() -> list[str]:
+    """A warning for each variable that looks like a setting and is none."""
+    return _near_misses(_OPTIONS)
+
+
+def _near_misses(names: Collection[str]) -> list[str]:
+    known = {each.variable for each in _OPTIONS.values()}
+    return [
+        f"there is no variable {quoted(variable)}; did you mean {_PREFIX}{guess.upper()}?"
+        for variable, text in os.environ.items()
+        if variable.upper().startswith(_PREFIX) and text.strip() and variable not in known
+        if (guess := closest(variable[len(_PREFIX) :].lower(), names, likeness=0.88))
+    ]

@@ -94,6 +94,13 @@ def test_each_source_beats_the_next(monkeypatch):
         ({"grace_period": float("inf")}, "is not a time"),
         ({"quiet": "maybe"}, "write true or false"),
         ({"placement": "x"}, "write adaptive or static"),
+        ({"trace": True}, "is not a path"),
+        ({"trace": "1"}, "would name a file"),
+        ({"trace": "train.py"}, "names a program"),
+        ({"trace_limit": "10%"}, "is a percentage"),
+        ({"trace_limit": 0}, "write 1M or more"),
+        ({"budget_name": "../x"}, "is not a name"),
+        ({"budget_name": "x" * 65}, "is not a name"),
         ({"spill_dir": ""}, "is not a path"),
         ({"spill_dir": False}, "spill_dir: 'False' is not a path"),
         ({"spill_dir": "~no-such-user/x"}, "has no home folder"),
@@ -117,3 +124,17 @@ def test_a_mistyped_variable_stops_the_start(name, monkeypatch):
 def test_other_variables_are_left_alone(monkeypatch):
     monkeypatch.setenv("OVERSUB_WERROR", "1")
     assert resolve() == Settings()
+
+
+@pytest.mark.parametrize("name", ["OVERSUB_TRACES", "OVERSUB_OBSERVER", "oversub_budget_name"])
+def test_a_near_miss_for_a_harmless_setting_is_only_named(name, monkeypatch):
+    monkeypatch.setenv(name, "1")
+    assert resolve() == Settings()
+    [warning] = settings.doubtful_variables()
+    assert f"'{name}'; did you mean OVERSUB_" in warning
+
+
+def test_off_overrides_a_later_source(monkeypatch, tmp_path):
+    monkeypatch.setenv("OVERSUB_TRACE", "job.trace")
+    assert resolve().trace == tmp_path / "job.trace"
+    assert resolve(trace="off").trace is resolve(trace=False).trace is None

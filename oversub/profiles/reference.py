@@ -23,8 +23,9 @@ A setting has one name everywhere. Where it is given more than once, the first o
 | A key in a [profile](profiles.md) | `host_budget: 12G` |
 
 A keyword of `None` and an empty variable count as not given; `auto` overrides a value from a later
-source. `oversub profile show` prints the settings in force. A bad value stops the start, and so
-does an `OVERSUB_*` variable that is a near miss for a setting.
+source. `oversub profile show` prints the settings in force. A bad value stops the start. An
+`OVERSUB_*` variable that is a near miss for a setting is named, and for most settings stops the
+start too.
 
 ## Sizes
 
