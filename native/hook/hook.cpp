@@ -1,5 +1,8 @@
 #include "hook/hook.h"
 
+#include <cstring>
+
+#include "common/notice.h"
 #include "driver/cupti.h"
 #include "hook/call.h"
 #include "ledger/exemption.h"
@@ -18,6 +21,38 @@ struct State {
 State& state() {
   static State& instance = *new State;
   return instance;
+}
+
+// A list for each call, which only grows.
+struct Watcher {
+  Observer observer;
+  const Watcher* next;
+};
+constinit std::atomic<const Watcher*> g_watchers[CUPTI_DRIVER_TRACE_CBID_SIZE];
+constinit std::atomic<bool> g_observing_only{false};
+
+// The outermost call's arguments, before a handler made them harmless.
+struct SavedCall {
+  const Watcher* watchers;  // Those that saw it enter.
+  alignas(std::max_align_t) std::byte params[kLargestObservedParams];
+};
+constinit thread_local SavedCall t_saved{};
+
+void show_entry(const Watcher* watchers, const CallbackData& data) {
+  for (const Watcher* each = watchers; each; each = each->next) {
+    const auto& [on_entry, on_exit, params_size] = each->observer;
+    if (on_entry) on_entry({data.function_name, data.context, CUDA_SUCCESS}, data.params);
+    if (!on_exit) continue;
+    t_saved.watchers = watchers;
+    std::memcpy(t_saved.params, data.params, params_size);
+  }
+}
+
+void show_exit(const CallbackData& data) {
+  const ObservedCall call{data.function_name, data.context, *data.result};
+  for (auto* each = std::exchange(t_saved.watchers, nullptr); each; each = each->next) {
+    if (each->observer.on_exit) each->observer.on_exit(call, t_saved.params);
+  }
 }
 
 constexpr CUdeviceptr kProbeAnswer = 0x0e550b00;
@@ -53,11 +88,15 @@ bool calls_can_be_answered() {
   return answered;
 }
 
-void dispatch(const Handlers::Entry& entry, const CallbackData& data) {
+void dispatch(std::uint32_t id, const CallbackData& data) {
+  const Handlers::Entry& entry = state().handlers.entries()[id];
+  const Watcher* watchers = g_watchers[id].load(std::memory_order_acquire);
   Call& call = Call::current();
   Session& session = Session::instance();
   if (data.site == CallbackData::kEnter) {
-    if (++call.depth > 1 || !state().trusted) return;
+    if (++call.depth > 1) return;
+    if (watchers) show_entry(watchers, data);
+    if (!entry.enter || !state().trusted) return;
     call.enter(data.context, entry.per_thread_default);
     if (call.pager || entry.always) entry.enter(call, data.params);
     if (session.managed() && entry.steer) entry.steer(call, data.params);
@@ -70,9 +109,11 @@ void dispatch(const Handlers::Entry& entry, const CallbackData& data) {
   } unwind{call.depth};
   if (call.depth > 1) return;
   call.leave(*data.result);
-  if (!entry.is_work || !call.pager) return;
-  if (*data.result == CUDA_ERROR_ILLEGAL_ADDRESS) session.explain_fault();
-  if (const CUresult poison = session.poisoned(); poison != CUDA_SUCCESS) *data.result = poison;
+  if (entry.is_work && call.pager) {
+    if (*data.result == CUDA_ERROR_ILLEGAL_ADDRESS) session.explain_fault();
+    if (const CUresult poison = session.poisoned(); poison != CUDA_SUCCESS) *data.result = poison;
+  }
+  if (watchers) show_exit(data);
 }
 
 void on_driver_call(void*, int, std::uint32_t id, const CallbackData* data) noexcept {
@@ -80,12 +121,18 @@ void on_driver_call(void*, int, std::uint32_t id, const CallbackData* data) noex
   if (OwnCalls::active()) return;
   const Exemption exemption;
   try {
-    dispatch(state().handlers.entries()[id], *data);
+    dispatch(id, *data);
   } catch (const std::exception& error) {
     Session::instance().poison(
         std::string(data->function_name) + " failed in oversub: " + error.what() + ".",
         CUDA_ERROR_UNKNOWN);
   }
+}
+
+void note_problem(State& hook, const std::string& problem) {
+  hook.problem = problem;
+  // Otherwise the first allocation reports it.
+  if (g_observing_only) alert(problem + ", so the program's GPU calls cannot be observed");
 }
 
 }  // namespace
@@ -97,28 +144,38 @@ void attach(const std::string& cupti_path) {
   for (const auto add :
        {add_memory_handlers, add_pointer_handlers, add_launch_handlers, add_copy_handlers,
         add_graph_handlers, add_stream_handlers, add_managed_handlers}) {
-    add(hook.handlers);
+    if (!g_observing_only) add(hook.handlers);
   }
   try {
     hook.cupti.emplace(cupti_path, on_driver_call);
   } catch (const std::runtime_error& error) {
-    hook.problem = error.what();
-    return;
+    return note_problem(hook, error.what());
   }
   for (std::uint32_t id = 0; id < hook.handlers.entries().size(); ++id) {
-    if (hook.handlers.entries()[id].enter) hook.cupti->watch(id);
+    if (hook.handlers.entries()[id].enter || g_watchers[id]) hook.cupti->watch(id);
   }
 }
 
 void give_up(const std::string& reason) {
   std::lock_guard lock(state().mutex);
-  state().problem = reason;
+  note_problem(state(), reason);
+}
+
+void observe_only() { g_observing_only = true; }
+
+bool is_observing_only() { return g_observing_only; }
+
+void observe(std::uint32_t id, const Observer& observer) {
+  State& hook = state();
+  std::lock_guard lock(hook.mutex);
+  g_watchers[id] = new Watcher{observer, g_watchers[id]};
+  if (hook.cupti) hook.cupti->watch(id);
 }
 
 std::string problem() {
   State& hook = state();
   std::lock_guard lock(hook.mutex);
-  if (hook.problem.empty() && !calls_can_be_answered()) {
+  if (hook.problem.empty() && !g_observing_only && !calls_can_be_answered()) {
     hook.problem = "this driver does not let CUPTI answer its calls";
   }
   hook.trusted = hook.problem.empty();

@@ -1,0 +1,7 @@
+#include "insight/insight.h"
+
+namespace oversub::insight {
+
+void start() {}
+
+}  // namespace oversub::insight
