@@ -40,11 +40,17 @@ constinit thread_local SavedCall t_saved{};
 
 void show_entry(const Watcher* watchers, const CallbackData& data) {
   for (const Watcher* each = watchers; each; each = each->next) {
-    const auto& [on_entry, on_exit, params_size] = each->observer;
+    const auto& [on_entry, on_exit, params_size, on_ready] = each->observer;
     if (on_entry) on_entry({data.function_name, data.context, CUDA_SUCCESS}, data.params);
     if (!on_exit) continue;
     t_saved.watchers = watchers;
     std::memcpy(t_saved.params, data.params, params_size);
+  }
+}
+
+void show_ready(const Watcher* watchers) {
+  for (const Watcher* each = watchers; each; each = each->next) {
+    if (each->observer.on_ready) each->observer.on_ready();
   }
 }
 
@@ -96,10 +102,12 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
   if (data.site == CallbackData::kEnter) {
     if (++call.depth > 1) return;
     if (watchers) show_entry(watchers, data);
-    if (!entry.enter || !state().trusted) return;
-    call.enter(data.context, entry.per_thread_default);
-    if (call.pager || entry.always) entry.enter(call, data.params);
-    if (session.managed() && entry.steer) entry.steer(call, data.params);
+    if (entry.enter && state().trusted) {
+      call.enter(data.context, entry.per_thread_default);
+      if (call.pager || entry.always) entry.enter(call, data.params);
+      if (session.managed() && entry.steer) entry.steer(call, data.params);
+    }
+    if (watchers) show_ready(watchers);
     return;
   }
   if (call.depth == 0) return;  // It was entered before we subscribed.

@@ -36,6 +36,8 @@ struct Observer {
   Function on_entry;
   Function on_exit;
   std::size_t params_size;
+  // Once the hook has got the operands into place, just before the driver runs the call.
+  void (*on_ready)() = nullptr;
 };
 
 inline constexpr std::size_t kLargestObservedParams = 128;
