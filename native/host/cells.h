@@ -1,0 +1,33 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "host/plan.h"
+
+// The last rungs in a notebook's kernel, where the cell fails and the process lives on. Only
+// `take_cell_failure` allocates, and nothing takes a lock.
+namespace oversub::host {
+
+// From now on the calling thread runs cells, and `signal` makes one fail.
+void run_cells_here(int signal);
+// False in a forked child.
+bool runs_cells();
+
+// Whether that thread is in the user's code, and not the kernel's own.
+void set_in_cell(bool in_cell);
+void set_kernel_threads(std::span<const pid_t> threads);
+// Whether to refuse this thread `size` bytes could break the kernel itself.
+bool is_spared(Bytes size);
+
+// Prints why memory was refused. In a kernel it is kept instead, to go with the cell's error.
+void report_refusal(std::string_view explanation);
+std::string take_cell_failure();
+
+// For the watchdog, while the program goes on growing although allocations are being refused.
+void stop_growing_cell(const State&, Bytes signal_at, Bytes end_at);
+
+}  // namespace oversub::host

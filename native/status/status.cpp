@@ -1,0 +1,73 @@
+#include "status/status.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <thread>
+
+#include "host/threads.h"
+#include "ledger/exemption.h"
+#include "status/page.h"
+#include "status/reporter.h"
+
+namespace oversub::status {
+namespace {
+
+constexpr Duration kBetweenReports = 250ms;
+
+// Never freed: the thread may outlive the exit handlers.
+struct Publisher {
+  pid_t process;
+  Page page;
+  std::atomic<bool> exiting{false};
+};
+
+constinit std::atomic<pid_t> g_started_in{0};
+constinit std::atomic<Publisher*> g_publisher{nullptr};
+
+void keep_publishing() {
+  Publisher& publisher = *g_publisher;
+  std::optional<Reporter> reporter;
+  for (; !publisher.exiting; std::this_thread::sleep_for(kBetweenReports)) {
+    try {
+      if (!reporter) {
+        publisher.page.sweep();
+        reporter.emplace();
+      }
+      publisher.page.ensure();
+      reporter->sample_host();
+      publisher.page.publish(reporter->report(true));
+      reporter->sample_gpus();
+      publisher.page.publish(reporter->report(false));
+    } catch (const std::exception&) {
+      // The program's shortage of memory is ours too, and passes.
+    }
+  }
+  publisher.page.remove();
+}
+
+void withdraw() {
+  Publisher* publisher = g_publisher;
+  if (!publisher || publisher->process != getpid()) return;
+  publisher->exiting = true;
+  publisher->page.remove();
+}
+
+}  // namespace
+
+void start(const std::string& folder) {
+  if (g_started_in.exchange(getpid()) == getpid()) return;
+  const Exemption exemption;
+  // Calls that a parent's other threads were in will never return here.
+  if (g_publisher) {
+    for (CallActivity& call : g_call_activity) call.entered = call.left = 0;
+  }
+  auto* publisher = new Publisher{getpid(), Page(folder)};
+  publisher->page.ensure();
+  g_publisher = publisher;
+  [[maybe_unused]] static const int registered = std::atexit(withdraw);
+  if (!host::start_own_thread("oversub-status", keep_publishing)) withdraw();
+}
+
+}  // namespace oversub::status
