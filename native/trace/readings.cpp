@@ -1,0 +1,45 @@
+#include "trace/readings.h"
+
+#include "hook/session.h"
+#include "host/proc_file.h"
+#include "ledger/ledger.h"
+
+namespace oversub::trace {
+
+std::atomic<double (*)()> seconds_paused{nullptr};
+
+Reading take_reading() {
+  Bytes anonymous = 0, swapped = 0;
+  host::for_each_line("/proc/self/status", [&](std::string_view line) {
+    if (const auto size = host::number_after("RssAnon:", line)) anonymous += *size * kKiB;
+    if (const auto size = host::number_after("RssShmem:", line)) anonymous += *size * kKiB;
+    if (const auto size = host::number_after("VmSwap:", line)) swapped = *size * kKiB;
+  });
+  const Ledger& ledger = Ledger::instance();
+  // Without a watchdog, nothing tells the ledger what the program itself holds.
+  const Bytes host = ledger.host.used() + (ledger.host.observed() ? 0 : anonymous + swapped);
+  const PagerStats gpu = Session::instance().stats();
+  const auto paused = seconds_paused.load();
+  const double stalled = gpu.stalled_seconds + (paused ? paused() : 0);
+
+  Reading reading{{.host = host,
+                   .host_limit = ledger.host.limit(),
+                   .host_peak = std::max(host, ledger.host.peak_used()),
+                   .host_chunks = ledger.host.charged(),
+                   .swap = swapped,
+                   .spill = ledger.spill.used(),
+                   .spill_limit = ledger.spill.limit(),
+                   .spill_peak = ledger.spill.peak_used(),
+                   .allocated = gpu.allocated,
+                   .to_device = gpu.moved.to_device,
+                   .to_host = gpu.moved.to_host,
+                   .to_spill = gpu.moved.to_spill,
+                   .from_spill = gpu.moved.from_spill,
+                   .stalled = static_cast<std::uint64_t>(stalled * 1e9)}};
+  if (gpu.device_limit) {
+    reading.gpus.push_back({0, gpu.device_used, gpu.device_limit, gpu.device_peak});
+  }
+  return reading;
+}
+
+}  // namespace oversub::trace

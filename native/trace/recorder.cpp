@@ -1,0 +1,220 @@
+#include "trace/recorder.h"
+
+#include <pthread.h>
+
+#include <csignal>
+#include <cstring>
+#include <thread>
+
+#include "common/notice.h"
+#include "trace/readings.h"
+
+namespace oversub::trace {
+namespace {
+
+constexpr Duration kWritePeriod = 25ms;
+constexpr Duration kReadingPeriod = 10ms;
+constexpr Duration kSnapshotPeriod = 1s;
+// Each chore rests this many times as long as it ran.
+constexpr int kRestAfterReading = 50;
+constexpr int kRestAfterSnapshot = 200;
+constexpr int kRestAfterCheapFlush = 500;
+// The rest that cheap flushes may owe: they can take 4 ms in a burst.
+constexpr Duration kFlushCredit = 2s;
+
+// The holder may be this very thread, under a signal handler, or one that has been paused.
+std::unique_lock<std::mutex> lock_or_give_up(std::mutex& mutex) {
+  for (int attempt = 0; attempt < 200; ++attempt) {
+    if (mutex.try_lock()) return {mutex, std::adopt_lock};
+    std::this_thread::sleep_for(500us);
+  }
+  return {};
+}
+
+void start_thread(const char* name, auto work) {
+  // The program's signals are for its own threads.
+  struct Blocked {
+    Blocked() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &before);
+    }
+    ~Blocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+    sigset_t before;
+  } const blocked;
+  std::thread([=] {
+    exempt_this_thread();
+    pthread_setname_np(pthread_self(), name);
+    work();
+  }).detach();
+}
+
+}  // namespace
+
+std::atomic<void (*)()> Recorder::take_snapshot{nullptr};
+
+Recorder::Recorder(std::string path, Bytes limit)
+    : path_(std::move(path)), limit_(limit), batch_(limit), journal_(limit, zero_) {}
+
+void Recorder::open() {
+  {
+    std::lock_guard lock(file_mutex_);
+    file_.emplace(path_, limit_, zero_);
+  }
+  flush();
+  start_thread("oversub-trace", [this] { keep_writing(); });
+  start_thread("oversub-sample", [this] { keep_sampling(); });
+}
+
+void Recorder::open_in_child() {
+  if (!awaits_event_.exchange(false)) return;
+  try {
+    const Exemption exemption;
+    open();
+  } catch (const std::exception& error) {
+    g_on = false;
+    alert(error.what());
+  }
+}
+
+Recorder* Recorder::after_fork_in_child() {
+  const Exemption exemption;
+  file_.reset();  // Or the parent's lock on it would outlive the parent.
+  auto* child = new Recorder(path_, limit_);
+  child->journal_.inherit(journal_);
+  child->awaits_event_ = true;
+  return child;
+}
+
+void Recorder::close() {
+  {
+    std::lock_guard lock(rest_mutex_);
+    closing_ = true;
+  }
+  rest_ended_.notify_all();
+  if (awaits_event_.exchange(false)) return;
+  const Exemption exemption;
+  if (const auto take = take_snapshot.load()) take();
+  sample(true);
+  std::lock_guard file_lock(file_mutex_);
+  written_.ended = true;
+  // Into both slots, so that damage to one cannot pass for an earlier end.
+  for (int slot = 0; slot < 2; ++slot) {
+    std::unique_lock lock(mutex_);
+    write(lock);
+  }
+  file_.reset();
+}
+
+void Recorder::flush() {
+  const Exemption exemption;
+  std::lock_guard file_lock(file_mutex_);
+  std::unique_lock lock(mutex_);
+  // A forked child's file is on its way.
+  if (!file_ && on() && !written_.ended) return;
+  write(lock);
+}
+
+void Recorder::flush_if_cheap() {
+  const Instant start = Clock::now(), due = next_cheap_flush_.load(std::memory_order_relaxed);
+  if (start < due) return;
+  flush();
+  next_cheap_flush_ = std::max(due, start - kFlushCredit) + kRestAfterCheapFlush * since(start);
+}
+
+void Recorder::message(Level level, std::string_view text, Site site) {
+  const Exemption exemption;
+  const auto file_lock = lock_or_give_up(file_mutex_);
+  auto lock = lock_or_give_up(mutex_);
+  if (!lock) return void(++lost_messages_);
+  journal_.message(level, text, site);
+  if (file_lock && file_) write(lock);
+}
+
+void Recorder::write(std::unique_lock<std::mutex>& journal_lock) {
+  journal_.take(batch_);
+  journal_lock.unlock();
+  if (!file_) return;
+  const int errno_before = errno;
+  if (!batch_.summary.empty()) file_->append(batch_.summary.seal());
+  if (batch_.events.empty() || file_->append(batch_.events.seal())) {
+    written_.events += batch_.event_count;
+  } else {
+    written_.dropped_events += batch_.event_count;
+  }
+  if (!file_->error()) written_.events_until = batch_.time;
+
+  format::Progress progress = batch_.progress;
+  progress.sequence = ++written_.sequence;
+  progress.file_size = file_->size();
+  progress.events = written_.events;
+  if (written_.dropped_events || !progress.dropped_events) {
+    progress.events_until = written_.events_until;
+  }
+  progress.dropped_events += written_.dropped_events;
+  progress.dropped_notes += lost_messages_;
+  progress.ended = written_.ended;
+  progress.write_error = file_->error();
+  batch_.state.add(format::kProgress, batch_.time, format::bytes_of(progress));
+  file_->replace_state(batch_.state.seal(), progress.sequence);
+  errno = errno_before;
+}
+
+bool Recorder::rest(Duration span) {
+  std::unique_lock lock(rest_mutex_);
+  return !rest_ended_.wait_for(lock, span, [this] { return closing_; });
+}
+
+void Recorder::keep_writing() {
+  bool told_of_limit = false, told_of_error = false, told_of_memory = false;
+  while (rest(kWritePeriod)) {
+    std::unique_lock file_lock(file_mutex_);
+    if (!file_) return;
+    std::unique_lock lock(mutex_);
+    const bool at_limit = !journal_.keeps_events();
+    write(lock);
+    file_->shed_cache();
+    const int error = file_->error();
+    const bool takes_memory = !told_of_memory && file_->size() > 16 * kMiB && file_->is_in_memory();
+    file_lock.unlock();
+
+    if (error && !std::exchange(told_of_error, true)) {
+      alert("cannot write more of the trace " + path_ + ": " + std::strerror(error) +
+            ". The program goes on");
+    }
+    if (at_limit && !std::exchange(told_of_limit, true)) {
+      notice("the trace is near its limit of " + format_bytes(limit_) +
+             " (trace_limit), so it now keeps the timeline and totals, but no single events");
+    }
+    if (takes_memory && !std::exchange(told_of_memory, true)) {
+      notice("the trace " + path_ + " is on a filesystem in RAM, and may take " +
+             format_bytes(limit_) + " outside the host budget");
+    }
+  }
+}
+
+void Recorder::sample(bool is_last) {
+  const Reading reading = take_reading();
+  edit([&](Journal& journal) { journal.sample(reading, is_last); });
+}
+
+void Recorder::keep_sampling() {
+  Instant next_snapshot = Clock::now() + kSnapshotPeriod / 10;
+  for (Duration pause{}; rest(pause);) {
+    try {
+      const Instant start = Clock::now();
+      pause = kReadingPeriod;
+      sample(false);
+      pause = std::clamp(kRestAfterReading * since(start), kReadingPeriod, 5 * kReadingPeriod);
+      const auto take = take_snapshot.load();
+      if (!take || start < next_snapshot) continue;
+      take();
+      next_snapshot = start + std::clamp(kRestAfterSnapshot * since(start), kSnapshotPeriod,
+                                         30 * kSnapshotPeriod);
+    } catch (const std::bad_alloc&) {
+      // The program's shortage is ours too, and passes.
+    }
+  }
+}
+
+}  // namespace oversub::trace

@@ -1,0 +1,37 @@
+"""Starts the native recorder."""
+
+import atexit
+import os
+
+from oversub._native import trace as native
+from oversub.errors import SettingError
+from oversub.settings import DECLARED, Settings
+from oversub.wording import printable
+
+_RUN_VARIABLE = "OVERSUB_TRACE_RUN"
+
+
+def begin_run(settings: Settings) -> None:
+    """For a launcher: empty the trace, and make the processes that it starts one run."""
+    if settings.trace:
+        _conclude(native.begin_run(os.fsencode(settings.trace)))
+
+
+def start(settings: Settings) -> None:
+    """Trace this process, if the settings ask for it. A second call records the new settings."""
+    if not settings.trace:
+        return
+    _conclude(native.start(os.fsencode(settings.trace), settings.trace_limit))
+    for name, each in DECLARED.items():
+        value = each.type.write(getattr(settings, name))
+        native.describe(f"setting.{name}".encode(), os.fsencode(value))
+    # Before Python takes the modules apart, so that "live at exit" is what the program left.
+    atexit.unregister(native.stop)
+    atexit.register(native.stop)
+
+
+def _conclude(failure: bytes) -> None:
+    if failure:
+        raise SettingError(printable(os.fsdecode(failure)))
+    if run := native.environment_value(_RUN_VARIABLE):
+        os.environ[_RUN_VARIABLE] = os.fsdecode(run)
