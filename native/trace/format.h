@@ -117,7 +117,7 @@ struct Block {
 struct Move {
   std::uint64_t duration, address, size;
   std::int32_t device;
-  std::uint32_t route;
+  std::uint16_t route, copied;
 };
 
 struct Stall {

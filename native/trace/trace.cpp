@@ -120,10 +120,10 @@ void freed(const Block& block) {
   if (on()) g_recorder.load()->flush_if_cheap();
 }
 
-void moved(Route route, int device, std::uint64_t address, Bytes size, Instant start) {
+void moved(Route route, int device, std::uint64_t address, Bytes size, bool copied, Instant start) {
   record_event([&](Journal& journal) {
-    const format::Move move{nanoseconds_since(start), address, size, device,
-                            static_cast<std::uint32_t>(route)};
+    const format::Move move{nanoseconds_since(start),          address, size, device,
+                            static_cast<std::uint16_t>(route), copied};
     journal.event(format::kMoved, format::bytes_of(move));
   });
 }

@@ -67,8 +67,8 @@ void freed(const Block& block);
 
 enum class Route : std::uint8_t { kToDevice, kToHost, kToSpill, kFromSpill };
 
-// Each of these began at `start`, and has just ended.
-void moved(Route route, int device, std::uint64_t address, Bytes size, Instant start);
+// Each of these began at `start`, and has just ended. A clean chunk moves without a copy.
+void moved(Route route, int device, std::uint64_t address, Bytes size, bool copied, Instant start);
 void stalled(int device, Bytes operands, Instant start);
 
 enum class Level : std::uint8_t { kNotice, kAlert, kOutOfMemory };

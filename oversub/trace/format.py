@@ -31,7 +31,7 @@ HELD = Struct(f"<{_OWNER}Q")
 HOLDER = Struct(f"<{_OWNER}7Q")
 PROGRESS = Struct("<8QII")
 BLOCK = Struct(f"<{_OWNER}QQ")
-MOVE = Struct("<3QiI")
+MOVE = Struct("<3QiHH")
 STALL = Struct("<QQq")
 
 

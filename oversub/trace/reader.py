@@ -118,13 +118,15 @@ class _Reader:
 
     def _latest_state(self) -> tuple[bytes, int]:
         """Its records, and the size that the file had then."""
-        trace, states = self._trace, []
+        trace = self._trace
+        states: list[tuple[int, int, bytes]] = []
         for slot in range(2):
             self._file.seek(format.HEADER.size + slot * trace.header.slot_size)
             content, body = format.read_frame(self._file) or (0, b"")
             for kind, _, payload in format.records(body if content == Content.STATE else b""):
                 if kind == Kind.PROGRESS:
-                    states.append((*format.PROGRESS.unpack_from(payload)[:2], body))
+                    sequence, size, *_ = format.PROGRESS.unpack_from(payload)
+                    states.append((sequence, size, body))
         if self._size() < trace.header.log_start:
             raise TraceError(trace.path, f"is cut short: only {self._size()} bytes are left")
         if not states:
