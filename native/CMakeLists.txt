@@ -15,3 +15,6 @@ target_link_libraries(_native PRIVATE oversub)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 
 install(TARGETS oversub _native LIBRARY DESTINATION oversub)
+if(SKBUILD)
+  install(FILES ../oversub/_boot/oversub.pth DESTINATION .)
+endif()

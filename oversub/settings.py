@@ -143,10 +143,18 @@ class Settings:
         "256M",
         "The largest that each process's trace file may grow.",
     )
-    mem_get_info: Literal["auto", "budget", "device"] = _declare(
-        Choice("auto", "budget", "device"),
-        "auto",
-        "What the program is told when it asks how much GPU memory there is.",
+    mem_get_info: Literal["real", "budget", "capacity"] = _declare(
+        Choice("real", "budget", "capacity"),
+        "real",
+        "What cudaMemGetInfo tells the program: the real GPU, the device budget, "
+        "or the capacity of all three tiers together.",
+    )
+    ipc: Literal["paged", "driver"] = _declare(
+        Choice("paged", "driver"),
+        "paged",
+        "How arrays reach another process. paged: an array is held in place once sent, and the "
+        "receiver must run under oversub too. driver: any process can open it, but GPU memory is "
+        "not paged.",
     )
     inherit: bool = _declare(
         Switch(),

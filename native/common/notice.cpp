@@ -10,21 +10,34 @@ namespace oversub {
 namespace {
 
 std::atomic<bool> g_quiet{false};
+std::atomic<bool (*)(std::string_view)> g_already_said{nullptr};
+std::atomic<void (*)(std::string_view, bool)> g_listener{nullptr};
 
 iovec piece(std::string_view text) { return {const_cast<char*>(text.data()), text.size()}; }
+
+void print(std::string_view text) {
+  const iovec line[] = {piece("oversub: "), piece(text), piece("\n")};
+  while (writev(STDERR_FILENO, line, 3) < 0 && errno == EINTR) {
+  }
+}
 
 }  // namespace
 
 void set_quiet(bool quiet) { g_quiet = quiet; }
 
+void set_already_said(bool (*test)(std::string_view)) { g_already_said = test; }
+
+void set_notice_listener(void (*listener)(std::string_view, bool)) { g_listener = listener; }
+
 void notice(std::string_view text) {
-  if (!g_quiet) alert(text);
+  const auto already_said = g_already_said.load();
+  if (!g_quiet && !(already_said && already_said(text))) print(text);
+  if (const auto listener = g_listener.load()) listener(text, false);
 }
 
 void alert(std::string_view text) {
-  const iovec line[] = {piece("oversub: "), piece(text), piece("\n")};
-  while (writev(STDERR_FILENO, line, 3) < 0 && errno == EINTR) {
-  }
+  print(text);
+  if (const auto listener = g_listener.load()) listener(text, true);
 }
 
 }  // namespace oversub

@@ -7,6 +7,12 @@ namespace oversub {
 
 void set_quiet(bool quiet);
 
+// `notice` prints no line for which this is true: those that another process has said.
+void set_already_said(bool (*test)(std::string_view text));
+
+// `listener` gets every line, even one that is not printed. It must not allocate, or wait for long.
+void set_notice_listener(void (*listener)(std::string_view text, bool is_alert));
+
 // Progress, which --quiet hides.
 void notice(std::string_view text);
 
