@@ -60,6 +60,14 @@ InContext::~InContext() {
   if (previous_ != context_) driver().cuCtxSetCurrent(previous_);
 }
 
+CUdevice device_of(CUcontext context) {
+  const InContext current(context);
+  CUcontext now = nullptr;
+  CUdevice device = -1;
+  driver().cuCtxGetCurrent(&now);
+  return now == context && driver().cuCtxGetDevice(&device) == CUDA_SUCCESS ? device : -1;
+}
+
 CUcontext primary_context(CUdevice device) {
   unsigned flags;
   int active = 0;

@@ -22,7 +22,10 @@ Call& Call::current() {
 void Call::enter(CUcontext current_context, bool per_thread_default) {
   context = current_context;
   per_thread_default_ = per_thread_default;
-  pager = Session::instance().pager();
+  pager = pagers().first();
+  if (pagers().several()) [[unlikely]] {
+    if (Pager* own = pagers().of_context(context)) pager = own;
+  }
   if (pager) operands.begin(*pager);
 }
 
@@ -38,7 +41,7 @@ CUstream Call::stream(CUstream handle) const {
 }
 
 bool Call::is_capturing(CUstream handle) const {
-  if (!pager->fences().capturing()) return false;
+  if (!Fences::capturing()) return false;
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   driver().cuStreamIsCapturing(stream(handle), &status);
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
@@ -54,25 +57,17 @@ bool Call::use(CUstream handle) {
   if (session.poisoned() == CUDA_SUCCESS) {
     // Captured work does not run now. Its graph names the operands when it is launched.
     if (is_capturing(handle)) {
-      for (const Operand& operand : operands.list()) pager->note_graph_use(operand.extent.address);
+      for (const Operand& operand : operands.list()) {
+        const CUdeviceptr address = operand.extent.address;
+        if (Pager* owner = pagers().at(address)) owner->note_graph_use(address);
+      }
       return operands.of_launch() || keep_operands();
     }
-    // Following another context costs an event for each call.
-    if (context != pager->gpu().context() && operands.list().empty()) return true;
     try {
-      const std::tuple key(pager->fences().generation(), context, stream(handle));
-      if (key != stream_key_) {
-        lease_.stream = &pager->fences().timeline(context, stream(handle));
-        stream_key_ = key;
-      }
-      if (!operands.names_pooled_block() && pager->acquire_if_calm(lease_)) {
-        operands.put_off();
-      } else if (!operands.list().empty()) {
-        pager->acquire(operands.list(), lease_);
-      }
-      timeline_ = lease_.stream;
+      spans_gpus() ? pin_on_each_gpu(stream(handle)) : pin(stream(handle));
       return true;
     } catch (const PagingError& error) {
+      finish_use(error.status);
       if (guarded && error.oversized > 0) {
         refused_bytes = error.oversized;
         answer(CUDA_SUCCESS);
@@ -86,9 +81,41 @@ bool Call::use(CUstream handle) {
   return false;
 }
 
+void Call::pin(CUstream stream) {
+  const std::tuple key(pager->fences().generation(), context, stream);
+  if (key != stream_key_) {
+    lease_.stream = &pager->fences().timeline(context, stream);
+    stream_key_ = key;
+  }
+  if (!operands.names_pooled_block() && pager->acquire_if_calm(lease_)) {
+    operands.put_off();
+  } else if (!operands.list().empty()) {
+    pager->acquire(operands.list(), lease_);
+  }
+  timeline_ = lease_.stream;
+}
+
+// All threads go through the pagers in one order, so no two hold pins that the other waits for.
+void Call::pin_on_each_gpu(CUstream stream) {
+  const std::vector<Operand>& list = operands.list();
+  pagers().for_each([&](Pager& each) {
+    if (&each == pager && each.gpu().context() == context) return pin(stream);
+    const auto is_here = [&](const Operand& operand) {
+      return each.table().covers(operand.extent.address);
+    };
+    // Following another context costs an event for each call.
+    if (std::ranges::none_of(list, is_here)) return;
+    Lease lease{.stream = &each.fences().timeline(context, stream)};
+    each.acquire(list, lease);
+    visits_.push_back({&each, std::move(lease)});
+  });
+}
+
 bool Call::keep_operands() try {
   const OwnCalls own;
-  for (const Operand& operand : operands.list()) pager->keep(operand.extent);
+  for (const Operand& operand : operands.list()) {
+    if (Pager* owner = pagers().at(operand.extent.address)) owner->keep(operand.extent);
+  }
   return true;
 } catch (const PagingError& error) {
   Session::instance().poison(error.what(), error.status);
@@ -99,6 +126,10 @@ bool Call::keep_operands() try {
 void Call::finish_use(CUresult result) {
   Timeline* timeline = std::exchange(timeline_, nullptr);
   if (timeline) pager->release(lease_, result == CUDA_SUCCESS ? timeline : nullptr);
+  for (; !visits_.empty(); visits_.pop_back()) {
+    auto& [visited, lease] = visits_.back();
+    visited->release(lease, result == CUDA_SUCCESS ? lease.stream : nullptr);
+  }
 }
 
 }  // namespace oversub

@@ -22,6 +22,8 @@ class Call {
   void enter(CUcontext current_context, bool per_thread_default);
   void leave(CUresult& result);
 
+  // Whether memory that the call names may belong to another context than its own.
+  bool spans_gpus() const { return pagers().several() || context != pager->gpu().context(); }
   // With the default stream spelled out.
   CUstream stream(CUstream handle) const;
   bool is_capturing(CUstream handle) const;
@@ -44,7 +46,9 @@ class Call {
   void answer(CUresult result) { answer_ = result; }
 
   CUcontext context = nullptr;
-  Pager* pager = nullptr;  // Null until the first allocation.
+  // The context's own, or else another. Null until the first allocation. For what is at an
+  // address, ask `pagers()`.
+  Pager* pager = nullptr;
   Operands operands;
   std::function<void(CUresult&)> at_exit;
   int depth = 0;
@@ -63,11 +67,21 @@ class Call {
   } stand_in;
 
  private:
+  // The call's operands on a GPU other than its own.
+  struct Visit {
+    Pager* pager;
+    Lease lease;
+  };
+
+  void pin(CUstream stream);
+  void pin_on_each_gpu(CUstream stream);
+
   bool per_thread_default_ = false;
   std::optional<CUresult> answer_;
   Lease lease_;
   std::tuple<std::uint64_t, CUcontext, CUstream> stream_key_;  // Of `lease_.stream`.
   Timeline* timeline_ = nullptr;
+  std::vector<Visit> visits_;
 };
 
 // The entry handler for each driver call that the hook watches.

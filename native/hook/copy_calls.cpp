@@ -34,13 +34,15 @@ bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue 
   const Bytes piece = std::clamp(pager.device_limit() / 16, kGranule, 256 * kMiB);
   Bytes longest = 0;
   for (const Operand& operand : call.operands.list()) {
-    if (operand.extent.size > 2 * piece && !pager.is_on_device(operand.extent)) {
+    if (operand.extent.size <= 2 * piece) continue;
+    Pager* owner = pagers().at(operand.extent.address);
+    if (owner && !owner->is_on_device(operand.extent)) {
       longest = std::max(longest, operand.extent.size);
     }
   }
   // The driver refuses a range that runs out of its allocation, and does so before it writes.
   const bool valid = std::ranges::all_of(call.operands.list(), [&](const Operand& operand) {
-    const auto whole = pager.table().extent_of(operand.extent.address);
+    const auto whole = pagers().extent_of(operand.extent.address);
     return whole && operand.extent.size <= excess(whole->end(), operand.extent.address);
   });
   if (longest == 0 || !valid || call.is_capturing(order.stream)) return call.use(order.stream);
@@ -55,8 +57,9 @@ bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue 
     if (!call.use(stream)) return false;
     if (const Bytes next = first + count; next < units) {
       const CopyExtents ahead = extents(next, std::min(2 * step, units - next));
-      pager.prefetch(ahead.target);
-      pager.prefetch(ahead.source);
+      for (const Extent& side : {ahead.target, ahead.source}) {
+        if (Pager* owner = pagers().at(side.address)) owner->prefetch(side);
+      }
     }
     status = issue(first, count, stream);
     call.finish_use(status);
@@ -77,8 +80,7 @@ void copy_bytes(Call& call, Params& params, Target to, Source from) {
   // A captured copy happens when its graph is launched.
   if (!call.is_capturing(order_of(params).stream)) {
     constexpr bool on_gpu = requires { params.srcDevice; };
-    PointerTables::instance().note_copy(call.pager->table(), {target, params.ByteCount}, source,
-                                        on_gpu);
+    PointerTables::instance().note_copy({target, params.ByteCount}, source, on_gpu);
   }
   const auto extents = [&](Bytes first, Bytes count) {
     return CopyExtents{{target + first, count}, {source + first, count}};
@@ -103,14 +105,14 @@ CUresult issue_block(const CUDA_MEMCPY3D_PEER& copy, CUstream stream) {
 // The same copy, with its offsets moved into its addresses. The driver looks an address up before
 // it adds the offsets, and only the bytes that are copied need be mapped.
 template <class Copy>
-Copy without_offsets(Copy copy, const Table& table) {
+Copy without_offsets(Copy copy) {
   const CopyExtents extents = extents_of(copy);
-  if (copy.dstMemoryType != CU_MEMORYTYPE_HOST && table.covers(extents.target.address)) {
+  if (copy.dstMemoryType != CU_MEMORYTYPE_HOST && pagers().at(extents.target.address)) {
     copy.dstDevice = extents.target.address;
     copy.dstXInBytes = copy.dstY = 0;
     if constexpr (requires { copy.Depth; }) copy.dstZ = 0;
   }
-  if (copy.srcMemoryType != CU_MEMORYTYPE_HOST && table.covers(extents.source.address)) {
+  if (copy.srcMemoryType != CU_MEMORYTYPE_HOST && pagers().at(extents.source.address)) {
     copy.srcDevice = extents.source.address;
     copy.srcXInBytes = copy.srcY = 0;
     if constexpr (requires { copy.Depth; }) copy.srcZ = 0;
@@ -137,10 +139,10 @@ void copy_block(Call& call, Params& params, Copy& stand_in) {
   };
   const auto extents = [&](Bytes first, Bytes count) { return extents_of(part(first, count)); };
   const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
-    return issue_block(without_offsets(part(first, count), call.pager->table()), stream);
+    return issue_block(without_offsets(part(first, count)), stream);
   };
   const Bytes units = planes > 1 ? planes : whole.Height;
-  stand_in = without_offsets(whole, call.pager->table());
+  stand_in = without_offsets(whole);
   if (!run_in_pieces(call, order_of(params), units, extents, issue)) stand_in.WidthInBytes = 0;
   params.pCopy = &stand_in;
 }
@@ -221,7 +223,7 @@ void add_copies(Handlers& handlers) {
   const auto batch = [](Call& call, auto& p) {
     for (std::size_t index = 0; index < p.count; ++index) {
       const Extent target{p.dsts[index], p.sizes[index]};
-      PointerTables::instance().note_copy(call.pager->table(), target, p.srcs[index]);
+      PointerTables::instance().note_copy(target, p.srcs[index]);
       name(call, {target, {p.srcs[index], p.sizes[index]}});
     }
     if (!call.use(p.hStream)) p.count = 0;

@@ -1,6 +1,6 @@
 #include "hook/crossing.h"
 
-#include "hook/session.h"
+#include "hook/pagers.h"
 
 namespace oversub {
 
@@ -10,8 +10,7 @@ Crossing& crossing() noexcept {
 }
 
 bool exceeds_memory() noexcept {
-  const Pager* pager = Session::instance().pager();
-  return pager && pager->exceeds_memory();
+  return pagers().find([](const Pager& pager) { return pager.exceeds_memory(); }) != nullptr;
 }
 
 }  // namespace oversub

@@ -18,7 +18,7 @@ struct Crossing {
 // This thread's.
 Crossing& crossing() noexcept;
 
-// Whether allocated memory exceeds the device and host budgets. Takes no lock.
+// Whether allocated memory exceeds some GPU's device budget and the host's. Takes no lock.
 bool exceeds_memory() noexcept;
 
 }  // namespace oversub

@@ -80,13 +80,13 @@ class Graphs {
     return graphs;
   }
 
-  void read(Pager& pager, CUgraphExec exec, CUgraph graph) {
+  void read(CUgraphExec exec, CUgraph graph) {
     const OwnCalls own;
     Executable fresh;
     try {
       for (const CUgraphNode node : nodes_of(graph)) {
         fresh.nodes[node].add_node(node);
-        protect(pager, fresh.nodes[node]);
+        protect(fresh.nodes[node]);
       }
     } catch (const DriverError&) {
       fresh.nodes[nullptr].opaque = true;
@@ -95,8 +95,8 @@ class Graphs {
     executables_[exec] = std::move(fresh);
   }
 
-  void change(Pager& pager, CUgraphExec exec, CUgraphNode node, NodeUse use) {
-    protect(pager, use);
+  void change(CUgraphExec exec, CUgraphNode node, NodeUse use) {
+    protect(use);
     std::lock_guard lock(mutex_);
     executables_[exec].nodes[node] = std::move(use);
     executables_[exec].merged.reset();
@@ -121,9 +121,9 @@ class Graphs {
     std::shared_ptr<const NodeUse> merged;
   };
 
-  static void protect(Pager& pager, const NodeUse& use) {
+  static void protect(const NodeUse& use) {
     const auto note = [&](CUdeviceptr address) {
-      if (pager.table().covers(address)) pager.note_graph_use(address);
+      if (Pager* pager = pagers().at(address)) pager->note_graph_use(address);
     };
     std::ranges::for_each(use.words, note);
     for (const CopyExtents& copy : use.copies) note(copy.target.address), note(copy.source.address);
@@ -188,13 +188,15 @@ void name_operands(Call& call, const NodeUse& use) {
   if (!use.copies.empty()) tables.follow(words);
   for (const CopyExtents& copy : use.copies) {
     if (copy.source.size != copy.target.size) continue;
-    tables.note_copy(call.pager->table(), copy.target, copy.source.address);
+    tables.note_copy(copy.target, copy.source.address);
     std::vector<std::uint64_t> stored{copy.target.address};
     tables.follow(stored);
     words.insert(words.end(), stored.begin() + 1, stored.end());
   }
   if (use.opaque) {
-    for (const Extent& extent : call.pager->used_by_graphs()) call.operands.add_range(extent);
+    pagers().for_each([&](Pager& pager) {
+      for (const Extent& extent : pager.used_by_graphs()) call.operands.add_range(extent);
+    });
   }
   call.operands.add_launch({});
 }
@@ -206,9 +208,8 @@ void set_node(Call& call, Params& params) {
   name_copies(call, use);
   if (!call.keep_operands()) return;
   if constexpr (requires { params.hGraphExec; }) {
-    call.at_exit = [&call, &params, use = std::move(use)](CUresult& result) {
-      if (result == CUDA_SUCCESS)
-        Graphs::instance().change(*call.pager, params.hGraphExec, params.hNode, use);
+    call.at_exit = [&params, use = std::move(use)](CUresult& result) {
+      if (result == CUDA_SUCCESS) Graphs::instance().change(params.hGraphExec, params.hNode, use);
     };
   }
 }
@@ -246,9 +247,8 @@ std::vector<std::uint64_t> addresses_in(CUgraph graph) {
 
 void add_graph_handlers(Handlers& handlers) {
   const auto instantiate = [](Call& call, auto& params) {
-    call.at_exit = [&call, &params](CUresult& result) {
-      if (result == CUDA_SUCCESS)
-        Graphs::instance().read(*call.pager, *params.phGraphExec, params.hGraph);
+    call.at_exit = [&params](CUresult& result) {
+      if (result == CUDA_SUCCESS) Graphs::instance().read(*params.phGraphExec, params.hGraph);
     };
   };
   OVERSUB_ON(kPaged, cuGraphInstantiate, instantiate);
@@ -257,9 +257,8 @@ void add_graph_handlers(Handlers& handlers) {
   OVERSUB_ON_BOTH(kPaged, cuGraphInstantiateWithParams, _ptsz, instantiate);
 
   const auto update = [](Call& call, auto& params) {
-    call.at_exit = [&call, &params](CUresult& result) {
-      if (result == CUDA_SUCCESS)
-        Graphs::instance().read(*call.pager, params.hGraphExec, params.hGraph);
+    call.at_exit = [&params](CUresult& result) {
+      if (result == CUDA_SUCCESS) Graphs::instance().read(params.hGraphExec, params.hGraph);
     };
   };
   OVERSUB_ON(kPaged, cuGraphExecUpdate, update);

@@ -24,26 +24,28 @@ class DriverMemory {
   }
 
   void add(Pager& pager, Extent extent) {
-    std::unique_lock lock(mutex_);
-    if (std::exchange(pager_, &pager) != &pager) sizes_.clear();
-    const Bytes replaced = std::exchange(sizes_[extent.address], extent.size);
-    lock.unlock();
-    pager.count_driver_memory(extent.size - replaced);
+    remove(extent.address);  // It may have gone unseen, with a pool or a graph.
+    pager.count_driver_memory(extent.size);
+    std::lock_guard lock(mutex_);
+    entries_[extent.address] = {&pager, extent.size};
   }
 
-  void remove(Pager& pager, CUdeviceptr address) {
+  void remove(CUdeviceptr address) {
     std::unique_lock lock(mutex_);
-    const auto entry = sizes_.extract(address);
-    if (!entry || pager_ != &pager) return;
+    const auto entry = entries_.extract(address);
     lock.unlock();
-    pager.count_driver_memory(-entry.mapped());
-    PointerTables::instance().forget({address, entry.mapped()});
+    if (!entry) return;
+    const auto [counted_by, size] = entry.mapped();
+    // Its context may have been destroyed since, and the memory with it.
+    Pager* pager = pagers().find([&](const Pager& each) { return &each == counted_by; });
+    if (!pager) return;
+    pager->count_driver_memory(-size);
+    PointerTables::instance().forget({address, size});
   }
 
  private:
   std::mutex mutex_;
-  Pager* pager_ = nullptr;
-  std::unordered_map<CUdeviceptr, Bytes> sizes_;
+  std::unordered_map<CUdeviceptr, std::pair<const Pager*, Bytes>> entries_;
 };
 
 // `retry` repeats the driver's own call, for when our chunks were in its way.
@@ -112,12 +114,12 @@ bool free_managed_in_order(Call& call, CUdeviceptr address, CUstream stream) {
 
 // Likewise. With a stream, the memory is freed in its order.
 bool free(Call& call, CUdeviceptr address, std::optional<CUstream> stream) {
-  Pager& pager = *call.pager;
-  const auto extent = pager.table().extent_of(address);
+  const auto extent = pagers().extent_of(address);
   if (!extent) {
-    DriverMemory::instance().remove(pager, address);
+    DriverMemory::instance().remove(address);
     return false;
   }
+  Pager& pager = *pagers().at(address);
   const OwnCalls own;
   std::optional<Fence> after;
   if (stream) {
@@ -180,12 +182,13 @@ void add_device_memory(Handlers& handlers) {
 
   // NCCL, among others, makes its own mappings.
   const auto create = [](Call& call, auto& params) {
-    call.at_exit = [&pager = *call.pager, &params](CUresult& result) {
+    call.at_exit = [&params](CUresult& result) {
       if (result != CUDA_ERROR_OUT_OF_MEMORY) return;
       const CUmemLocation& place = params.prop->location;
-      if (place.type != CU_MEM_LOCATION_TYPE_DEVICE || place.id != pager.gpu().device()) return;
+      Pager* pager = pagers().of_device(place.id);
+      if (place.type != CU_MEM_LOCATION_TYPE_DEVICE || !pager) return;
       const OwnCalls own;
-      if (!pager.give_way(params.size)) return;
+      if (!pager->give_way(params.size)) return;
       result = driver().cuMemCreate(params.handle, params.size, params.prop, params.flags);
     };
   };

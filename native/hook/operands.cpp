@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "hook/pagers.h"
 #include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
 
@@ -33,15 +34,24 @@ void choose_uses(std::span<Operand> operands, const KernelTraits& kernel) {
 }
 
 void Operands::begin(Pager& pager) {
-  pager_ = &pager;
+  if (&pager != pager_) [[unlikely]]
+    change_gpu(pager);
   launch_.reset();
   resolved_ = false;
   words_.clear();
   list_.clear();
 }
 
+void Operands::change_gpu(Pager& pager) {
+  pager_ = &pager;
+  if (pager.gpu().device() == device_) return;
+  std::swap(holds_, holds_elsewhere_[device_]);
+  device_ = pager.gpu().device();
+  std::swap(holds_, holds_elsewhere_[device_]);
+}
+
 void Operands::add_range(Extent range) {
-  if (range.size > 0 && pager_->table().extent_of(range.address)) list_.push_back({range});
+  if (range.size > 0 && pagers().extent_of(range.address)) list_.push_back({range});
 }
 
 const std::vector<Operand>& Operands::list() {
@@ -81,7 +91,7 @@ void Operands::resolve(std::vector<std::uint64_t>& words, const KernelTraits& ke
   const std::size_t direct = words.size();
   add_allocations(words, Operand::Use::kDense, operands);
   choose_uses(operands, kernel);
-  PinnedTables::instance().follow(pager_->table(), words);
+  PinnedTables::instance().follow(words);
   PointerTables::instance().follow(words);
   add_allocations(std::span(words).subspan(direct), Operand::Use::kListed, operands);
   holds_.apply(operands, kernel.may_build_table, pager_->device_limit() / 16);
@@ -91,7 +101,7 @@ void Operands::add_allocations(std::span<const std::uint64_t> words, Operand::Us
                                std::vector<Operand>& operands) const {
   Extent previous{};
   for (const std::uint64_t word : words) {
-    const auto whole = pager_->table().extent_of(word);
+    const auto whole = pagers().extent_of(word);
     if (!whole || std::exchange(previous, *whole) == *whole) continue;
     const std::size_t before = operands.size();
     for (const Extent& range : declared_) {
@@ -109,8 +119,9 @@ void Operands::add_allocations(std::span<const std::uint64_t> words, Operand::Us
 // Large, and neither an argument of the declared operation nor allocated by it. Most likely a
 // struct's spare slot still holds its address.
 bool Operands::is_bystander(Extent allocation) const {
-  return declared_since_ && allocation.size >= kSmallestDeclared &&
-         !pager_->handed_out_after(allocation.address, *declared_since_);
+  if (!declared_since_ || allocation.size < kSmallestDeclared) return false;
+  Pager* owner = pagers().at(allocation.address);
+  return owner && !owner->handed_out_after(allocation.address, *declared_since_);
 }
 
 void Operands::declare(std::vector<Extent> ranges, std::optional<std::uint64_t> since) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -16,6 +17,7 @@ void choose_uses(std::span<Operand> operands, const KernelTraits& kernel);
 // Works out which of our memory a call touches. One for each thread, which it remembers for.
 class Operands {
  public:
+  // `pager` is that of the GPU which the call runs on. Its operands may be on any.
   void begin(Pager& pager);
 
   // Exactly these bytes, if they are ours.
@@ -43,6 +45,7 @@ class Operands {
     KernelTraits kernel;
   };
 
+  void change_gpu(Pager& pager);
   void catch_up();
   bool is_bystander(Extent allocation) const;
   void resolve(std::vector<std::uint64_t>& words, const KernelTraits& kernel,
@@ -58,6 +61,8 @@ class Operands {
   std::vector<Extent> declared_;
   std::optional<std::uint64_t> declared_since_;
   Holds holds_;
+  CUdevice device_ = 0;
+  std::map<CUdevice, Holds> holds_elsewhere_;     // From this thread's launches on other GPUs.
   std::array<Launch, Holds::kLaunches> put_off_;  // A ring.
   std::uint64_t put_off_count_ = 0;
 };

@@ -1,5 +1,7 @@
 #include "hook/pinned_tables.h"
 
+#include "hook/pagers.h"
+
 namespace oversub {
 namespace {
 
@@ -38,17 +40,17 @@ void PinnedTables::update_bounds() {
   high_ = pinned_.empty() ? 0 : pinned_.rbegin()->first + pinned_.rbegin()->second;
 }
 
-void PinnedTables::follow(const Table& table, std::vector<std::uint64_t>& words) {
+void PinnedTables::follow(std::vector<std::uint64_t>& words) {
   for (std::size_t index = 0, count = words.size(); index < count; ++index) {
     const CUdeviceptr start = words[index];
-    if (start < low_ || start >= high_ || start % 8 != 0 || table.covers(start)) continue;
+    if (start < low_ || start >= high_ || start % 8 != 0 || pagers().at(start)) continue;
     std::lock_guard lock(mutex_);
     const auto next = pinned_.upper_bound(start);
     if (next == pinned_.begin()) continue;
     const CUdeviceptr end = std::prev(next)->first + std::prev(next)->second;
     for (CUdeviceptr place = start; place + 8 <= end; place += 8) {
       const std::uint64_t word = peek(place);
-      if (!table.covers(word)) break;
+      if (!pagers().at(word)) break;
       if (word / kGranule != words.back() / kGranule) words.push_back(word);
     }
   }

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "pager/table.h"
+#include "pager/address_space.h"
 
 namespace oversub {
 
@@ -21,7 +21,7 @@ class PinnedTables {
   void clear();
 
   // Where one of `words` points into pinned memory, appends the run of our addresses that is there.
-  void follow(const Table& table, std::vector<std::uint64_t>& words);
+  void follow(std::vector<std::uint64_t>& words);
 
  private:
   void update_bounds();

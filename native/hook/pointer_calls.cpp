@@ -46,11 +46,12 @@ bool describe(const Gpu& gpu, Extent whole, CUdeviceptr address, CUpointer_attri
 
 void add_queries(Handlers& handlers) {
   const auto one = [](Call& call, auto& params) {
-    if (!params.data || !call.pager->table().covers(params.ptr)) return;
-    call.at_exit = [&call, &params](CUresult& result) {
-      const auto whole = call.pager->requested_extent(params.ptr);
+    Pager* pager = pagers().at(params.ptr);
+    if (!params.data || !pager) return;
+    call.at_exit = [pager, &params](CUresult& result) {
+      const auto whole = pager->requested_extent(params.ptr);
       if (!whole) return;
-      if (describe(call.pager->gpu(), *whole, params.ptr, params.attribute, params.data)) {
+      if (describe(pager->gpu(), *whole, params.ptr, params.attribute, params.data)) {
         result = CUDA_SUCCESS;
       } else if (params.attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER) {
         result = CUDA_ERROR_INVALID_VALUE;
@@ -58,20 +59,23 @@ void add_queries(Handlers& handlers) {
     };
   };
   const auto several = [](Call& call, auto& params) {
-    if (!call.pager->table().covers(params.ptr)) return;
-    call.at_exit = [&call, &params](CUresult& result) {
-      const auto whole = call.pager->requested_extent(params.ptr);
+    Pager* pager = pagers().at(params.ptr);
+    if (!pager) return;
+    call.at_exit = [pager, &params](CUresult& result) {
+      const auto whole = pager->requested_extent(params.ptr);
       if (!whole || result != CUDA_SUCCESS) return;
       for (unsigned index = 0; index < params.numAttributes; ++index) {
         const CUpointer_attribute attribute = params.attributes[index];
         if (attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER) store(params.data[index], nullptr);
-        describe(call.pager->gpu(), *whole, params.ptr, attribute, params.data[index]);
+        describe(pager->gpu(), *whole, params.ptr, attribute, params.data[index]);
       }
     };
   };
   const auto range = [](Call& call, auto& params) {
-    call.at_exit = [&call, &params](CUresult& result) {
-      const auto whole = call.pager->requested_extent(params.dptr);
+    Pager* pager = pagers().at(params.dptr);
+    if (!pager) return;
+    call.at_exit = [pager, &params](CUresult& result) {
+      const auto whole = pager->requested_extent(params.dptr);
       if (!whole) return;
       if (params.pbase) *params.pbase = whole->address;
       if (params.psize) *params.psize = whole->size;
@@ -85,10 +89,10 @@ void add_queries(Handlers& handlers) {
 
 // Holds the allocation at `address` in place. If that cannot be done, the call fails.
 std::optional<Extent> keep_allocation(Call& call, CUdeviceptr address) {
-  const auto whole = call.pager->table().extent_of(address);
+  const auto whole = pagers().extent_of(address);
   if (!whole) return std::nullopt;
   try {
-    call.pager->keep(*whole);
+    pagers().at(address)->keep(*whole);
     return whole;
   } catch (const PagingError& error) {
     alert(error.what());
@@ -101,14 +105,17 @@ std::optional<Extent> keep_allocation(Call& call, CUdeviceptr address) {
 // found by the scan like any other pointer. Otherwise nothing will show its use.
 template <class Params>
 void encode_tensor_map(Call& call, Params& params) {
-  const auto whole =
-      call.pager->table().extent_of(reinterpret_cast<CUdeviceptr>(params.globalAddress));
+  const auto whole = pagers().extent_of(reinterpret_cast<CUdeviceptr>(params.globalAddress));
   if (!whole) return;
   call.at_exit = [&call, &params](CUresult& result) {
     const auto address = reinterpret_cast<CUdeviceptr>(params.globalAddress);
     if (result != CUDA_SUCCESS || std::ranges::count(params.tensorMap->opaque, address) > 0) return;
     if (!keep_allocation(call, address)) result = CUDA_ERROR_OUT_OF_MEMORY;
   };
+}
+
+void unkeep(Extent extent) {
+  if (Pager* pager = pagers().at(extent.address)) pager->unkeep(extent);
 }
 
 struct Textures {
@@ -136,16 +143,15 @@ void add_descriptors(Handlers& handlers) {
     }
     const auto kept = keep_allocation(call, resource->res.linear.devPtr);
     if (!kept) return;
-    call.at_exit = [&call, &params, extent = *kept](CUresult& result) {
-      if (result != CUDA_SUCCESS) return call.pager->unkeep(extent);
+    call.at_exit = [&params, extent = *kept](CUresult& result) {
+      if (result != CUDA_SUCCESS) return unkeep(extent);
       std::lock_guard lock(textures().mutex);
       textures().memory[*params.pTexObject] = extent;
     };
   };
-  const auto destroy = [](Call& call, auto& params) {
+  const auto destroy = [](Call&, auto& params) {
     std::lock_guard lock(textures().mutex);
-    if (const auto entry = textures().memory.extract(params.texObject))
-      call.pager->unkeep(entry.mapped());
+    if (const auto entry = textures().memory.extract(params.texObject)) unkeep(entry.mapped());
   };
   OVERSUB_ON(kPaged, cuTexObjectCreate, create);
   OVERSUB_ON(kPaged, cuTexObjectDestroy, destroy);
@@ -162,8 +168,8 @@ void add_exports(Handlers& handlers) {
   OVERSUB_ON(kPaged, cuMemRetainAllocationHandle, handle);
   OVERSUB_ON(kPaged, cuPointerSetAttribute, rdma);
 
-  const auto ipc = [](Call& call, auto& params) {
-    if (!call.pager->table().extent_of(params.dptr)) return;
+  const auto ipc = [](Call&, auto& params) {
+    if (!pagers().extent_of(params.dptr)) return;
     alert("paged memory cannot be sent to another process through CUDA IPC; send a CPU copy");
   };
   OVERSUB_ON(kPaged, cuIpcGetMemHandle, ipc);

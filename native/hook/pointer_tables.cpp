@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cstring>
 
+#include "hook/pagers.h"
+
 namespace oversub {
 namespace {
 
-bool cpu_can_read(const Table& table, CUdeviceptr address) {
-  if (address == 0 || table.covers(address)) return false;
+bool cpu_can_read(CUdeviceptr address) {
+  if (address == 0 || pagers().at(address)) return false;
   unsigned type = 0;
   // Pageable memory is unknown to the driver, which then gives an error.
   const CUresult status =
@@ -23,10 +25,10 @@ PointerTables& PointerTables::instance() {
   return tables;
 }
 
-void PointerTables::note_copy(const Table& table, Extent target, CUdeviceptr source, bool on_gpu) {
+void PointerTables::note_copy(Extent target, CUdeviceptr source, bool on_gpu) {
   constexpr Bytes kWord = sizeof(std::uint64_t);
-  const bool scanned = !on_gpu && target.size >= kWord && target.size <= kLargestScanned &&
-                       cpu_can_read(table, source);
+  const bool scanned =
+      !on_gpu && target.size >= kWord && target.size <= kLargestScanned && cpu_can_read(source);
   if (!scanned && empty()) return;
 
   Region copy{target.end()};
@@ -35,7 +37,8 @@ void PointerTables::note_copy(const Table& table, Extent target, CUdeviceptr sou
     for (Bytes offset = -target.address % kWord; offset + kWord <= target.size; offset += kWord) {
       std::uint64_t word;
       std::memcpy(&word, reinterpret_cast<const void*>(source + offset), kWord);
-      if (table.extent_of(word) || region_at(word)) copy.pointers[target.address + offset] = word;
+      if (pagers().extent_of(word) || region_at(word))
+        copy.pointers[target.address + offset] = word;
     }
   } else {
     const CUdeviceptr end = source + target.size;

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "pager/table.h"
+#include "pager/address_space.h"
 
 namespace oversub {
 
@@ -22,7 +22,7 @@ class PointerTables {
 
   // `source` is on the host, or on a GPU, where it may be a table itself. A source that the call
   // says is `on_gpu` is never read, since a bad address there must be the driver's to refuse.
-  void note_copy(const Table& table, Extent target, CUdeviceptr source, bool on_gpu = false);
+  void note_copy(Extent target, CUdeviceptr source, bool on_gpu = false);
   void forget(Extent overwritten);
   // A kernel reaches its module's variables with no argument at all, and cuFFT keeps a pointer in
   // one. So what a variable points to is named by every launch.

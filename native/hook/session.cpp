@@ -20,7 +20,22 @@ void retain_if_primary(CUcontext context) {
   if (primary == context) driver().cuDevicePrimaryCtxRetain(&primary, device);
 }
 
+void add(PagerStats& total, const PagerStats& part) {
+  total.device_used += part.device_used;
+  total.device_peak += part.device_peak;
+  total.device_limit += part.device_limit;
+  total.allocated += part.allocated;
+  total.moved.to_device += part.moved.to_device;
+  total.moved.to_host += part.moved.to_host;
+  total.moved.to_spill += part.moved.to_spill;
+  total.moved.from_spill += part.moved.from_spill;
+  total.spilled |= part.spilled;
+  total.stalled_seconds += part.stalled_seconds;
+}
+
 }  // namespace
+
+constinit Pagers g_pagers;
 
 Session& Session::instance() {
   static Session& session = *new Session;
@@ -28,11 +43,20 @@ Session& Session::instance() {
 }
 
 Session::Session() {
-  // The child has none of our threads, and our locks may be held, so its pager is left untouched.
+  // The child has none of our threads, and our locks may be held, so its pagers are left alone.
   pthread_atfork(nullptr, nullptr, [] {
+    if (!instance().has_used_gpu_) {
+      // Such a child can start CUDA itself, and page as its parent would have.
+      new (&instance().mutex_) std::mutex;
+      new (&instance().refusal_mutex_) std::mutex;
+      return;
+    }
     instance().forked_ = true;
     instance().managed_ = nullptr;
-    if (Pager* pager = instance().pager_.exchange(nullptr)) pager->close_in_child();
+    pagers().for_each([](Pager& pager) {
+      pagers().set(pager.gpu().device(), nullptr);
+      pager.close_in_child();
+    });
   });
 }
 
@@ -41,6 +65,8 @@ void Session::configure(const PagerOptions& options, std::function<std::string()
   std::lock_guard lock(mutex_);
   options_ = options;
   options_->allow_oversized = allow_oversized_;
+  mem_get_info_ = options.mem_get_info;
+  ipc_ = options.ipc;
   if (hook_problem) hook_problem_ = std::move(hook_problem);
   apply_options();
 }
@@ -56,7 +82,7 @@ void Session::apply_options() {
     const OwnCalls own;
     managed_.load()->configure(*options_);
   }
-  if (pager_) pager_.load()->configure(pager_options());
+  pagers().for_each([&](Pager& pager) { pager.configure(pager_options()); });
 }
 
 PagerOptions Session::pager_options() {
@@ -75,21 +101,15 @@ void Session::allow_oversized(bool allow) {
 }
 
 Pager* Session::open(CUcontext context) {
-  Pager* pager = pager_;
-  if (pager && pager->gpu().context() == context) return pager;
-  if (!context) return nullptr;
-  if (forked_) {
-    if (!told_of_fork_.exchange(true)) {
-      alert("a forked process keeps the driver's own GPU memory, with no paging and no budget");
-    }
-    return nullptr;
-  }
+  if (Pager* pager = pagers().of_context(context)) return pager;
+  if (!context || forked_) return nullptr;
 
   std::lock_guard lock(mutex_);
-  if (!pager_ && managed_options_ && !managed_options_->overflows) return nullptr;
-  if (!pager_ && options_ && (!managed_ || serves(context))) pager_ = make_pager();
-  pager = pager_;
-  if (!pager || pager->gpu().context() == context) return pager;
+  if (Pager* pager = pagers().of_context(context)) return pager;
+  if (!options_ || (managed_options_ && !managed_options_->overflows)) return nullptr;
+  // Paged memory takes the overflow of managed memory only in that memory's own context.
+  if (managed_ && !serves(context)) return nullptr;
+  if (!pagers().of_device(device_of(context))) return make_pager();
   tell_of_other_context();
   return nullptr;
 }
@@ -98,14 +118,13 @@ void Session::tell_of_other_context() {
   if (std::exchange(told_of_other_context_, true)) return;
   alert(managed_ ? "only the first GPU context that allocates gets managed memory; others keep "
                    "the driver's own"
-                 : "only the first GPU context that allocates is paged; others keep the driver's "
-                   "own memory, and have no peer access to paged memory");
+                 : "on each GPU, only the first context that allocates is paged; others keep the "
+                   "driver's own memory");
 }
 
 bool Session::serves(CUcontext context) const {
-  const Pager* pager = pager_;
   const ManagedMemory* memory = managed_;
-  return (pager && pager->gpu().context() == context) || (memory && memory->context() == context);
+  return pagers().of_context(context) || (memory && memory->context() == context);
 }
 
 // The reason that the hook cannot be used, the first time that this is asked; otherwise "".
@@ -127,6 +146,7 @@ ManagedMemory* Session::open_managed(CUcontext context) {
             "program's own managed allocations are not counted");
     }
     try {
+      has_used_gpu_ = true;
       managed_ = new ManagedMemory(*options_, *managed_options_, hooked_);
       retain_if_primary(context);
     } catch (const std::exception& error) {
@@ -151,15 +171,14 @@ Pager* Session::make_pager() {
   PagerOptions options = pager_options();
   options.moves &= hooked_;
   try {
+    has_used_gpu_ = true;
     auto* pager = new Pager(options);
     retain_if_primary(pager->gpu().context());
-    Ledger::instance().on_host_pressure = [] {
-      if (Pager* current = instance().pager()) current->wake();
-    };
+    Ledger::instance().on_host_pressure = [] { pagers().for_each(std::mem_fn(&Pager::wake)); };
     // Registered after the driver's own exit handlers, so it runs before them.
-    [[maybe_unused]] static const int registered = std::atexit([] {
-      if (Pager* current = instance().pager()) current->stop();
-    });
+    [[maybe_unused]] static const int registered =
+        std::atexit([] { pagers().for_each(std::mem_fn(&Pager::stop)); });
+    pagers().set(pager->gpu().device(), pager);
     return pager;
   } catch (const std::exception& error) {
     if (std::exchange(unavailable_, error.what()) != error.what()) {
@@ -176,21 +195,29 @@ void Session::close(CUcontext context) {
     delete managed_.exchange(nullptr);
     overflowed_ = false;
   }
-  Pager* pager = pager_;
-  if (!pager || pager->gpu().context() != context) return;
-  pager_ = nullptr;
-  poison_ = CUDA_SUCCESS;
+  Pager* pager = pagers().of_context(context);
+  if (!pager) return;
+  pagers().set(pager->gpu().device(), nullptr);
+  if (!pagers().first()) poison_ = CUDA_SUCCESS;
   // The watchdog may be about to wake it, so its memory is never reused.
   if (!pager->stop()) return;
   driver().cuCtxSynchronize();  // Running work must not lose its memory.
   pager->~Pager();
 }
 
+void Session::for_each_pager(const std::function<void(Pager&)>& visit) {
+  if (forked_) return;
+  const Exemption exemption;
+  std::lock_guard lock(mutex_);
+  pagers().for_each(visit);
+}
+
 PagerStats Session::stats() {
   if (forked_) return {};
   const Exemption exemption;  // The watchdog must not pause a thread that holds the pager's lock.
   std::lock_guard lock(mutex_);
-  PagerStats total = pager_ ? pager_.load()->stats() : PagerStats{};
+  PagerStats total;
+  pagers().for_each([&](Pager& pager) { add(total, pager.stats()); });
   if (!managed_) return total;
   const PagerStats managed = managed_.load()->stats();
   total.device_used += managed.device_used;
@@ -264,8 +291,8 @@ void Session::poison(const std::string& reason, CUresult status) {
 }
 
 void Session::explain_fault() {
-  Pager* pager = pager_;
-  if (!pager || !pager->has_left_unmapped() || fault_explained_.exchange(true)) return;
+  if (!pagers().find(std::mem_fn(&Pager::has_left_unmapped)) || fault_explained_.exchange(true))
+    return;
   alert(
       "a GPU kernel touched unmapped memory. If the program runs without oversub, it keeps a "
       "pointer where oversub cannot see it: call oversub.keep() on that array, "

@@ -5,17 +5,16 @@
 #include <mutex>
 #include <string>
 
+#include "hook/pagers.h"
 #include "managed/memory.h"
-#include "pager/pager.h"
 
 namespace oversub {
 
 // Allocations from this size up are paged; smaller ones stay with the driver.
 inline constexpr Bytes kSmallestPaged = kGranule;
 
-// The process's pager or managed memory, made with the program's first allocation, and what has
-// gone wrong.
-// Thread-safe, and never destroyed.
+// The process's pagers or managed memory, made with the program's first allocation on each GPU, and
+// what has gone wrong. Thread-safe, and never destroyed.
 class Session {
  public:
   static Session& instance();
@@ -27,8 +26,11 @@ class Session {
   // Must come before `configure`. Without it, oversub never allocates managed memory.
   void use_managed(const ManagedOptions& options);
 
-  // Null before the first allocation, and in a forked child.
-  Pager* pager() const { return pager_; }
+  // The first GPU's. Null before the first allocation, and in a forked child.
+  Pager* pager() const { return pagers().first(); }
+  // Unlike `pagers().for_each`, this is safe on a thread that is not the program's, because no
+  // context can be destroyed meanwhile. `visit` must not call the session.
+  void for_each_pager(const std::function<void(Pager&)>& visit);
   // The pager for the current context, made if need be. Null if that context cannot have one.
   Pager* open(CUcontext context);
   // Likewise, if managed memory is in use. There is a pager as well only once that overflows.
@@ -39,6 +41,8 @@ class Session {
   void close(CUcontext context);
   // False once the pager is known to run without the hook.
   bool hooked() const { return hooked_; }
+  MemGetInfo mem_get_info() const { return mem_get_info_; }
+  Ipc ipc() const { return ipc_; }
 
   // Gives null for a request that no tier can hold, and keeps the reason.
   CUdeviceptr allocate(Pager& pager, Bytes size);
@@ -54,6 +58,7 @@ class Session {
   CUresult poisoned() const { return poison_; }
   void explain_fault();
 
+  // Of all GPUs together.
   PagerStats stats();
 
  private:
@@ -68,14 +73,15 @@ class Session {
   std::optional<PagerOptions> options_;
   bool allow_oversized_ = false;
   std::function<std::string()> hook_problem_;
-  std::atomic<Pager*> pager_{nullptr};
+  std::atomic<MemGetInfo> mem_get_info_{MemGetInfo::kReal};
+  std::atomic<Ipc> ipc_{Ipc::kPaged};
   std::atomic<ManagedMemory*> managed_{nullptr};
   std::optional<ManagedOptions> managed_options_;
   std::atomic<bool> wants_managed_{false};
   bool overflowed_ = false;
   std::atomic<bool> hooked_{true};
   std::atomic<bool> forked_{false};
-  std::atomic<bool> told_of_fork_{false};
+  std::atomic<bool> has_used_gpu_{false};
   std::string unavailable_;
   bool told_of_other_context_ = false;
 

@@ -8,14 +8,14 @@ namespace oversub {
 namespace {
 
 void add_captures(Handlers& handlers) {
-  // A capture may hold the program's first allocation, so the pager must know of it by then.
   const auto begin = [](Call& call, auto&) {
     const OwnCalls own;
-    Pager* pager = call.pager ? call.pager : Session::instance().open(call.context);
-    if (!pager) return;
-    pager->fences().begin_capture();
-    call.at_exit = [pager](CUresult& result) {
-      if (result != CUDA_SUCCESS) pager->fences().end_capture();
+    // A capture may hold the program's first allocation, and is no place to make a pager in.
+    Session::instance().open(call.context);
+    Fences::begin_capture();
+    pagers().for_each([](Pager& pager) { pager.fences().mark_all(); });
+    call.at_exit = [](CUresult& result) {
+      if (result != CUDA_SUCCESS) Fences::end_capture();
     };
   };
   OVERSUB_ON_BOTH(kAlways, cuStreamBeginCapture, _ptsz, begin);
@@ -26,10 +26,10 @@ void add_captures(Handlers& handlers) {
   const auto end = [](Call& call, auto& params) {
     if (!call.is_capturing(params.hStream)) return;
     call.at_exit = [&call, stream = params.hStream](CUresult&) {
-      if (!call.is_capturing(stream)) call.pager->fences().end_capture();
+      if (!call.is_capturing(stream)) Fences::end_capture();
     };
   };
-  OVERSUB_ON_BOTH(kPaged, cuStreamEndCapture, _ptsz, end);
+  OVERSUB_ON_BOTH(kAlways, cuStreamEndCapture, _ptsz, end);
 }
 
 void add_memory_operations(Handlers& handlers) {
@@ -64,14 +64,18 @@ void close_context(Call& call, CUcontext context) {
     if (result == CUDA_SUCCESS) managed::Charges::instance().refund_context(context);
   };
   const OwnCalls own;
-  if (!Session::instance().serves(context)) {
-    if (call.pager) call.pager->fences().retire_all(context);
-    return;
-  }
+  pagers().for_each([&](Pager& pager) {
+    if (pager.gpu().context() != context) pager.fences().retire_all(context);
+  });
+  if (!Session::instance().serves(context)) return;
+  const Pager* closing = pagers().of_context(context);
+  // Other GPUs' tables stay, and what is left of this one's is overwritten before it is used.
+  const Extent gone =
+      closing && pagers().several() ? closing->table().arena() : Extent{0, ~Bytes{0}};
   const InContext current(context);
   Session::instance().close(context);
   call.pager = nullptr;
-  PointerTables::instance().forget({0, ~Bytes{0}});
+  PointerTables::instance().forget(gone);
 }
 
 void add_contexts(Handlers& handlers) {
@@ -87,8 +91,8 @@ void add_contexts(Handlers& handlers) {
 }  // namespace
 
 void add_stream_handlers(Handlers& handlers) {
-  const auto destroy = [](Call& call, auto& params) {
-    call.pager->fences().retire(params.hStream);
+  const auto destroy = [](Call&, auto& params) {
+    pagers().for_each([&](Pager& pager) { pager.fences().retire(params.hStream); });
   };
   OVERSUB_ON(kPaged, cuStreamDestroy, destroy);
   OVERSUB_ON(kPaged, cuStreamDestroy_v2, destroy);

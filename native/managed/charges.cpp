@@ -23,9 +23,12 @@ Charges& Charges::instance() {
   return charges;
 }
 
-// A forked child cannot use CUDA, and our lock may be held there.
+// A child that is forked once CUDA is in use cannot use it, and our lock may be held there.
 Charges::Charges() {
-  pthread_atfork(nullptr, nullptr, [] { instance().forked_ = true; });
+  pthread_atfork(nullptr, nullptr, [] {
+    instance().forked_ = instance().total_ > 0;
+    if (!instance().forked_) new (&instance().mutex_) std::mutex;
+  });
 }
 
 Bytes Charges::cost_of(Bytes size) {

@@ -27,6 +27,8 @@ std::uint64_t FenceSet::progress() const {
   return total;
 }
 
+std::atomic<int> Fences::captures_{0};
+
 Fences::Key Fences::key_of(CUcontext context, CUstream stream) {
   static std::atomic<std::uint64_t> threads{0};
   thread_local const std::uint64_t thread = ++threads;
@@ -110,8 +112,7 @@ void Fences::retire_all(CUcontext context) {
   }
 }
 
-void Fences::begin_capture() {
-  ++captures_;
+void Fences::mark_all() {
   for (Timeline* timeline : unfinished()) {
     std::lock_guard lock(timeline->mutex_);
     if (!timeline->caller_marks_) mark_now_or_never(*timeline);

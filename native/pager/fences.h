@@ -80,10 +80,12 @@ class Fences {
   void retire_all(CUcontext context);
 
   // An event recorded on a capturing stream would join the graph. So all earlier work is marked
-  // before a capture begins, and callers mark their own while one lasts.
-  void begin_capture();
-  void end_capture() { --captures_; }
-  bool capturing() const { return captures_ > 0; }
+  // before a capture begins, and callers mark their own while one lasts. A capture can spread to
+  // the streams of other GPUs, so the count is the process's, and each pager must `mark_all`.
+  static void begin_capture() { ++captures_; }
+  void mark_all();
+  static void end_capture() { --captures_; }
+  static bool capturing() { return captures_ > 0; }
 
   // Brings `completed` up to date. Returns whether anything advanced.
   bool poll();
@@ -112,7 +114,7 @@ class Fences {
   const CUcontext context_;
   static inline std::atomic<std::uint64_t> generations_{0};  // No two pagers share one.
   std::atomic<std::uint64_t> generation_{++generations_};
-  std::atomic<int> captures_{0};
+  static std::atomic<int> captures_;
   std::atomic<CUresult> failure_{CUDA_SUCCESS};
   mutable std::mutex mutex_;
   std::map<Key, Timeline*> streams_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "common/bytes.h"
 #include "common/clock.h"
@@ -17,6 +18,18 @@ struct Amount {
   Bytes of(Bytes total) const { return size + static_cast<Bytes>(fraction * total); }
 };
 
+enum class MemGetInfo { kReal, kBudget, kCapacity };
+enum class Ipc { kPaged, kDriver };
+
+// From the settings' values, which have been checked.
+inline MemGetInfo mem_get_info_named(std::string_view name) {
+  if (name == "budget") return MemGetInfo::kBudget;
+  return name == "capacity" ? MemGetInfo::kCapacity : MemGetInfo::kReal;
+}
+inline Ipc ipc_named(std::string_view name) {
+  return name == "driver" ? Ipc::kDriver : Ipc::kPaged;
+}
+
 // The settings that the pager acts on; oversub/settings.py describes them.
 struct PagerOptions {
   std::optional<Amount> device_budget;
@@ -29,6 +42,8 @@ struct PagerOptions {
   Duration stall_timeout = 120s;
   // An adapter tiles operations, so an allocation need not fit in memory all at once.
   bool allow_oversized = false;
+  MemGetInfo mem_get_info = MemGetInfo::kReal;
+  Ipc ipc = Ipc::kPaged;
 };
 
 }  // namespace oversub

@@ -111,7 +111,7 @@ class Pager {
   // A framework's pool handed this block out, or took it back. The first returns a ticket; if that
   // is passed to the second, the news is dropped when the block has been handed out again since.
   std::uint64_t block_reused(Extent block);
-  std::uint64_t latest_ticket() const { return tickets_; }
+  static std::uint64_t latest_ticket() { return tickets_; }
   bool handed_out_after(CUdeviceptr address, std::uint64_t ticket);
   void block_freed(Extent block, std::optional<std::uint64_t> ticket);
 
@@ -195,8 +195,8 @@ class Pager {
   Planner planner_;
   std::optional<AccessLog> access_log_;
 
-  std::atomic<std::uint64_t> calls_{0};  // Calm ones count too, and take no lock.
-  std::atomic<std::uint64_t> tickets_{0};
+  std::atomic<std::uint64_t> calls_{0};             // Calm ones count too, and take no lock.
+  static std::atomic<std::uint64_t> tickets_;       // One operation may use several GPUs.
   std::deque<Demand*> demands_;                     // The first is being served.
   std::vector<std::shared_ptr<Allocation>> freed_;  // Waiting for their last users.
   int reaping_ = 0;

@@ -3,6 +3,8 @@
 
 namespace oversub {
 
+std::atomic<std::uint64_t> Pager::tickets_{0};
+
 std::span<Chunk> Pager::chunks_of(Extent extent) {
   Allocation* allocation = table_.find(extent.address);
   return allocation ? allocation->overlapping(extent.address, extent.size) : std::span<Chunk>();

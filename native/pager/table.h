@@ -18,6 +18,7 @@ class Table {
   Table(const Table&) = delete;
   Table& operator=(const Table&) = delete;
 
+  Extent arena() const { return arena_; }
   bool covers(std::uint64_t address) const { return address - arena_.address < arena_.size; }
   // The live allocation that `address` is in, or just past.
   std::optional<Extent> extent_of(std::uint64_t address) const;

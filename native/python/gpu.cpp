@@ -29,10 +29,37 @@ std::vector<Extent> extents_from(const Ranges& ranges) {
 
 // `otherwise` until the program's first allocation.
 template <class Result, class Use>
-Result with_pager(Result otherwise, Use use) {
+Result with_pager(Result otherwise, Use use, Pager* pager = pagers().first()) {
   const Exemption exemption;
-  Pager* pager = Session::instance().pager();
   return pager ? use(*pager) : otherwise;
+}
+
+// What each pager measures, folded by `combine`. 0 if there is no pager.
+template <class Measure, class Combine>
+Bytes over_pagers(Measure measure, Combine combine) {
+  const Exemption exemption;
+  std::optional<Bytes> result;
+  pagers().for_each([&](Pager& pager) {
+    const Bytes measured = std::invoke(measure, pager);
+    result = result ? combine(*result, measured) : measured;
+  });
+  return result.value_or(0);
+}
+
+Extent allocation_at(CUdeviceptr address) {
+  const auto ask = [&](Pager& pager) { return pager.requested_extent(address).value_or(Extent{}); };
+  return with_pager<Extent>({}, ask, pagers().at(address));
+}
+
+Bytes footprint(const Ranges& ranges, std::optional<Tier> only) {
+  const std::vector<Extent> extents = extents_from(ranges);
+  return over_pagers([&](Pager& pager) { return pager.footprint(extents, only); }, std::plus());
+}
+
+std::string audit() {
+  std::string broken;
+  Session::instance().for_each_pager([&](Pager& pager) { broken += pager.audit(); });
+  return broken;
 }
 
 template <void (Pager::*Hint)(Extent), void (ManagedMemory::*ManagedHint)(Extent)>
@@ -42,11 +69,11 @@ void hint(CUdeviceptr address, Bytes size) {
     const OwnCalls own;
     (memory->*ManagedHint)({address, size});
   }
-  with_pager(0, [&](Pager& pager) {
+  if (Pager* pager = pagers().at(address)) {
+    const Exemption exemption;
     const OwnCalls own;
-    (pager.*Hint)({address, size});
-    return 0;
-  });
+    (pager->*Hint)({address, size});
+  }
 }
 
 // Lives as long as a pool's block is handed out.
@@ -76,23 +103,27 @@ void bind_start(nb::module_& gpu) {
       "start",
       [](std::optional<Amount> device_budget, std::optional<Amount> device_headroom,
          const nb::bytes& spill_dir, std::optional<Bytes> chunk_size, bool moves, bool prefetch,
-         bool torture, double stall_timeout, const nb::bytes& cupti_path) {
+         bool torture, double stall_timeout, const nb::bytes& cupti_path,
+         const std::string& mem_get_info, const std::string& ipc) {
         const auto timeout = std::chrono::duration<double>(std::min(stall_timeout, 1e8));
-        const PagerOptions options{device_budget,
-                                   device_headroom,
-                                   spill_dir.c_str(),
-                                   chunk_size,
-                                   moves,
-                                   prefetch,
-                                   torture,
-                                   std::chrono::duration_cast<Duration>(timeout)};
+        PagerOptions options{device_budget,
+                             device_headroom,
+                             spill_dir.c_str(),
+                             chunk_size,
+                             moves,
+                             prefetch,
+                             torture,
+                             std::chrono::duration_cast<Duration>(timeout)};
+        options.mem_get_info = mem_get_info_named(mem_get_info);
+        options.ipc = ipc_named(ipc);
         const std::string path = cupti_path.c_str();
         const nb::gil_scoped_release released;
         const Exemption exemption;
         runtime::start(options, path);
       },
       "device_budget"_a.none(), "device_headroom"_a.none(), "spill_dir"_a, "chunk_size"_a.none(),
-      "moves"_a, "prefetch"_a, "torture"_a, "stall_timeout"_a, "cupti_path"_a);
+      "moves"_a, "prefetch"_a, "torture"_a, "stall_timeout"_a, "cupti_path"_a,
+      "mem_get_info"_a = "real", "ipc"_a = "paged");
 }
 
 void bind_reports(nb::module_& gpu) {
@@ -110,9 +141,7 @@ void bind_reports(nb::module_& gpu) {
       .def_ro("spilled", &PagerStats::spilled)
       .def_ro("stalled_seconds", &PagerStats::stalled_seconds);
   gpu.def("stats", [] { return Session::instance().stats(); }, WithoutGil());
-  gpu.def(
-      "audit", [] { return with_pager<std::string>("", std::mem_fn(&Pager::audit)); },
-      WithoutGil());
+  gpu.def("audit", &audit, WithoutGil());
   gpu.def("log_accesses", [] { AccessLog::wanted = true; });
   gpu.def("access_log",
           [] { return with_pager<std::string>("", std::mem_fn(&Pager::access_log)); });
@@ -136,37 +165,31 @@ void bind_adapters(nb::module_& gpu) {
       const Exemption exemption;
       if (const auto whole = memory->allocation_at(address)) return whole->size;
     }
-    return with_pager<Bytes>(
-        0, [&](Pager& pager) { return pager.requested_extent(address).value_or(Extent{}).size; });
+    return allocation_at(address).size;
   });
 }
 
 // For operations on arrays that do not fit in memory whole.
 void bind_operands(nb::module_& gpu) {
   gpu.def("allow_oversized", [](bool allow) { Session::instance().allow_oversized(allow); });
+  // An operation may run on any of the GPUs, whichever is current.
   gpu.def("operand_capacity",
-          [] { return with_pager<Bytes>(0, std::mem_fn(&Pager::operand_capacity)); });
+          [] { return over_pagers(&Pager::operand_capacity, std::ranges::min); });
+  gpu.def("device_limit", [] { return over_pagers(&Pager::device_limit, std::ranges::min); });
   gpu.def("largest_allocation",
-          [] { return with_pager<Bytes>(0, std::mem_fn(&Pager::largest_allocation)); });
+          [] { return over_pagers(&Pager::largest_allocation, std::ranges::max); });
   gpu.def("allocation_of", [](CUdeviceptr address) {
-    const Extent extent = with_pager<Extent>(
-        {}, [&](Pager& pager) { return pager.requested_extent(address).value_or(Extent{}); });
+    const Extent extent = allocation_at(address);
     return std::pair(extent.address, extent.size);
   });
   gpu.def("exceeds_memory", &exceeds_memory);
-  gpu.def("footprint", [](const Ranges& ranges) {
-    return with_pager<Bytes>(0,
-                             [&](Pager& pager) { return pager.footprint(extents_from(ranges)); });
-  });
-  gpu.def("spilled", [](const Ranges& ranges) {
-    return with_pager<Bytes>(
-        0, [&](Pager& pager) { return pager.footprint(extents_from(ranges), Tier::kSpill); });
-  });
+  gpu.def("footprint", [](const Ranges& ranges) { return footprint(ranges, std::nullopt); });
+  gpu.def("spilled", [](const Ranges& ranges) { return footprint(ranges, Tier::kSpill); });
   gpu.def(
       "declare",
       [](const Ranges& ranges, bool guarded) {
         Call& call = Call::current();
-        const auto ticket = with_pager<std::uint64_t>(0, std::mem_fn(&Pager::latest_ticket));
+        const auto ticket = Pager::latest_ticket();
         call.operands.declare(extents_from(ranges), guarded ? std::optional(ticket) : std::nullopt);
         call.guarded = guarded;
         return std::exchange(call.refused_bytes, 0);

@@ -42,30 +42,32 @@ bool free_unhooked(CUdeviceptr address) {
     const OwnCalls own;
     if (memory->free(address)) return true;
   }
-  Pager* pager = Session::instance().pager();
+  Pager* pager = pagers().at(address);
   if (!pager || Session::instance().hooked() || !pager->table().extent_of(address)) return false;
   const Exemption exemption;
   const OwnCalls own;
   // With no hook there are no fences, so wait as the driver's own free would.
-  const InContext current(pager->gpu().context());
-  driver().cuCtxSynchronize();
+  pagers().for_each([&](Pager& user) {
+    const InContext current(user.gpu().context());
+    driver().cuCtxSynchronize();
+  });
   return pager->free(address);
 }
 
 void block_freed(Extent block, std::optional<std::uint64_t> ticket) {
-  Pager* pager = Session::instance().pager();
+  Pager* pager = pagers().at(block.address);
   if (!pager || block.size < kSmallestPaged) return;
   const Exemption exemption;
   pager->block_freed(block, ticket);
 }
 
 std::uint64_t block_reused(Extent block) {
-  Pager* pager = Session::instance().pager();
-  if (!pager) return 0;
+  if (!pagers().first()) return 0;
   const Exemption exemption;
   PointerTables::instance().forget(block);
   // Both pools cut blocks this small from segments of their own, which are never dead whole.
-  return block.size > kMiB ? pager->block_reused(block) : 0;
+  Pager* pager = block.size > kMiB ? pagers().at(block.address) : nullptr;
+  return pager ? pager->block_reused(block) : 0;
 }
 
 }  // namespace oversub::runtime

@@ -7,6 +7,9 @@ namespace oversub {
 Gpu::Gpu() {
   OVERSUB_CU(cuCtxGetCurrent, &context_);
   OVERSUB_CU(cuCtxGetDevice, &device_);
+  if (device_ >= kMostGpus) {
+    throw std::runtime_error("only the first " + std::to_string(kMostGpus) + " GPUs can be paged");
+  }
   int remaps = 0;
   OVERSUB_CU(cuDeviceGetAttribute, &remaps, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
              device_);

@@ -11,6 +11,7 @@ enum class Tier : std::uint8_t { kNone, kDevice, kHost, kSpill };
 
 // The unit in which the driver maps memory.
 inline constexpr Bytes kGranule = 2 * kMiB;
+inline constexpr int kMostGpus = 64;
 
 // The GPU of the current context, and the driver's virtual memory calls on it. Thread-safe.
 class Gpu {

@@ -16,7 +16,7 @@ class Pager(Protocol):
         """Bytes that one launch may name: the room on the GPU and in RAM."""
 
     def budgets(self) -> tuple[int, int]:
-        """The device and host limits in force."""
+        """The limits in force on one GPU and on the host."""
 
     def allocation_of(self, address: int) -> Range:
         """(0, 0) if the address is not in paged memory."""
@@ -47,8 +47,7 @@ class NativePager:
     def budgets(self) -> tuple[int, int]:
         import oversub
 
-        stats = oversub.stats()
-        return stats.device.limit, stats.host.limit
+        return gpu.device_limit(), oversub.stats().host.limit
 
     def allocation_of(self, address: int) -> Range:
         return gpu.allocation_of(address)

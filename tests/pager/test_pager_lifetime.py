@@ -206,15 +206,3 @@ def test_resetting_the_primary_context_spares_another_that_is_paged(cuda):
     arrays = Arrays(cuda, count=8, size=4 * MiB)
     cuda.cuDevicePrimaryCtxReset_v2(0)
     arrays.check_all()
-
-
-@pytest.mark.environment(SIM_DEVICE_COUNT=2)
-def test_a_second_gpu_keeps_the_drivers_memory_and_that_is_said_once(cuda):
-    start(device="16M")
-    first = Array(cuda)
-    cuda.start(device=1)
-    Arrays(cuda, count=8, size=4 * MiB).check_all()
-    assert said().count("only the first GPU context") == 1
-    cuda.start(device=0)
-    first.check()
-    assert settle().allocated == first.size

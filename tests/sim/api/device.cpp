@@ -56,6 +56,7 @@ int device_attribute(CUdevice_attribute attribute) {
       return 2;
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE:
       return 32;
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR:
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
       return 1024;
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:

@@ -28,6 +28,7 @@ std::shared_ptr<Event> observable_event(CUevent handle) {
 SIM_CALL(cuEventCreate, kContext, phEvent, Flags) {
   auto event = std::make_shared<Event>();
   event->owner = &current_context();
+  event->flags = Flags;
   out(phEvent) = publish<CUevent>(event);
 }
 
@@ -43,6 +44,15 @@ SIM_STREAM_CALL(cuEventRecordWithFlags, _ptsz, hEvent, hStream, flags) {
 SIM_CALL(cuEventQuery, kInit, hEvent) {
   auto event = observable_event(hEvent);
   require(!event->marker || event->marker->done, CUDA_ERROR_NOT_READY);
+}
+
+SIM_CALL(cuEventElapsedTime_v2, kInit, pMilliseconds, hStart, hEnd) {
+  auto start = observable_event(hStart), end = observable_event(hEnd);
+  require(start->marker && end->marker && !((start->flags | end->flags) & CU_EVENT_DISABLE_TIMING),
+          CUDA_ERROR_INVALID_HANDLE);
+  require(start->marker->done && end->marker->done, CUDA_ERROR_NOT_READY);
+  using Milliseconds = std::chrono::duration<float, std::milli>;
+  out(pMilliseconds) = Milliseconds(end->marker->done_at - start->marker->done_at).count();
 }
 
 SIM_CALL(cuEventSynchronize, kInit, hEvent) {

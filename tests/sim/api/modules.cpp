@@ -64,8 +64,9 @@ int function_attribute(const Function& function, CUfunction_attribute attribute)
       return 1024;
     case CU_FUNC_ATTRIBUTE_NUM_REGS:
       return 16;
-    case CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES:
     case CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES:
+      return function.local_bytes;
+    case CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES:
       return 0;
     default:
       not_modelled("function attribute " + std::to_string(attribute));

@@ -75,6 +75,7 @@ Launch make_launch(CUfunction handle, std::array<unsigned, 3> grid, std::array<u
   require(grid[0] && grid[1] && grid[2] && threads && threads <= 1024);
   require(shared_bytes + function->shared_bytes <= 48 << 10);
   require(!(arguments && extra));
+  raise_limit(current_context(), CU_LIMIT_STACK_SIZE, function->local_bytes);
 
   Launch launch{function, grid, block, shared_bytes, std::vector<char>(function->argument_size())};
   if (function->parameters.empty()) return launch;

@@ -21,6 +21,10 @@ struct Context {
   int references = 0;
   std::atomic<uint32_t> uid = 0;  // New each time the context becomes active.
   CUresult fault = CUDA_SUCCESS;  // Sticky.
+  // Only what is beyond these first sizes takes memory.
+  std::map<CUlimit, size_t> limits{{CU_LIMIT_STACK_SIZE, 1 << 10},
+                                   {CU_LIMIT_PRINTF_FIFO_SIZE, 1 << 20},
+                                   {CU_LIMIT_MALLOC_HEAP_SIZE, 8 << 20}};
   std::shared_ptr<Stream> legacy_stream;
   std::map<uint64_t, std::shared_ptr<Stream>> thread_streams;
   std::set<std::shared_ptr<Stream>> busy_streams;  // Destroyed ones too, until they drain.
@@ -52,6 +56,8 @@ void require_healthy(const Context& context);
 
 Context& new_context(CUdevice device);
 Context& primary_context(CUdevice device);
+// A stack is for each thread that the GPU can run at once.
+void raise_limit(Context& context, CUlimit limit, size_t value);
 void activate(Context& context);
 // Waits for its work, then frees what it owns. VMM memory belongs to no context, and stays.
 void deactivate(Context& context);

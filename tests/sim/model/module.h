@@ -20,6 +20,7 @@ struct Function : Object {
   std::string name;
   std::vector<Parameter> parameters;
   size_t shared_bytes = 0;
+  size_t local_bytes = 0;
   Twin twin = nullptr;
   bool is_kernel = false;  // A CUkernel from a library, not a CUfunction from a module.
   std::shared_ptr<Function> as_function;  // What cuKernelGetFunction gives for a kernel.

@@ -103,6 +103,7 @@ Function parse_entry(Tokens& tokens) {
     bool starts_statement = previous == "{" || previous == ";";
     if (token == ".shared" && starts_statement)
       function.shared_bytes += parse_variable(tokens).size;
+    if (token == ".local" && starts_statement) function.local_bytes += parse_variable(tokens).size;
     previous = token;
   }
   return function;

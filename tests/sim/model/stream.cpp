@@ -71,6 +71,7 @@ void Stream::serve() {
     run(*work);
     work->job = nullptr;
     work->done = true;
+    work->done_at = std::chrono::steady_clock::now();
     work->finished.notify();
     queue_.pop_front();
     if (queue_.empty()) owner->busy_streams.erase(shared_from_this());

@@ -25,6 +25,7 @@ struct Work {
   std::vector<std::shared_ptr<Work>> after;
   std::chrono::steady_clock::time_point not_before;
   bool done = false;
+  std::chrono::steady_clock::time_point done_at;
   Signal finished;
 };
 
@@ -57,6 +58,7 @@ struct Stream : Object, std::enable_shared_from_this<Stream> {
 };
 
 struct Event : Object {
+  unsigned flags = 0;
   WorkPtr marker;                    // Null until it is recorded.
   std::shared_ptr<Capture> capture;  // Set if it was last recorded in a capturing stream.
   std::vector<Node*> frontier;
