@@ -7,7 +7,9 @@ foreach(layer common driver frameworks hook insight ledger managed pager policy 
   set_source_files_properties(${layer_sources} PROPERTIES UNITY_GROUP ${layer})
 endforeach()
 
-add_library(oversub SHARED ${core_sources})
+file(GLOB host_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/host/*.cpp")
+
+add_library(oversub SHARED ${core_sources} ${host_sources})
 # A layer is compiled as one unit, which makes installing three times faster.
 set_target_properties(oversub PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_link_libraries(oversub PUBLIC oversub_options)

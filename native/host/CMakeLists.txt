@@ -1,6 +1,3 @@
-file(GLOB host_sources CONFIGURE_DEPENDS *.cpp)
-target_sources(oversub PRIVATE ${host_sources})
-
 # Preloaded, so it comes before the program's own libraries: it must not bring in a libstdc++.
 add_library(oversub_malloc MODULE preload/shim.cpp)
 target_link_libraries(oversub_malloc PRIVATE oversub_options)

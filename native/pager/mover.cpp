@@ -1,5 +1,7 @@
 #include "pager/mover.h"
 
+#include "trace/trace.h"
+
 namespace oversub {
 namespace {
 
@@ -20,6 +22,21 @@ class CpuView {
   } counted_;
   Window window_;
 };
+
+std::optional<trace::Route> route_of(Action action) {
+  switch (action) {
+    case Action::kPageIn:
+      return trace::Route::kToDevice;
+    case Action::kPageOut:
+      return trace::Route::kToHost;
+    case Action::kSpillOut:
+      return trace::Route::kToSpill;
+    case Action::kSpillIn:
+      return trace::Route::kFromSpill;
+    default:
+      return std::nullopt;
+  }
+}
 
 }  // namespace
 
@@ -51,6 +68,15 @@ Mover::Mover(const Gpu& gpu, SpillFile& spill, int slots)
     : gpu_(gpu), spill_(spill), digester_(slots), slots_(slots) {}
 
 void Mover::run(Move& move, int slot) {
+  if (!trace::on()) return carry_out(move, slot);
+  const Instant start = Clock::now();
+  carry_out(move, slot);
+  if (const auto route = route_of(move.action); route && move.error.empty()) {
+    trace::moved(*route, gpu_.device(), move.chunk->address, move.chunk->size, move.copied, start);
+  }
+}
+
+void Mover::carry_out(Move& move, int slot) {
   move.mapped = move.chunk->mapped;
   try {
     switch (move.action) {

@@ -25,6 +25,7 @@ class Mover {
     Event digested = make_event(CU_EVENT_BLOCKING_SYNC);
   };
 
+  void carry_out(Move& move, int slot);
   void unmap(Move& move);
   void map(Move& move, Frame& frame);
   Digest digest(Frame& frame, int slot);

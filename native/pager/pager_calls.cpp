@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "pager/pager.h"
+#include "trace/trace.h"
 
 namespace oversub {
 namespace {
@@ -190,9 +191,12 @@ void Pager::await(Lock& lock, Demand& demand) {
   std::ranges::stable_sort(demand.wants, {},
                            [](const Want& want) { return want.chunk->owner->size; });
 
-  if (demands_.empty()) stalled_since_ = Clock::now();
+  const Instant start = Clock::now();
+  const Bytes traced_bytes = trace::on() ? demand.required_bytes() : 0;
+  if (demands_.empty()) stalled_since_ = start;
   demands_.push_back(&demand);
   const auto leave_queue = [&] {
+    if (trace::on()) trace::stalled(gpu_.device(), traced_bytes, start);
     std::erase(demands_, &demand);
     if (demands_.empty()) stalled_ += since(stalled_since_);
     request_plan();
