@@ -27,8 +27,9 @@ void Demand::assign(Bytes device_capacity, Bytes host_capacity) {
     }
     place(Tier::kDevice, there);
     if (!over_the_bus) {
-      place(Tier::kDevice,
-            [&](const Want& want) { return any(want) && want.chunk->heading == Tier::kNone; });
+      place(Tier::kDevice, [&](const Want& want) {
+        return any(want) && want.chunk->heading == Tier::kNone && !want.streamed;
+      });
     }
     place(Tier::kHost, any);
     place(Tier::kDevice, any);

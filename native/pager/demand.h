@@ -13,6 +13,7 @@ struct Want {
   bool optional;   // Named on suspicion, and left out if there is no room.
   // kDevice, or kHost for "mapped, wherever it is", or kNone if it is left out.
   Tier goal;
+  bool streamed = false;  // It is better off on the host, even if it has no memory yet.
 
   bool met() const {
     if (goal == Tier::kNone) return true;

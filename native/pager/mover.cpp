@@ -152,13 +152,18 @@ void Mover::spill_out(Move& move, int slot) {
 
   if (chunk.blocks.empty()) move.blocks = spill_.take(chunk.size);
   move.copied = true;
-  spill_.write(chunk.blocks.empty() ? move.blocks : chunk.blocks,
-               CpuView(gpu_, *chunk.host).data());
+  const CpuView view(gpu_, *chunk.host);
+  const Turnstile::Turn turn(disk_writes_, chunk.size);
+  spill_.write(chunk.blocks.empty() ? move.blocks : chunk.blocks, view.data());
 }
 
 void Mover::spill_in(Move& move, int slot) {
   const Chunk& chunk = *move.chunk;
-  spill_.read(chunk.blocks, CpuView(gpu_, *move.target).data());
+  {
+    const CpuView view(gpu_, *move.target);
+    const Turnstile::Turn turn(disk_reads_, chunk.size);
+    spill_.read(chunk.blocks, view.data());
+  }
   move.copied = true;
   move.digest = digest(*move.target, slot);
   if (move.digest != chunk.spill_digest) {

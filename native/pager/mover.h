@@ -3,6 +3,7 @@
 #include "driver/handles.h"
 #include "pager/digest.h"
 #include "pager/move.h"
+#include "pager/turnstile.h"
 
 namespace oversub {
 
@@ -38,6 +39,8 @@ class Mover {
   SpillFile& spill_;
   Stream inbound_ = make_stream();
   Stream outbound_ = make_stream();
+  Turnstile disk_reads_;
+  Turnstile disk_writes_;
   Digester digester_;
   std::vector<Slot> slots_;
 };

@@ -37,7 +37,7 @@ std::thread start_thread(const char* name, CUcontext context, Body body) {
 // Chunks in flight are lost to the budget, so they are a small share of it, but large enough that
 // remapping costs little beside the copy.
 Bytes default_chunk_size(Bytes device_capacity, Bytes host_capacity) {
-  const Bytes of_device = std::max(device_capacity / 48, std::min(device_capacity / 24, 32 * kMiB));
+  const Bytes of_device = std::max(device_capacity / 32, std::min(device_capacity / 24, 32 * kMiB));
   const Bytes share = std::min(of_device, host_capacity / 32);
   return std::clamp(std::bit_floor(share), kGranule, 64 * kMiB);
 }

@@ -64,8 +64,11 @@ void Pager::collect(std::span<const Operand> operands, Lease& lease) {
         lease.bytes += chunk.size;
       }
       if (sparse) forecaster_.touch(chunk.history);
-      if (dense) forecaster_.note_kind(chunk.history, operand.use == Operand::Use::kStreamed);
-      if (operand.use == Operand::Use::kStreamed) lease.streams.push_back(lease.wants.size());
+      const bool streamed = operand.use == Operand::Use::kStreamed;
+      // Whatever kernel makes an array writes it about once.
+      const bool fills = dense && Forecaster::is_unfilled(chunk.history);
+      if (dense) forecaster_.note_kind(chunk.history, streamed);
+      if (streamed || fills) lease.streams.push_back(lease.wants.size());
       const bool on_device = dense && options_.moves && chunk.keeps == 0;
       const bool dead = chunk.dead_from != 0 && call >= chunk.dead_from;
       if (dead && !chunk.reachable()) continue;
@@ -83,7 +86,7 @@ void Pager::let_streams_pass(Lease& lease) {
     Want& want = lease.wants[index];
     const Chunk& chunk = *want.chunk;
     const auto horizon = forecaster_.stream_horizon(chunk.history);
-    if (!horizon || chunk.heading == Tier::kDevice || chunk.heading == Tier::kNone) continue;
+    if (!horizon || chunk.heading == Tier::kDevice) continue;
     if (!room) {
       room = residence_.available(Tier::kDevice);
       table_.for_each_chunk([&](const Chunk& other) {
@@ -94,7 +97,7 @@ void Pager::let_streams_pass(Lease& lease) {
     if (*room >= chunk.size) {
       *room -= chunk.size;
     } else {
-      want = {want.chunk, false, false, Tier::kHost};
+      want = {want.chunk, false, false, Tier::kHost, true};
     }
   }
 }

@@ -11,13 +11,18 @@ namespace {
 constexpr Bytes kNever = std::numeric_limits<Bytes>::max();
 // Mapping a host chunk costs as much as copying it, so it waits until the links are quiet.
 constexpr Duration kSettleAfter = 250ms;
+// What the bus could carry in the time that one chunk takes to unmap and map again.
+constexpr Bytes kRemapCost = 24 * kMiB;
 
 // Among victims that are about equally far, prefer the one whose copy is still good. That sorts a
 // loop's data into a part that stays and a part that streams without ever being written back.
-Bytes discounted(const Chunk& chunk, Bytes distance) {
-  if (chunk.home == Tier::kDevice)
-    return chunk.host && !chunk.rewritten ? distance : distance / 4 * 3;
-  return chunk.blocks.empty() ? distance / 4 : distance;
+Bytes discounted(const Chunk& chunk, Bytes distance, Bytes chunk_size) {
+  if (chunk.home != Tier::kDevice) return chunk.blocks.empty() ? distance / 4 : distance;
+  const Bytes score = chunk.host && !chunk.rewritten ? distance : distance / 4 * 3;
+  if (chunk.size >= chunk_size) return score;
+  // A small chunk frees less room for the same remapping.
+  const auto yield = [](double size) { return size / (size + kRemapCost); };
+  return static_cast<Bytes>(score * (yield(chunk.size) / yield(chunk_size)));
 }
 
 }  // namespace
@@ -98,12 +103,15 @@ void Planner::survey() {
     const bool dead = is_dead(chunk);
     if (chunk.home != Tier::kSpill) {
       room(chunk.home)
-          .victims.add({&chunk, next.distance, dead ? kNever : discounted(chunk, next.distance)});
+          .victims.add({&chunk, next.distance,
+                        dead ? kNever : discounted(chunk, next.distance, now_.chunk_size)});
     }
     const bool on_device = chunk.home == Tier::kDevice;
     const bool flushed = now_.torture && now_.demand && (on_device || chunk.mapped);
     const bool settles = settling && chunk.home == Tier::kHost && !chunk.mapped;
-    if (flushed || settles || (on_device ? chunk.hint == Hint::kExpel : dead)) {
+    // A streamed block's next array will want the same place, so it goes only to make room.
+    const bool droppable = dead && !(chunk.mapped && stays_on_host(chunk));
+    if (flushed || settles || (on_device ? chunk.hint == Hint::kExpel : droppable)) {
       to_tidy_.push_back(&chunk);
     }
   });
@@ -149,7 +157,7 @@ void Planner::prefetch() {
   const Bytes device_capacity = residence_.pool(Tier::kDevice).capacity();
   const Bytes host_capacity = residence_.pool(Tier::kHost).capacity();
   // What is fetched early takes the place of data that could have stayed for the next round.
-  const Bytes reach = device_capacity / 8;
+  const Bytes reach = device_capacity / 12;
   Bytes to_device = 0;
   Bytes from_disk = 0;
   while (const Candidate* best = upcoming_.best()) {

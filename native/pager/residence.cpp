@@ -119,6 +119,9 @@ bool Residence::is_open(Lane lane) const {
   const bool on_bus = lane == Lane::kInbound || lane == Lane::kOutbound;
   if (on_bus && in_lane_[index(lane)] >= 2 && bytes_in_lane_[index(lane)] >= kEnoughOnTheBus)
     return false;
+  if (lane == Lane::kDiskRead && in_lane_[index(lane)] >= 3 &&
+      bytes_in_lane_[index(lane)] >= kEnoughOnTheDisk)
+    return false;
   const Instant reopens = reopens_[index(lane)];
   return in_lane_[index(lane)] < kLaneDepth[index(lane)] &&
          (reopens == Instant{} || Clock::now() >= reopens);

@@ -18,6 +18,8 @@ enum class Lane : std::uint8_t { kRemap, kInbound, kOutbound, kDiskWrite, kDiskR
 inline constexpr std::array<int, 5> kLaneDepth = {3, 3, 3, 3, 4};
 // On the bus, two large ones are enough, and a third slows the driver's remapping.
 inline constexpr Bytes kEnoughOnTheBus = 64 * kMiB;
+// On the disk, two large ones and one that is ready. Each holds RAM that could have held data.
+inline constexpr Bytes kEnoughOnTheDisk = 192 * kMiB;
 inline constexpr int kMaxMoves = 16;
 
 struct Traffic {

@@ -71,6 +71,7 @@ class Forecaster {
 
   // It is about to hold another array. Its rhythm of use is likely to go on.
   static void renew(UseHistory& history) { history.filled_ = false; }
+  static bool is_unfilled(const UseHistory& history) { return !history.filled_; }
   // Before `observe`: whether this use is a single pass, which the bus would serve as well.
   void note_kind(UseHistory& history, bool single_pass) const;
   // For a piece whose recent uses were all lone passes: how far off the next use of other data must

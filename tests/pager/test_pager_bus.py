@@ -3,6 +3,8 @@
 from support.cuda import MiB
 from support.paging import Array, settle, start
 
+from oversub._native import gpu
+
 SIZE = 22 * MiB
 
 
@@ -66,3 +68,18 @@ def test_an_array_that_alone_is_sampled_is_paged_in_at_last(cuda):
     first, *_ = [Array(cuda, SIZE) for _ in range(5)]
     assert loaded_by(lambda: sample(cuda, [first], rounds=8)) == 0
     assert loaded_by(lambda: sample(cuda, [first], rounds=32)) == SIZE
+
+
+def test_a_streamed_block_that_is_given_a_new_array_evicts_nothing(cuda):
+    start(device="50M")
+    arrays = [Array(cuda, SIZE) for _ in range(5)]
+    single_passes(cuda, arrays, rounds=3)
+    before = settle().moved
+    for seed, array in enumerate(arrays):
+        gpu.BlockInUse(array.pointer, SIZE)  # The pool takes it back at once.
+        single_passes(cuda, [other for other in arrays if other is not array], rounds=1)
+        array.in_use = gpu.BlockInUse(array.pointer, SIZE)
+        array.fill(seed)
+    assert settle().moved == before
+    for array in arrays:
+        array.check()
