@@ -1,6 +1,7 @@
 """What `oversub.stats()` returns, and the summary at exit."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from oversub._native import gpu, host
 from oversub.sizes import format_size
@@ -37,6 +38,16 @@ class Stats:
     stalled_seconds: float
     """How long GPU calls have waited for their operands, and the program for the disk."""
 
+    def _repr_html_(self) -> str:
+        from oversub.notebook import table
+
+        return table.as_html(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        from oversub.notebook import table
+
+        printer.text(table.as_text(self))
+
 
 def read() -> Stats:
     host.observe()
@@ -57,6 +68,10 @@ def summary() -> str | None:
     now = read()
     if not gpu.stats().spilled and not now.spill.peak:
         return None
+    return describe_peaks(now)
+
+
+def describe_peaks(now: Stats) -> str:
     tiers = {"GPU": now.device, "host": now.host, "spill file": now.spill}
     peaks = ", ".join(
         f"{name} {_peak_of(tier)}" for name, tier in tiers.items() if tier.limit or tier.peak

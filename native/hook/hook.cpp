@@ -6,6 +6,7 @@
 #include "driver/cupti.h"
 #include "hook/call.h"
 #include "ledger/exemption.h"
+#include "status/activity.h"
 
 namespace oversub::hook {
 namespace {
@@ -101,6 +102,7 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
   Session& session = Session::instance();
   if (data.site == CallbackData::kEnter) {
     if (++call.depth > 1) return;
+    status::enter_call(id, data.function_name);
     if (watchers) show_entry(watchers, data);
     if (entry.enter && state().trusted) {
       call.enter(data.context, entry.per_thread_default);
@@ -116,6 +118,7 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
     int& depth;
   } unwind{call.depth};
   if (call.depth > 1) return;
+  status::leave_call(id);
   call.leave(*data.result);
   if (entry.is_work && call.pager) {
     if (*data.result == CUDA_ERROR_ILLEGAL_ADDRESS) session.explain_fault();
