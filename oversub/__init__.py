@@ -39,8 +39,14 @@ def start(**settings: object) -> None:
 def allocator(**settings: object) -> Callable[[int], Any]:
     """Start oversub with these settings, and return an allocator for `cupy.cuda.set_allocator`."""
     start(**settings)
+    from oversub import runtime
     from oversub.adapters import cupy_pool
 
+    if runtime.is_observing():
+        import cupy
+
+        own: Callable[[int], Any] = cupy.get_default_memory_pool().malloc
+        return own
     return cupy_pool.install().allocator
 
 
@@ -49,6 +55,13 @@ def stats() -> Stats:
     from oversub import statistics
 
     return statistics.read()
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext oversub` calls."""
+    from oversub.notebook import magic
+
+    magic.load(shell)
 
 
 def keep(array: object) -> None:

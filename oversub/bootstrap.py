@@ -1,38 +1,27 @@
-"""Starts oversub inside the interpreter that `oversub run` became, before the program runs.
-
-Python gets here through `_boot/sitecustomize.py`, which the launcher puts on PYTHONPATH.
+"""Starts oversub before the program runs: in the interpreter that `oversub run` became, or in a
+child that inherits it. Python gets here through `_boot/sitecustomize.py`.
 """
 
-import json
 import os
 import sys
 from importlib.machinery import PathFinder
+from typing import Any
 
 from oversub import settings
 from oversub.errors import OversubError, SettingError
 from oversub.wording import printable
 
-HANDOVER = "_OVERSUB_LAUNCH"
 
+def start(launch: Any) -> None:
+    """`launch` is what `oversub run` handed over, or None in a child, for which errors pass."""
+    from oversub import inheritance, runtime
 
-def take_handover() -> settings.Launch | None:
-    """Put the environment back as the user had it, so that child processes are plain Python."""
-    if HANDOVER not in os.environ:
-        return None
-    originals, launch = json.loads(os.environ.pop(HANDOVER))
-    for name, value in originals.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-    return settings.Launch.from_json(launch)
-
-
-def start(launch: settings.Launch) -> None:
-    from oversub import runtime
-
-    settings.adopt(launch)
+    if launch is None:
+        runtime.start_with({})
+        return
     try:
+        inheritance.receive()
+        settings.adopt(settings.Launch.from_json(launch))
         runtime.start(settings.resolve())
     except OversubError as error:
         os._exit(report(error))

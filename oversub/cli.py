@@ -21,8 +21,8 @@ def main(as_module: bool = False) -> None:
                 flags, for_python = separated
                 # In `python -u -m oversub run x.py`, the -u is meant for x.py.
                 outer = PythonCommand.parse(sys.orig_argv[1:]).options if as_module else []
-                command = python_command.interpret([*outer, *for_python])
-                launcher.run(command, settings.Launch.from_flags(flags))
+                command = python_command.interpret(for_python, outer)
+                launcher.run(command, flags)
             words = ["run", "--help"]
 
         from oversub.commands import app

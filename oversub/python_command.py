@@ -14,6 +14,7 @@ from oversub.wording import printable, quoted
 _SHORT_OPTIONS = re.compile(r"-(?P<switches>[^-WXcm]*)(?P<last>[WXcm]?)(?P<value>.*)", re.DOTALL)
 LONG_OPTION = "--check-hash-based-pycs"
 _INTERPRETER = re.compile(r"python[0-9.]*t?")
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 _PYTHON_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".zip")
 
 
@@ -63,14 +64,24 @@ class PythonCommand(NamedTuple):
         return kept
 
 
-def interpret(words: Sequence[str]) -> PythonCommand:
-    """The command that `words` mean, which may also begin with `python` or an installed tool."""
-    command = PythonCommand.parse(words)
+class OtherCommand(NamedTuple):
+    """A compiled program, or a script in another language."""
+
+    path: str
+    words: list[str]
+
+
+def interpret(words: Sequence[str], outer: Sequence[str] = ()) -> PythonCommand | OtherCommand:
+    """The command that `words` mean, which may also begin with `python` or any other program.
+
+    `outer` are options for Python that do no harm if the program is not Python's.
+    """
+    command = PythonCommand.parse([*outer, *words])
     after_dashes = command.program[:1] == ["--"]
     name, *arguments = command.program[after_dashes:] or ["-"]
-    if name.startswith("-") or name.endswith(_PYTHON_SUFFIXES) or os.path.isdir(name):
+    if name.startswith("-") or name.endswith(_PYTHON_SUFFIXES) or _is_application(name):
         return command
-    if os.path.exists(name) and not after_dashes and not _is_compiled(name):
+    if os.path.isfile(name) and not after_dashes and not _is_for_the_kernel(name):
         return command
 
     path = name if os.path.isfile(name) else shutil.which(name)
@@ -78,10 +89,12 @@ def interpret(words: Sequence[str]) -> PythonCommand:
         return command  # Python reports the missing file.
     interpreter, *script = _command_behind(path)
     if not _INTERPRETER.fullmatch(os.path.basename(interpreter)):
-        raise SettingError(
-            f"{quoted(name)} is not a Python program, and oversub runs only those; "
-            "give it a script, -m module or -c code"
-        )
+        if own := command.options[len(outer) :]:
+            raise SettingError(
+                f"{quoted(own[0])} is an option of Python's, and {quoted(name)} is not a Python "
+                "program; its own options go after it"
+            )
+        return OtherCommand(os.path.abspath(path) if "/" not in path else path, [name, *arguments])
     if not _is_this_python(interpreter):
         raise SettingError(
             f"{quoted(name)} belongs to another Python than oversub's {quoted(sys.executable)}; "
@@ -100,8 +113,16 @@ def _first_line(path: str) -> bytes:
     return b""
 
 
-def _is_compiled(path: str) -> bool:
-    return _first_line(path).startswith(b"\x7fELF")
+def _is_application(name: str) -> bool:
+    return any(os.path.isfile(os.path.join(name, main)) for main in ("__main__.py", "__main__.pyc"))
+
+
+def _is_for_the_kernel(path: str) -> bool:
+    """Whether the file is so plainly not Python that it needs no `--` before it."""
+    if _first_line(path).startswith(b"\x7fELF"):
+        return True
+    interpreter = os.path.basename(_command_behind(path)[0])
+    return interpreter in _SHELLS and os.access(path, os.X_OK)
 
 
 def _command_behind(path: str) -> list[str]:

@@ -1,76 +1,117 @@
-"""Starts oversub in this process: the governor, the GPU's pager and the frameworks' adapters."""
+"""Starts oversub in this process: the governor, the GPU's pager, and all that watches them."""
 
 import atexit
 import os
 import sys
 import threading
 from collections.abc import Mapping
-from pathlib import Path
 
-from oversub import _native, adapters, memory_kind, spill_dir, statistics
-from oversub._native import gpu
+from oversub import _native, adapters, farewell, inheritance, insight, notebook, spill_dir, top
+from oversub._native import family, gpu
 from oversub.errors import SettingError
 from oversub.governor import Governor
-from oversub.settings import Settings, doubtful_variables, resolve
-from oversub.sizes import Budget
+from oversub.gpu_side import GpuSide
+from oversub.settings import NOT_WHEN_OBSERVING, Settings, doubtful_variables, resolve
+from oversub.wording import listed
 
-_CUPTI_WHEELS = {
-    13000: "nvidia/cu13/lib/libcupti.so.13",
-    12000: "nvidia/cuda_cupti/lib/libcupti.so.12",
-}
 # What the pager has been built on by the time that the program could change it.
 _FIXED_AT_START = ("spill_dir", "placement", "chunk_size")
 
 
 class _Running:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, inherited: bool, supervising: bool) -> None:
         self.settings = settings
-        self._cuda_version = gpu.driver_version()
-        self._kind = memory_kind.choose(settings, self._cuda_version)
-        self._spill_dir = spill_dir.choose(settings.spill_dir)
-        self._governor = Governor(settings, self._spill_dir)
-        self._governor.start()
-        self._cupti = _find_cupti(self._cuda_version) if self._cuda_version else ""
-        self._configure()
-        for warning in doubtful_variables():
+        self._inherited = inherited
+        self._finished_in = 0
+        self._gpu = GpuSide(settings)
+        self._governor: Governor | None = None
+        if not supervising:  # The program's trace is the one to bear the name.
+            _trace(settings)
+        if not settings.observe:
+            self._gpu.spill_dir = spill_dir.choose(settings.spill_dir)
+            self._governor = Governor(settings, self._gpu.spill_dir)
+            self._governor.start()
+        self._family = family.join_or_found()
+        _native.set_quiet(settings.quiet)
+        for warning in filter(None, [*doubtful_variables(), self._gpu.kind.loss]):
             _native.notice(warning)
-        if self._kind.loss:
-            _native.notice(self._kind.loss)
-        if self._cuda_version:
-            adapters.install(settings, self._governor)
-        atexit.register(_print_summary, os.getpid())
+        if not supervising:
+            insight.start(settings)
+            self._gpu.configure(settings)
+            if self._governor and self._gpu.has_driver:
+                adapters.install(settings, self._governor)
+        self._announce(settings)
+        atexit.register(self.finish)
+        os.register_at_fork(after_in_child=self._resume_in_child)
 
     def update(self, settings: Settings) -> None:
-        for name in _FIXED_AT_START:
-            if getattr(settings, name) != getattr(self.settings, name):
-                raise SettingError(f"{name} cannot change once oversub has started")
-        kind = memory_kind.choose(settings, self._cuda_version)
-        if kind.managed != self._kind.managed:
-            raise SettingError("memory cannot change once oversub has started")
-        self._governor.update(settings)
-        if settings.host_budget != self.settings.host_budget:
-            gpu.trust_host_limit()
-        self.settings, self._kind = settings, kind
-        self._configure()
-
-    def _configure(self) -> None:
-        settings = self.settings
+        before = self.settings
+        if settings.observe != before.observe:
+            raise SettingError("observe cannot change once oversub has started")
+        if before.trace and settings.trace != before.trace:
+            raise SettingError("trace cannot change once it is being written")
+        if self._governor:
+            self._update_paging(self._governor, settings)
+        else:
+            _trace(settings)
         _native.set_quiet(settings.quiet)
-        if not self._cuda_version:
-            return
-        if self._kind.managed:
-            gpu.use_managed(self._kind.overflows, asked_for=settings.memory == "managed")
-        gpu.start(
-            device_budget=_amount(settings.device_budget),
-            device_headroom=_amount(settings.device_headroom),
-            spill_dir=os.fsencode(self._spill_dir or ""),
-            chunk_size=settings.chunk_size,
-            moves=settings.placement == "adaptive",
-            prefetch=settings.prefetch,
-            torture=settings.torture,
-            stall_timeout=settings.stall_timeout,
-            cupti_path=os.fsencode(self._cupti),
-        )
+        self.settings = settings
+        self._announce(settings)
+
+    def _update_paging(self, governor: Governor, settings: Settings) -> None:
+        before = self.settings
+        # A child did not ask to be started, and its own call must work as if it were the first.
+        is_fresh = self._inherited and not gpu.stats().device_limit
+        for name in _FIXED_AT_START:
+            if getattr(settings, name) != getattr(before, name) and not is_fresh:
+                raise SettingError(f"{name} cannot change once oversub has started")
+        kind = self._gpu.kind_for(settings)
+        if kind.managed != self._gpu.kind.managed and not (is_fresh and kind.managed):
+            raise SettingError("memory cannot change once oversub has started")
+        folder = self._gpu.spill_dir
+        if settings.spill_dir != before.spill_dir:
+            folder = spill_dir.choose(settings.spill_dir)
+        governor.update(settings)
+        try:
+            _trace(settings)
+        except SettingError:
+            governor.update(before)
+            raise
+        if settings.host_budget != before.host_budget:
+            gpu.trust_host_limit()
+        self._gpu.kind, self._gpu.spill_dir = kind, folder
+        self._gpu.configure(settings)
+
+    def _announce(self, settings: Settings) -> None:
+        """Tell the user, `oversub top` and later children what is in force."""
+        top.publish()
+        idle = [name for name in NOT_WHEN_OBSERVING if getattr(settings, name) is not None]
+        if settings.observe and idle:
+            _native.notice(f"only observing, so nothing is done about {listed(idle)}")
+        if settings.inherit:
+            inheritance.offer(settings, self._family, self._gpu.for_compiled_programs(settings))
+        else:
+            inheritance.withdraw()
+
+    def _resume_in_child(self) -> None:
+        top.publish()
+        # multiprocessing ends its forks without calling exit handlers, but has some of its own.
+        if util := sys.modules.get("multiprocessing.util"):
+            util.register_after_fork(self, lambda _: util.Finalize(None, finish, exitpriority=-99))
+
+    def finish(self) -> None:
+        # No imports here: one that runs exec() makes Python forget that Ctrl-C is ending it.
+        if self._finished_in != os.getpid():
+            self._finished_in = os.getpid()
+            if text := farewell.breakdown() if self.settings.observe else farewell.summary():
+                _native.notice(text)
+
+
+def _trace(settings: Settings) -> None:
+    if settings.trace:
+        from oversub import trace
+
+        trace.start(settings)
 
 
 _lock = threading.RLock()
@@ -78,46 +119,43 @@ _running: _Running | None = None
 _keywords: dict[str, object] = {}
 
 
-def start(settings: Settings) -> None:
-    """Start, or put other settings in force. Raises OversubError, and then changes nothing."""
+def start(settings: Settings, *, inherited: bool = False, supervising: bool = False) -> None:
+    """Start, or put other settings in force. Raises OversubError, and then changes nothing.
+
+    `supervising` is for a process that only keeps the budgets for its children.
+    """
     global _running
     with _lock:
         if _running:
             _running.update(settings)
         else:
-            _running = _Running(settings)
+            _running = _Running(settings, inherited, supervising)
+        if not settings.observe and not supervising:
+            notebook.start()
 
 
 def start_with(keywords: Mapping[str, object]) -> None:
-    """Like `start`, with keywords that add to those of earlier calls."""
+    """Like `start`, with keywords that add to those of earlier calls, and to a parent's."""
     with _lock:
+        inherited = not _running and inheritance.receive()
         merged = _keywords | {name: value for name, value in keywords.items() if value is not None}
-        start(resolve(**{**keywords, **merged}))
+        start(resolve(**{**keywords, **merged}), inherited=inherited and not merged)
         _keywords.update(merged)
 
 
-def _amount(budget: Budget | None) -> gpu.Amount | None:
-    return gpu.Amount(budget.size or 0, budget.fraction or 0) if budget else None
+def is_observing() -> bool:
+    return _running is not None and _running.settings.observe
 
 
-def _find_cupti(cuda_version: int) -> str | Path:
-    """Empty if there is none, which the pager reports if the program comes to use the GPU."""
-    if path := os.environ.get("OVERSUB_CUPTI_LIBRARY"):
-        return path
-    # The usual places first, since the general search takes 0.1 s to import.
-    for oldest_cuda, name in _CUPTI_WHEELS.items():
-        for folder in sys.path if cuda_version >= oldest_cuda else ():
-            if os.path.exists(path := os.path.join(folder, name)):
-                return os.path.abspath(path)
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    try:
-        return load_nvidia_dynamic_lib("cupti").abs_path or ""
-    except (OSError, RuntimeError):
-        return ""
+def finish() -> None:
+    """Say what is due at exit, for a process that will end without its exit handlers."""
+    if _running:
+        _running.finish()
 
 
-def _print_summary(pid: int) -> None:
-    # No imports here: one that runs exec() makes Python forget that Ctrl-C is ending it.
-    if os.getpid() == pid and (line := statistics.summary()):
-        _native.notice(line)
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

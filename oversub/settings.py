@@ -216,6 +216,7 @@ _NEAR_MISS_STOPS = (
     *("host_headroom", "device_headroom", "placement", "overflow", "chunk_size", "prefetch"),
     *("stall_timeout", "grace_period", "torture"),
 )
+NOT_WHEN_OBSERVING = ("host_budget", "device_budget", "spill_budget", "spill_dir", "budget_name")
 FLAGS = {name: each for name, each in _OPTIONS.items() if each.has_flag}
 
 
@@ -229,30 +230,68 @@ class Launch(NamedTuple):
     @classmethod
     def from_flags(cls, values: Mapping[str, str]) -> "Launch":
         flags = {name: FLAGS[name].read(value, FLAGS[name].flag) for name, value in values.items()}
+        _refuse_contradictions(flags)
         return cls(flags, _from_profile((_from_variables() | flags).get(PROFILE.name)))
 
     def to_json(self) -> list[dict[str, list[str]]]:
-        return [
-            {name: [_OPTIONS[name].type.write(value), origin] for name, (value, origin) in layer}
-            for layer in (self.flags.items(), self.profile.items())
-        ]
+        return [_written(self.flags), _written(self.profile)]
 
     @classmethod
     def from_json(cls, layers: list[dict[str, list[str]]]) -> "Launch":
-        flags, profile = (
-            {name: _OPTIONS[name].read(text, origin) for name, (text, origin) in layer.items()}
-            for layer in layers
+        return cls(*map(_read, layers))
+
+
+class Inherited(NamedTuple):
+    """What was in force in the parent process."""
+
+    values: dict[str, Given]
+    """Whatever this process is given for itself beats them."""
+    flags: dict[str, Given]
+    variables: dict[str, str]
+    """Those that `values` accounts for. Read again, a relative path could lead elsewhere."""
+
+    @classmethod
+    def of(cls, in_force: Settings) -> "Inherited":
+        defaults = Settings()
+        changed = [name for name in DECLARED if getattr(in_force, name) != getattr(defaults, name)]
+        names = [each.variable for each in _OPTIONS.values()]
+        return cls(
+            {name: Given(getattr(in_force, name), "the parent process") for name in changed},
+            {name: given for name, given in _flags().items() if name in DECLARED},
+            {name: os.environ[name] for name in names if name in os.environ},
         )
-        return cls(flags, profile)
+
+    def to_json(self) -> dict[str, Any]:
+        layers = {"values": _written(self.values), "flags": _written(self.flags)}
+        return {**layers, "variables": self.variables}
+
+    @classmethod
+    def from_json(cls, parts: Mapping[str, Any]) -> "Inherited":
+        return cls(_read(parts["values"]), _read(parts["flags"]), parts["variables"])
+
+
+def _written(layer: dict[str, Given]) -> dict[str, list[str]]:
+    return {name: [_OPTIONS[name].type.write(v), origin] for name, (v, origin) in layer.items()}
+
+
+def _read(layer: dict[str, list[str]]) -> dict[str, Given]:
+    return {name: _OPTIONS[name].read(text, origin) for name, (text, origin) in layer.items()}
 
 
 _launch: Launch | None = None
+_inherited: Inherited | None = None
 
 
 def adopt(launch: Launch) -> None:
     """Make the command line count in every later `resolve` of this process."""
     global _launch
     _launch = launch
+
+
+def inherit(inherited: Inherited) -> None:
+    """Make the parent's settings count in every later `resolve` of this process."""
+    global _inherited
+    _inherited = inherited
 
 
 def resolve(**keywords: object) -> Settings:
@@ -262,19 +301,44 @@ def resolve(**keywords: object) -> Settings:
 
 def explain(**keywords: object) -> dict[str, Given]:
     """The value and origin of every setting, as `resolve` would find them."""
-    flags = _launch.flags if _launch else {}
+    flags = _flags()
     given = _from_variables() | _from_keywords(keywords) | flags
     if _launch and (PROFILE.name in flags or keywords.get(PROFILE.name) is None):
         profile = _launch.profile
     else:
         profile = _from_profile(given.get(PROFILE.name))
+    given = (_inherited.values if _inherited else {}) | profile | given
     return {
-        name: given.get(name) or profile.get(name) or each.read(each.default, "default")
+        name: given.get(name) or each.read(each.default, "default")
         for name, each in DECLARED.items()
     }
 
 
+def of_parent() -> Settings:
+    """The defaults, if there is no parent under oversub."""
+    values = _inherited.values if _inherited else {}
+    return Settings(**{name: given.value for name, given in values.items()})
+
+
+def _flags() -> dict[str, Given]:
+    source = _launch or _inherited
+    return source.flags if source else {}
+
+
+def _refuse_contradictions(layer: dict[str, Given]) -> None:
+    if "observe" not in layer or not layer["observe"].value:
+        return
+    for name in NOT_WHEN_OBSERVING:
+        if name in layer and layer[name].value is not None:
+            raise SettingError(
+                f"{layer['observe'].origin} moves nothing and applies no budget, so "
+                f"{layer[name].origin} would have no effect; leave one of the two out"
+            )
+
+
 def _from_profile(reference: Given | None) -> dict[str, Given]:
+    if reference is None and _inherited:
+        return {}
     from oversub import profiles  # Profiles are read against the declarations above.
 
     if reference is None:
@@ -288,21 +352,25 @@ def _from_keywords(keywords: Mapping[str, object]) -> dict[str, Given]:
             guess = closest(name.lower(), _OPTIONS)
             fix = f"did you mean {guess}?" if guess else f"use {listed(_OPTIONS)}"
             raise SettingError(f"there is no setting {quoted(name)}; {fix}")
-    return {
+    given = {
         name: _OPTIONS[name].read(value, name)
         for name, value in keywords.items()
         if value is not None
     }
+    _refuse_contradictions(given)
+    return given
 
 
 def _from_variables() -> dict[str, Given]:
     # A mistyped limit must not pass for no limit.
     for mistake in _near_misses(_NEAR_MISS_STOPS):
         raise SettingError(mistake)
+    accounted_for = _inherited.variables if _inherited else {}
     return {
         name: each.read(text, each.variable)
         for name, each in _OPTIONS.items()
         if (text := os.environ.get(each.variable, "")).strip()
+        if text != accounted_for.get(each.variable)
     }
 
 

@@ -21,7 +21,8 @@ print(sys.argv, sys.orig_argv, sys.path, sys.flags, sys.warnoptions, sys._xoptio
 print(__name__, __package__, __spec__ and __spec__.name, globals().get("__file__"))
 print(sorted(globals()), sys.modules["__main__"].__dict__ is globals(), not sys._getframe().f_back)
 print(sys.modules.get("sitecustomize"), sys.stdout.encoding, signal.getsignal(signal.SIGINT))
-print([os.environ.get(name) for name in ("PYTHONPATH", "LC_CTYPE", "_OVERSUB_LAUNCH")])
+print([os.environ.get(name) for name in ("LD_PRELOAD", "LC_CTYPE", "_OVERSUB_LAUNCH")])
+print(os.environ.get("PYTHONPATH", "").rpartition("/_boot")[2].removeprefix(":"))
 """
 
 SHOW_BUDGET = "from oversub.settings import resolve; print(resolve().host_budget)"
@@ -167,7 +168,10 @@ def test_oversub_found_only_in_the_current_folder(monkeypatch):
     assert_like_python("sub/real.py")
 
 
-def test_spawned_children_work_and_are_plain():
+def test_without_inherit_the_environment_is_the_users_and_children_are_plain(monkeypatch):
+    monkeypatch.setenv("OVERSUB_INHERIT", "0")
+    show = "import os; print(sorted(os.environ.items()))"
+    assert_like_python("-c", show)
     Path("parent.py").write_text(
         "import multiprocessing, sys\n"
         "def loaded(): return 'oversub' in sys.modules\n"
@@ -186,7 +190,7 @@ def test_options_that_ignore_the_environment(option, monkeypatch):
     Path("isolated.py").write_text(
         "import os, sys\n"
         "print(sys.path, sys.warnoptions, sys.flags.no_user_site)\n"
-        "print(os.environ['PYTHONPATH'], os.environ['PYTHONWARNINGS'])"
+        "print(os.environ['PYTHONPATH'].split(':')[-1], os.environ['PYTHONWARNINGS'])"
     )
     assert assert_like_python(option, "-W", "ignore::ImportWarning", "isolated.py")[0] == 0
     assert oversub_run("--host-budget=3G", option, "-c", SHOW_BUDGET)[:2] == (0, "3G\n")
@@ -249,7 +253,12 @@ def test_a_profile_in_a_pipe():
         (["--profile", "desktp"], "--profile: there is no profile 'desktp'; did you mean desktop?"),
         (["--spill-dir", "script.py/spill"], "the spill folder"),
         (["-S"], "-S hides the packages"),
-        (["--", "sh"], "'sh' is not a Python program"),
+        (["-u", "--", "sh"], "'-u' is an option of Python's, and 'sh' is not a Python program"),
+        (
+            ["--observe", "--host-budget=2G"],
+            "--observe moves nothing and applies no budget",
+        ),
+        (["--trace", "script.py"], "--trace: 'script.py' names a program"),
     ],
 )
 def test_a_mistake_is_one_line_and_the_program_does_not_run(words, message):
@@ -261,7 +270,7 @@ def test_a_mistake_is_one_line_and_the_program_does_not_run(words, message):
 def test_a_broken_installation_stops_the_program(monkeypatch):
     Path("sub/sitecustomize.py").write_text(
         "import sys\nif 'oversub' not in sys.orig_argv:\n"
-        "    import oversub.runtime; oversub.runtime.start = lambda settings: 1 / 0"
+        "    import oversub.runtime; oversub.runtime.start = lambda *_: 1 / 0"
     )
     monkeypatch.setenv("PYTHONPATH", f"sub:{PACKAGE_PARENT}")
     status, output, errors = oversub_run("script.py")

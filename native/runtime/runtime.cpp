@@ -4,10 +4,11 @@
 
 #include <cstdlib>
 
+#include "driver/call_params.h"
 #include "hook/hook.h"
 #include "hook/session.h"
-
-extern "C" int InitializeInjection();
+#include "insight/insight.h"
+#include "runtime/family.h"
 
 namespace oversub::runtime {
 namespace {
@@ -17,12 +18,15 @@ constexpr const char* kInjectionVariable = "CUDA_INJECTION64_PATH";
 std::atomic<const std::string*> g_cupti_path{nullptr};
 std::atomic<bool> g_attached_from_the_start{false};
 
+bool is_oversub(std::string_view library) { return library.ends_with("/liboversub.so"); }
+
 // Subscribing could initialise CUDA before the program has chosen its devices, or has forked. So
 // the driver is asked to call us when it starts.
 void attach_when_cuda_starts() {
   CUcontext context;
   Dl_info library;
-  if (const char* other = std::getenv(kInjectionVariable); other && *other) {
+  const char* injected = std::getenv(kInjectionVariable);
+  if (injected && *injected && !is_oversub(injected)) {
     hook::give_up(std::string("a profiler holds CUPTI (") + kInjectionVariable + " is set)");
   } else if (driver().cuCtxGetCurrent(&context) == CUDA_ERROR_NOT_INITIALIZED &&
              dladdr(reinterpret_cast<void*>(&driver_version), &library)) {
@@ -32,8 +36,12 @@ void attach_when_cuda_starts() {
   }
 }
 
-bool is_this_library(const char* path) {
-  return path && std::string_view(path).ends_with("/liboversub.so");
+// A pager's figures go with its context, which many programs destroy before they exit.
+void report_before_contexts_go() {
+  const auto report = [](const hook::ObservedCall&, const auto&) { family::report(); };
+  OVERSUB_OBSERVE(cuCtxDestroy_v2, report, nullptr);
+  OVERSUB_OBSERVE(cuDevicePrimaryCtxReset, report, nullptr);
+  OVERSUB_OBSERVE(cuDevicePrimaryCtxReset_v2, report, nullptr);
 }
 
 }  // namespace
@@ -44,27 +52,33 @@ int driver_version() {
   return version;
 }
 
-void start(const PagerOptions& options, const std::string& cupti_path) {
-  if (g_cupti_path) return Session::instance().configure(options, nullptr);
+void start(const PagerOptions& options, const std::string& cupti_path, Moment moment) {
+  if (has_started()) return Session::instance().configure(options, nullptr);
   g_cupti_path = new std::string(cupti_path);
+  insight::start();
+  report_before_contexts_go();
   Session::instance().configure(options, [] {
     hook::attach(*g_cupti_path);
     std::string problem = hook::problem();
     Ledger::instance().host_pins_reported = problem.empty() && g_attached_from_the_start;
     return problem;
   });
-  if (is_this_library(std::getenv(kInjectionVariable)))
-    unsetenv(kInjectionVariable);  // A parent's.
-  attach_when_cuda_starts();
+  if (moment == Moment::kAny) attach_when_cuda_starts();
+}
+
+void observe(const std::string& cupti_path, Moment moment) {
+  if (has_started()) return;
+  g_cupti_path = new std::string(cupti_path);
+  insight::start();
+  hook::observe_only();
+  if (moment == Moment::kAny) attach_when_cuda_starts();
+}
+
+bool has_started() { return g_cupti_path != nullptr; }
+
+void attach_as_cuda_starts() {
+  hook::attach(*g_cupti_path);
+  g_attached_from_the_start = true;
 }
 
 }  // namespace oversub::runtime
-
-// The driver calls this from cuInit. In a child that inherited the variable it does nothing.
-extern "C" int InitializeInjection() {
-  if (const std::string* path = oversub::runtime::g_cupti_path) {
-    oversub::hook::attach(*path);
-    oversub::runtime::g_attached_from_the_start = true;
-  }
-  return 1;
-}

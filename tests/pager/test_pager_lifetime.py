@@ -174,17 +174,18 @@ def test_a_forked_childs_pager_is_inert(cuda):
     arrays.check_all()
 
 
-def test_a_child_that_was_forked_before_cuda_started_says_that_it_is_not_paged(bare_cuda):
-    start(device="16M")
+def test_a_child_that_was_forked_before_cuda_started_has_a_pager_of_its_own(bare_cuda):
+    start(device="16M", quiet=True)
     if (child := os.fork()) == 0:
         status = 1
         try:
-            Arrays(bare_cuda.start(), count=2, size=4 * MiB).check_all()
-            status = 0
+            Arrays(bare_cuda.start(), count=8, size=4 * MiB).check_all()
+            stats = settle()
+            status = not (stats.moved.to_host > 0 and stats.device.peak <= 16 * MiB)
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
-    assert said().count("forked") == 1
+    assert settle().allocated == 0 and said() == ""
 
 
 @pytest.mark.parametrize("kind", ["primary", "created"])

@@ -1,0 +1,85 @@
+"""Replaces this process with an interpreter that starts oversub, with malloc in oversub's hands.
+
+The variables that this takes are put back before the program runs. So only oversub's own Python
+ever has the library preloaded, and never a tool that it could upset.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from oversub import host_arrays
+
+BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
+_VARIABLE = "_OVERSUB_LAUNCH"
+OBSERVING = "_OVERSUB_OBSERVING"
+
+
+def become_python(
+    words: Sequence[str], changes: Mapping[str, str | None], launch: Any, *, preload: bool
+) -> NoReturn:
+    """`changes` to the environment last until `take`, which returns `launch`. Raises OSError."""
+    original = original_environment()
+    changes = {**changes, **(host_arrays.launch_environment(original) if preload else {})}
+    note = {
+        "originals": {name: original.get(name) for name in changes},
+        "launch": launch,
+        "name": None if launch else _read("/proc/self/comm"),
+    }
+    environment = {name: text for name, text in (original | changes).items() if text is not None}
+    os.execve(sys.executable, list(words), environment | {_VARIABLE: json.dumps(note)})
+
+
+def restart_child() -> None:
+    """For a child that has inherited oversub, before it has run anything. If this returns, the
+    child goes on with its host arrays in RAM."""
+    if OBSERVING not in os.environ:
+        try:
+            become_python(sys.orig_argv, {}, None, preload=True)
+        except OSError:
+            return
+
+
+def take() -> Any:
+    """Put the environment back. Returns what `oversub run` handed over, or None in a child."""
+    if _VARIABLE not in os.environ:
+        return None
+    note = json.loads(os.environ.pop(_VARIABLE))
+    for name, value in note["originals"].items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if note["name"]:
+        _rename_process(note["name"].removesuffix("\n"))
+    return note["launch"]
+
+
+def original_environment() -> dict[str, str]:
+    """Ours, less the LC_CTYPE that Python sets in the C locale, where it also picks UTF-8 mode."""
+    environment = dict(os.environ)
+    if (entries := _read("/proc/self/environ")) is not None:
+        environment.pop("LC_CTYPE", None)
+        for entry in entries.split("\0"):
+            if entry.startswith("LC_CTYPE="):
+                environment["LC_CTYPE"] = entry.partition("=")[2]
+    return environment
+
+
+def _read(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return None
+
+
+def _rename_process(name: str) -> None:
+    """ps and pkill know a script with a #! line by the script's name, not by Python's."""
+    try:
+        with open("/proc/self/comm", "wb") as file:
+            file.write(os.fsencode(name))
+    except OSError:
+        pass
