@@ -4,6 +4,7 @@ project(oversub LANGUAGES CXX)
 include(Common.cmake)
 include(Core.cmake)
 add_subdirectory(host)
+add_subdirectory(replay)
 
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
