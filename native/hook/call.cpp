@@ -87,7 +87,8 @@ void Call::pin(CUstream stream) {
     lease_.stream = &pager->fences().timeline(context, stream);
     stream_key_ = key;
   }
-  if (!operands.names_pooled_block() && pager->acquire_if_calm(lease_)) {
+  if (pager->acquire_if_calm(lease_)) {
+    operands.revive_pooled_blocks();
     operands.put_off();
   } else if (!operands.list().empty()) {
     pager->acquire(operands.list(), lease_);

@@ -1,8 +1,10 @@
 #include "hook/kernels.h"
 
+#include <algorithm>
+#include <array>
+#include <atomic>
 #include <cstring>
 #include <mutex>
-#include <shared_mutex>
 #include <string_view>
 #include <unordered_map>
 
@@ -16,17 +18,27 @@ namespace {
 constexpr std::uint64_t kMostThreadsOfSmallKernel = 32768;
 
 struct Kernel {
+  CUfunction function = nullptr;
   std::vector<std::size_t> argument_sizes;
   int multiprocessors = 1;
   bool single_pass = false;
   bool has_shared_memory = false;
   bool named_like_table_builder = false;
   std::optional<MultiTensorLayout> multi_tensor;
+
+  bool operator==(const Kernel&) const = default;
 };
 
 struct Cache {
-  std::shared_mutex mutex;
-  std::unordered_map<CUfunction, Kernel> kernels;
+  // A launch finds its kernel here with no lock, so no Kernel is ever changed or destroyed.
+  std::atomic<const Kernel*>& recent(CUfunction function) {
+    return recents[reinterpret_cast<std::uintptr_t>(function) * 0x9e3779b97f4a7c15 >> 54];
+  }
+
+  std::array<std::atomic<const Kernel*>, 1024> recents{};
+  std::mutex mutex;
+  std::unordered_map<CUfunction, const Kernel*> loaded;
+  std::unordered_multimap<CUfunction, Kernel> ever_seen;
 };
 
 Cache& cache() {
@@ -53,7 +65,7 @@ Kernel describe(CUfunction function) {
   const auto as_kernel = reinterpret_cast<CUkernel>(function);
   const bool is_function = parameter_size(cu.cuFuncGetParamInfo, function, 0).has_value();
 
-  Kernel kernel;
+  Kernel kernel{function};
   for (std::size_t index = 0;; ++index) {
     const auto size = is_function ? parameter_size(cu.cuFuncGetParamInfo, function, index)
                                   : parameter_size(cu.cuKernelGetParamInfo, as_kernel, index);
@@ -84,6 +96,24 @@ Kernel describe(CUfunction function) {
   kernel.single_pass = is_single_pass(name, kernel.argument_sizes);
   kernel.multi_tensor = MultiTensorLayout::recognise(name, kernel.argument_sizes[0]);
   return kernel;
+}
+
+const Kernel& look_up(CUfunction function) {
+  Cache& known = cache();
+  std::unique_lock lock(known.mutex);
+  if (!known.loaded.contains(function)) {
+    lock.unlock();
+    const Kernel kernel = describe(function);
+    // No arguments may also mean that the driver failed to say, so that is not remembered.
+    static const Kernel& without_arguments = *new Kernel;
+    if (kernel.argument_sizes.empty()) return without_arguments;
+    lock.lock();
+    const auto [first, last] = known.ever_seen.equal_range(function);
+    auto same = std::find_if(first, last, [&](const auto& each) { return each.second == kernel; });
+    if (same == last) same = known.ever_seen.emplace(function, kernel);
+    known.loaded[function] = &same->second;
+  }
+  return *(known.recent(function) = known.loaded[function]);
 }
 
 void scan(const void* data, std::size_t size, std::vector<std::uint64_t>& words) {
@@ -132,23 +162,15 @@ KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
 
 KernelTraits scan_arguments(const KernelLaunch& launch, std::vector<std::uint64_t>& words) {
   if (!launch.function) return {};
-  {
-    std::shared_lock lock(cache().mutex);
-    const auto known = cache().kernels.find(launch.function);
-    if (known != cache().kernels.end()) return scan_with(known->second, launch, words);
-  }
-  const Kernel kernel = describe(launch.function);
-  // No arguments may also mean that the driver failed to say, so that is not remembered.
-  if (!kernel.argument_sizes.empty()) {
-    std::lock_guard lock(cache().mutex);
-    cache().kernels.emplace(launch.function, kernel);
-  }
-  return scan_with(kernel, launch, words);
+  const Kernel* kernel = cache().recent(launch.function).load(std::memory_order_acquire);
+  if (!kernel || kernel->function != launch.function) kernel = &look_up(launch.function);
+  return scan_with(*kernel, launch, words);
 }
 
 void forget_kernels() {
   std::lock_guard lock(cache().mutex);
-  cache().kernels.clear();
+  cache().loaded.clear();
+  std::ranges::fill(cache().recents, nullptr);
 }
 
 }  // namespace oversub

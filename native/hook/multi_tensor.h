@@ -19,6 +19,8 @@ class MultiTensorLayout {
   // appended, if the contents make no sense.
   bool read(const void* argument, std::uint64_t blocks, std::vector<std::uint64_t>& words) const;
 
+  bool operator==(const MultiTensorLayout&) const = default;
+
  private:
   std::size_t lists_ = 0;
   std::size_t slots_ = 0;

@@ -62,11 +62,12 @@ const std::vector<Operand>& Operands::list() {
   return list_;
 }
 
-bool Operands::names_pooled_block() const {
-  const auto is_pooled = [&](std::uint64_t address) { return pager_->table().is_pooled(address); };
-  return std::ranges::any_of(words_, is_pooled) ||
-         std::ranges::any_of(list_, is_pooled,
-                             [](const auto& each) { return each.extent.address; });
+void Operands::revive_pooled_blocks() const {
+  const auto revive = [&](std::uint64_t address) {
+    if (pager_->table().is_pooled(address)) pager_->revive(address);
+  };
+  for (const std::uint64_t word : words_) revive(word);
+  for (const Operand& operand : list_) revive(operand.extent.address);
 }
 
 void Operands::put_off() {

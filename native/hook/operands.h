@@ -29,8 +29,8 @@ class Operands {
   bool of_launch() const { return launch_.has_value(); }
 
   const std::vector<Operand>& list();
-  // Whether the call itself names a block that its pool has declared dead, which voids that.
-  bool names_pooled_block() const;
+  // A block that its pool has declared dead is not so any more, if the call itself names it.
+  void revive_pooled_blocks() const;
   // In place of `list` while everything is on the GPU. The words are looked at only if that
   // changes within the next few launches.
   void put_off();

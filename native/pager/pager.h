@@ -114,6 +114,8 @@ class Pager {
   static std::uint64_t latest_ticket() { return tickets_; }
   bool handed_out_after(CUdeviceptr address, std::uint64_t ticket);
   void block_freed(Extent block, std::optional<std::uint64_t> ticket);
+  // A calm call names a block that was freed, so its contents matter again.
+  void revive(CUdeviceptr address);
 
   // pager_reports.cpp
   PagerStats stats();

@@ -112,6 +112,13 @@ void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
   }
 }
 
+void Pager::revive(CUdeviceptr address) {
+  Lock lock = lock_eagerly();
+  if (Allocation* allocation = table_.find(address)) {
+    for (Chunk& chunk : allocation->chunks) chunk.note_use();
+  }
+}
+
 std::uint64_t Pager::block_reused(Extent block) {
   Lock lock = lock_eagerly();
   // A write through a missed pointer must fault, not land in a chunk that is being dropped.
