@@ -2,13 +2,15 @@
 
 import inspect
 import json
+from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from oversub import profiles, settings
 from oversub.errors import SettingError
-from oversub.setting_types import Switch
+from oversub.setting_types import Seconds, Switch
 from oversub.wording import printable
 
 _PLAIN: dict[str, Any] = {
@@ -26,9 +28,38 @@ app.add_typer(profile_app, name="profile")
 
 _PROGRAM = typer.Argument(metavar="ARGS", hidden=True)
 _AS_JSON = typer.Option("--json", help="Print JSON.")
+_TIMEOUT = typer.Option("--timeout", metavar="SECONDS", help="How long each check may take.")
 
 
-def run(**_: object) -> None:
+_Command = Callable[..., None]
+
+
+def _with_flags(*names: str) -> Callable[[_Command], _Command]:
+    """typer reads options off a function's signature, so put these settings in place of its **."""
+
+    def parameter(each: settings.Declaration) -> inspect.Parameter:
+        is_switch = isinstance(each.type, Switch)
+        option = typer.Option(each.flag, help=each.help, metavar=each.type.placeholder or None)
+        return inspect.Parameter(
+            each.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=False if is_switch else None,
+            annotation=Annotated[bool if is_switch else str | None, option],
+        )
+
+    def decorate(command: _Command) -> _Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*own, *(parameter(settings.FLAGS[name]) for name in names)]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        command.__dict__["__signature__"] = inspect.Signature(parameters)
+        return command
+
+    return decorate
+
+
+@app.command(options_metavar="[OPTIONS] (script.py | -m module | -c code | -)")
+@_with_flags(*settings.FLAGS)
+def run(words: Annotated[list[str] | None, _PROGRAM] = None, **_: object) -> None:
     """Run a Python program inside memory budgets.
 
     The program is given as to python, and everything after it is its own.
@@ -39,28 +70,39 @@ def run(**_: object) -> None:
     raise SettingError("run must be the first word after oversub")
 
 
-def _register_run() -> None:
-    """typer reads options off a function's signature, so make one from the declared settings."""
-    annotations: dict[str, Any] = {"words": Annotated[list[str] | None, _PROGRAM]}
-    defaults: dict[str, object] = {"words": None}
-    for name, each in settings.FLAGS.items():
-        is_switch = isinstance(each.type, Switch)
-        option = typer.Option(each.flag, help=each.help, metavar=each.type.placeholder or None)
-        annotations[name] = Annotated[bool if is_switch else str | None, option]
-        defaults[name] = False if is_switch else None
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    signature = inspect.Signature(
-        [
-            inspect.Parameter(name, keyword, default=defaults[name], annotation=annotation)
-            for name, annotation in annotations.items()
-        ]
-    )
-    run.__annotations__ = annotations
-    run.__dict__["__signature__"] = signature
-    app.command(options_metavar="[OPTIONS] (script.py | -m module | -c code | -)")(run)
+@app.command()
+@_with_flags("host_budget", "device_budget", "spill_budget", "spill_dir", "memory", "profile")
+def doctor(
+    as_json: Annotated[bool, _AS_JSON] = False,
+    timeout: Annotated[str, _TIMEOUT] = "60",
+    **flags: str | None,
+) -> None:
+    """Check the driver, GPUs, limits and disk, and say what to cure.
+
+    Give it the flags that you would give to run. The exit status is 1 if there is a problem.
+    """
+    from oversub.doctor import command
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    raise typer.Exit(command.run(given, timeout=_seconds(timeout, "--timeout"), as_json=as_json))
 
 
-_register_run()
+def _seconds(text: str, flag: str) -> float:
+    try:
+        return Seconds(zero_allowed=False).read(text, Path())
+    except SettingError as error:
+        raise SettingError(f"{flag}: {error}") from None
+
+
+@app.command()
+def top(
+    once: Annotated[bool, typer.Option("--once", help="Print once, as when piped.")] = False,
+    as_json: Annotated[bool, _AS_JSON] = False,
+) -> None:
+    """Watch your jobs: memory, rates, and whether each is working or stuck."""
+    from oversub.top import command
+
+    command.run(once=once, as_json=as_json)
 
 
 @profile_app.command("list")

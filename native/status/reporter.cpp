@@ -52,12 +52,24 @@ class JsonObject {
   std::string text_;
 };
 
-std::string tier_json(Bytes used, Bytes peak, Bytes limit) {
-  return JsonObject().add("used", used).add("peak", peak).add("limit", limit).str();
+std::string account_json(const Account& account) {
+  return JsonObject().add("used", account.used()).add("limit", account.limit()).str();
 }
 
-std::string tier_json(const Account& account) {
-  return tier_json(account.used(), account.peak_used(), account.limit());
+std::string budget_json(const Ledger& ledger) {
+  return JsonObject()
+      .text("path", "")
+      .raw("host", account_json(ledger.host))
+      .raw("spill", account_json(ledger.spill))
+      .str();
+}
+
+std::string gpu_json(const std::string& device, const PagerStats& stats) {
+  return JsonObject()
+      .raw("device", device)
+      .add("used", stats.device_used)
+      .add("limit", stats.device_limit)
+      .str();
 }
 
 std::string read_command() {
@@ -113,6 +125,15 @@ void Reporter::sample_gpus() {
   Session& session = Session::instance();
   const PagerStats earlier = std::exchange(total_, session.stats());
   const Instant before = std::exchange(gpus_at_, Clock::now());
+  gpus_.clear();
+  if (session.managed()) {
+    gpus_ = gpu_json("null", total_);
+  } else {
+    session.for_each_pager([&](Pager& pager) {
+      if (!gpus_.empty()) gpus_ += ',';
+      gpus_ += gpu_json(std::to_string(pager.gpu().device()), pager.stats());
+    });
+  }
   has_failed_ = session.poisoned() != CUDA_SUCCESS;
   const bool moved = total_of(total_.moved) != total_of(earlier.moved);
   const bool stalled =
@@ -129,16 +150,16 @@ std::string Reporter::report(bool asking_pager) const {
   const Ledger& ledger = Ledger::instance();
   return JsonObject()
       .add("pid", getpid())
-      .add("parent", getppid())
       .text("command", command_)
       .add("started_at", started_)
       .add("at", host_at_)
       .add("asking_pager", asking_pager)
       .add("observing", hook::is_observing_only())
       .add("failed", has_failed_)
-      .raw("device", tier_json(total_.device_used, total_.device_peak, total_.device_limit))
-      .raw("host", tier_json(ledger.host))
-      .raw("spill", tier_json(ledger.spill))
+      .raw("budget", budget_json(ledger))
+      .raw("gpus", '[' + gpus_ + ']')
+      .add("host", ledger.host.used())
+      .add("spill", ledger.spill.used())
       .add("to_device", total_.moved.to_device)
       .add("to_host", total_.moved.to_host)
       .add("to_spill", total_.moved.to_spill)

@@ -32,6 +32,7 @@ class Reporter {
   Instant gpus_at_ = started_;
 
   PagerStats total_;
+  std::string gpus_;
   bool has_failed_ = false;
   Instant moved_at_{};
   Instant stalled_since_{};
