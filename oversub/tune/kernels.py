@@ -54,21 +54,14 @@ class KernelCosts:
             return int(time)
         if per_thread := self._typical.get(kernel.function):
             return max(int(per_thread * kernel.threads), SHORTEST)
-        passes = sum(
-            _one_pass(kernel, each) * (each.is_read + each.is_written) for each in operands
-        )
-        return SHORTEST + int(passes * 1e9 / self._speeds.gpu_memory)
+        return SHORTEST + int(_bytes_in_one_pass(kernel, operands) * 1e9 / self._speeds.gpu_memory)
 
     def traffic(self, kernel: Kernel, operands: tuple[Operand, ...]) -> list[tuple[int, int]]:
         """For each operand, the bytes read and written over the bus, were it in host memory."""
         working = (self.time(kernel, operands) - SHORTEST) / 1e9
         sizes = [_one_pass(kernel, each) for each in operands]
-        total = sum(
-            size * (each.is_read + each.is_written)
-            for size, each in zip(sizes, operands, strict=True)
-        )
         # A kernel that ended sooner than one pass could was given a part of each array.
-        passes = working * self._speeds.gpu_memory / max(total, 1)
+        passes = working * self._speeds.gpu_memory / max(_bytes_in_one_pass(kernel, operands), 1)
         writes = min(2 * passes, 1)
         reads = writes if kernel.flags & _ONE_PASS else max(writes, passes * _DEMAND)
         return [
@@ -79,6 +72,10 @@ class KernelCosts:
 
 def _size_of(operands: tuple[Operand, ...]) -> int:
     return sum(each.size for each in operands)
+
+
+def _bytes_in_one_pass(kernel: Kernel, operands: tuple[Operand, ...]) -> int:
+    return sum(_one_pass(kernel, each) * (each.is_read + each.is_written) for each in operands)
 
 
 def _one_pass(kernel: Kernel, operand: Operand) -> int:

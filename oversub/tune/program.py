@@ -9,7 +9,7 @@ from typing import NamedTuple
 from oversub.sizes import MIB
 from oversub.trace import Trace, TraceError, format, model
 from oversub.tune import records
-from oversub.tune.heap import Heap, Operand
+from oversub.tune.heap import Block, Heap, Operand
 
 # Reading more would take longer than the replays.
 MOST_EVENTS = 1_500_000
@@ -132,9 +132,7 @@ def gpu_use(trace: Trace) -> Counter[int]:
 def read_program(trace: Trace, device: int) -> Program:
     version = trace.facts.get(records.VERSION_FACT)
     if version is None:
-        raise TraceError(
-            trace.path, "has no record of the program's GPU calls, so nothing to replay"
-        )
+        raise TraceError(trace.path, "has no record of GPU calls, so there is nothing to replay")
     if version != str(records.VERSION):
         raise TraceError(
             trace.path,
@@ -202,20 +200,22 @@ class _Reader:
         if not pooled:
             if (name := self._heap.allocate(address, size).name) >= 0:
                 self._calls.append(Change("a", (name, size)))
-        elif (array := self._heap.hand_out(address, size)) and array.name >= 0:
-            if size > _LARGEST_UNREPORTED:
-                self._calls.append(Change("r", (array.name, array.offset, size)))
+        else:
+            self._tell_pager("r", self._heap.hand_out(address, size))
 
     def _freed(self, time: int, payload: bytes) -> None:
         if not (block := self._block(payload)):
             return
-        pooled, address, size = block
+        pooled, address, _ = block
         if not pooled:
             if (freed := self._heap.free(address)) and freed.name >= 0:
                 self._calls.append(Change("f", (freed.name,)))
-        elif (array := self._heap.take_back(address)) and array.name >= 0:
-            if size > _LARGEST_UNREPORTED:
-                self._calls.append(Change("d", (array.name, array.offset, size)))
+        else:
+            self._tell_pager("d", self._heap.take_back(address))
+
+    def _tell_pager(self, letter: str, array: Block | None) -> None:
+        if array and array.name >= 0 and array.size > _LARGEST_UNREPORTED:
+            self._calls.append(Change(letter, (array.name, array.offset, array.size)))
 
     def _moved(self, time: int, payload: bytes) -> None:
         duration, _, size, device, route, copied = format.MOVE.unpack_from(payload)
@@ -231,10 +231,8 @@ class _Reader:
         number, function, threads, stream, flags, device = records.SHAPE.unpack_from(payload)
         count = (len(payload) - records.SHAPE.size) // 8
         words = struct.unpack_from(f"<{count}Q", payload, records.SHAPE.size)
-        is_ours = device == self._program.device
-        self._shapes[number] = (
-            (Kernel(function, threads, flags), stream, words) if is_ours else None
-        )
+        shape = Kernel(function, threads, flags), stream, words
+        self._shapes[number] = shape if device == self._program.device else None
 
     def _launch(self, time: int, payload: bytes) -> Launch | None:
         if not (shape := self._shapes[records.LAUNCH.unpack_from(payload)[0]]):
@@ -255,22 +253,20 @@ class _Reader:
         if timing := self._timings.pop(timer, None):
             timing.elapsed = elapsed
 
-    def _place(self, address: int, size: int) -> Place:
+    def _place(self, address: int) -> Place:
         allocation = self._heap.allocation_at(address)
         if not allocation or allocation.name < 0:
             return HOST
-        return Place(
-            allocation.name, max(min(address - allocation.address, allocation.size - size), 0)
-        )
+        return Place(allocation.name, address - allocation.address)
 
     def _copy(self, time: int, payload: bytes) -> None:
         target, source, size, stream, duration, waits, device = records.COPY.unpack_from(payload)
         if device != self._program.device:
             return
         self._heap.note_written(target)
-        origin = self._place(source, size) if source else None
+        origin = self._place(source) if source else None
         self._calls.append(
-            Copy(time, self._place(target, size), origin, size, stream, duration, bool(waits))
+            Copy(time, self._place(target), origin, size, stream, duration, bool(waits))
         )
 
     def _wait(self, time: int, payload: bytes) -> None:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from oversub import _native
 from oversub.errors import OversubError
 from oversub.sizes import format_size
-from oversub.tune.program import Program
+from oversub.tune.program import Change, Program
 from oversub.tune.script import script_of
 from oversub.tune.speeds import Speeds
 from oversub.wording import printable
@@ -152,7 +152,7 @@ def _explain(oversized: int, words: list[str]) -> str:
 
 
 def _spread_over_calls(program: Program) -> list[int]:
-    times = [call.time for call in program.calls if hasattr(call, "time")]
+    times = [call.time for call in program.calls if not isinstance(call, Change)]
     return times[:: max(len(times) // _MARKS, 1)]
 
 
