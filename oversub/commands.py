@@ -11,6 +11,7 @@ import typer
 from oversub import profiles, settings
 from oversub.errors import SettingError
 from oversub.setting_types import Seconds, Switch
+from oversub.tune.command import tune
 from oversub.wording import printable
 
 _PLAIN: dict[str, Any] = {
@@ -103,6 +104,9 @@ def top(
     from oversub.top import command
 
     command.run(once=once, as_json=as_json)
+
+
+app.command(options_metavar="[OPTIONS] TRACE")(tune)
 
 
 @profile_app.command("list")

@@ -36,7 +36,9 @@ def run(flags: Mapping[str, str], *, timeout: float, as_json: bool) -> int:
         report = {"version": 1, "problems": problems, "warnings": warnings, "checks": checks}
         print(json.dumps(report, indent=2))
     else:
-        print(f"\n{_counted(problems, 'problem')}, {_counted(warnings, 'warning')}".capitalize())
+        print(
+            "\n" + f"{_counted(problems, 'problem')}, {_counted(warnings, 'warning')}".capitalize()
+        )
     return 1 if problems else 0
 
 

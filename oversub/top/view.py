@@ -21,16 +21,16 @@ _STATE_STYLES = {
 }
 _LEAST_COMMAND = 16
 _NOTHING = "-"
-# Heading in the table, and label in a paragraph.
+# Heading in the table, label in a paragraph, and width.
 _COLUMNS = (
-    ("HOST", "host"),
-    ("SPILL", "spill"),
-    ("TO GPU", "to GPU"),
-    ("TO HOST", "to host"),
-    ("DISK RD", "disk read"),
-    ("DISK WR", "disk write"),
-    ("STALL", "stalled"),
-    ("CPU", "CPU"),
+    ("HOST", "host", 5),
+    ("SPILL", "spill", 5),
+    ("TO GPU", "to GPU", 7),
+    ("TO HOST", "to host", 7),
+    ("DISK RD", "disk read", 7),
+    ("DISK WR", "disk write", 7),
+    ("STALL", "stalled", 5),
+    ("CPU", "CPU", 5),
 )
 
 
@@ -118,7 +118,7 @@ class _Table:
         self.width = self._line("", Text(), "", [""] * len(_COLUMNS), "").cell_len
 
     def heading(self) -> Text:
-        names = [name for name, _ in _COLUMNS]
+        names = [name for name, *_ in _COLUMNS]
         line = self._line("PID", Text("STATE"), "GPU", names, "COMMAND")
         line.stylize("bold")
         return line
@@ -132,7 +132,7 @@ class _Table:
 
     def _line(self, pid: str, state: Text, gpu: str, figures: list[str], command: str) -> Text:
         state.align("left", self._state_width)
-        widths = (max(len(name), 5) for name, _ in _COLUMNS)
+        widths = (width for *_, width in _COLUMNS)
         cells = " ".join(map(str.rjust, figures, widths))
         return Text.assemble(f"{pid:>7} ", state, f" {gpu:<{self._gpu_width}} {cells}  {command}")
 
@@ -144,7 +144,7 @@ def _paragraph(process: Process, width: int | None) -> Iterator[Text]:
     parts += [Text.assemble(("GPU", "dim"), f" {gpu}") for gpu in _gpus(process)]
     parts += [
         Text.assemble((label, "dim"), f" {figure}")
-        for (_, label), figure in zip(_COLUMNS, _figures(process), strict=True)
+        for (_, label, _), figure in zip(_COLUMNS, _figures(process), strict=True)
         if figure != _NOTHING
     ]
     yield from _flow(parts, width, indent=4)
