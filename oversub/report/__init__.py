@@ -1,0 +1,1 @@
+"""`oversub report`: a trace as a page, as JSON, or for Perfetto."""

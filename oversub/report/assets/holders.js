@@ -1,0 +1,119 @@
+// Who held the memory, and who still did at the end.
+
+const MEMORY_NAMES = { gpu: "GPU arrays", pinned: "Pinned", host: "Host arrays" };
+const COLORS = ["blue", "teal", "amber", "violet", "rose", "lime", "sky"];
+
+function fullName({ file, line, function: name }) {
+  return [file && (line ? `${file}:${line}` : file), name].filter(Boolean).join(" in ") || "unknown";
+}
+
+function placeCell(line, color) {
+  const named = line.file && line.function && line.function !== "<module>";
+  const summary = html(
+    "summary",
+    {},
+    html("code.name", {}, line.label),
+    line.growth > 0 && html("span.badge.growing", {}, "growing"),
+    html("code.soft", {}, line.source || (named && `in ${line.function}`)),
+  );
+  const stack = [line, ...line.callers].map((place, index) =>
+    html("div.soft.mono", {}, `${index ? "called from " : ""}${fullName(place)}`),
+  );
+  return html("div.place", {}, swatch(color), html("details", {}, summary, stack));
+}
+
+// Steady lines go at the bottom, where they leave the shape of those above them alone.
+function chartedLines(kind) {
+  const unrest = ({ over_time: values }) =>
+    sum(values.map((value, index) => Math.abs(value - (values[index - 1] ?? 0))));
+  return kind.lines
+    .filter((line) => line.over_time)
+    .map((line, index) => ({ line, color: COLORS[index], unrest: unrest(line) / Math.max(...line.over_time, 1) }))
+    .sort((a, b) => Math.round(a.unrest) - Math.round(b.unrest) || a.line.growth - b.line.growth);
+}
+
+function colorOf(kind, line) {
+  return COLORS[kind.lines.filter((each) => each.over_time).indexOf(line)] ?? "grey";
+}
+
+function holdersChart(view, kind, name, axis) {
+  const charted = chartedLines(kind);
+  const others = kind.over_time.map(
+    (whole, step) => whole - sum(charted.map(({ line }) => line.over_time[step])),
+  );
+  const series = [
+    ...charted.map(({ line, color }) => ({ label: line.label.slice(0, 48), color, values: line.over_time })),
+    { label: "other lines", color: "grey", values: others },
+    { label: "pool cache", color: "pale", values: kind.pools?.cached_over_time ?? [] },
+  ];
+  const marks = [...errorMarks(view), { seconds: kind.peak_seconds, color: "ink" }];
+  return new Chart(axis, MEMORY_NAMES[name], series, { height: 170, ticks: true, marks }).element;
+}
+
+// A row for the lines that are not listed, if they hold anything.
+function remainder(kind, listed, when) {
+  const left = (figure) => kind[when][figure] - sum(listed.map((line) => line[when][figure]));
+  return left("bytes") > 0 ? [{ bytes: left("bytes"), blocks: left("blocks") }] : [];
+}
+
+function peakTable(kind) {
+  const row = (name, { bytes, blocks }, color, allocated) => [
+    name,
+    color && meter(bytes / Math.max(kind.at_peak.bytes, 1), color),
+    size(bytes),
+    count(blocks),
+    allocated && count(allocated.blocks),
+    allocated && size(allocated.bytes),
+  ];
+  const rows = kind.lines.map((line) => {
+    const color = colorOf(kind, line);
+    return row(placeCell(line, color), line.at_peak, color, line.allocated);
+  });
+  const unlisted = `${count(kind.line_count - kind.lines.length)} more lines`;
+  const columns = [
+    ["Source line"],
+    ["", ".share"],
+    ["At the peak", ".number"],
+    ["Blocks", ".number"],
+    ["Allocations", ".number.wide.soft"],
+    ["Ever allocated", ".number.wide.soft"],
+  ];
+  const rest = remainder(kind, kind.lines, "at_peak").map((held) => row(unlisted, held, "grey"));
+  return table(columns, [...rows, ...rest], { footer: [row("All", kind.at_peak, null, kind.allocated)] });
+}
+
+function holdersCard(view, axis, isMerged) {
+  const names = Object.keys(view.holders);
+  const title = "Holders by source line";
+  if (names.length === 0) return card("holders", title, "No allocation was recorded.");
+  const body = html("div");
+  const remark = html("span");
+  const choice = tabs(Object.fromEntries(names.map((name) => [name, MEMORY_NAMES[name]])), (name) => {
+    const kind = view.holders[name];
+    const peak = isMerged ? "Each process at its own peak." : `Peak at ${moment(kind.peak_seconds)}.`;
+    remark.textContent = `${peak} A band that keeps rising is a leak.`;
+    body.replaceChildren(holdersChart(view, kind, name, axis), peakTable(kind));
+  });
+  return card("holders", title, remark, choice, body);
+}
+
+function leftCard(view) {
+  const kinds = Object.entries(view.holders);
+  if (kinds.length === 0) return null;
+  const title = view.ending === "exited" ? "Still live at exit" : "Live when the trace ends";
+  const held = kinds.flatMap(([name, kind]) => [
+    ...kind.lines
+      .filter((line) => line.at_end.bytes)
+      .map((line) => ({ ...line.at_end, name, cell: placeCell(line, colorOf(kind, line)) })),
+    ...remainder(kind, kind.lines, "at_end").map((rest) => ({ ...rest, name, cell: "Other lines" })),
+  ]);
+  const cached = view.holders.gpu?.pools.cached_at_end;
+  const cache = cached ? ` The pools also kept ${size(cached)} of freed blocks.` : "";
+  if (held.length === 0) return card("left", title, `Everything had been freed.${cache}`);
+  const rows = held
+    .sort((a, b) => b.bytes - a.bytes)
+    .map(({ cell, name, bytes, blocks }) => [cell, MEMORY_NAMES[name], size(bytes), count(blocks)]);
+  const columns = [["Source line"], ["Memory", ".number.wide.soft"], ["Size", ".number"], ["Blocks", ".number"]];
+  const remark = `${size(sum(held.map(({ bytes }) => bytes)))} was never freed.${cache}`;
+  return card("left", title, remark, null, table(columns, rows));
+}
