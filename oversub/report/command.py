@@ -68,7 +68,7 @@ def _named_after(trace: Path, suffix: str) -> Path:
 
 
 def _write(path: Path, pieces: Iterable[str], must_open_with: str) -> None:
-    """All or nothing. A trace is never replaced, nor a stranger's file that the user did not name."""
+    """All or nothing. Never replaces a trace, nor another file that the user did not name."""
     from oversub.trace.format import MAGIC
 
     try:

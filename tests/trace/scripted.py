@@ -1,0 +1,149 @@
+"""Writes traces from the specification in docs/traces.md, with none of the product's code.
+
+Its clock is a number, so a test can script hours exactly.
+"""
+
+import struct
+import zlib
+from collections import defaultdict
+
+MIB = 1 << 20
+GIB = 1 << 30
+SLOT = 1 << 18
+GPU, POOL, PINNED, HOST = range(4)
+_TIERS = ["host", "host_limit", "host_peak", "host_chunks", "host_others", "swap"]
+_TIERS += ["spill", "spill_limit", "spill_peak", "spill_others", "allocated"]
+_TIERS += ["to_device", "to_host", "to_spill", "from_spill", "stalled"]
+
+
+def frame(content, records):
+    rest = struct.pack("<II", content, len(records)) + records
+    return struct.pack("<I", zlib.crc32(rest)) + rest
+
+
+def _bytes(text):
+    return text if isinstance(text, bytes) else text.encode()
+
+
+class Script:
+    """`extra` is added to each payload of fixed size, as a later release might."""
+
+    def __init__(self, pid=100, run=7, start=0.0, command="python\0train.py", extra=b""):
+        self.pid, self.run, self.start, self.extra = pid, run, start, extra
+        self.seconds = 0.0
+        self.tiers = dict.fromkeys(_TIERS, 0) | {"host": 100 * MIB, "host_limit": 4 * GIB}
+        self.gpus = {}
+        self.log = bytearray()
+        self._ids = 0
+        self._holders = defaultdict(lambda: [0] * 7)
+        self._peaks = {}
+        self.note(1, b"command\0" + _bytes(command))
+
+    def record(self, kind, payload):
+        return struct.pack("<IQ", kind | len(payload) << 8, round(self.seconds * 1e9)) + payload
+
+    def note(self, kind, payload):
+        self.log += frame(1, self.record(kind, payload))
+
+    def _new(self, kind, payload):
+        self._ids += 1
+        self.note(kind, struct.pack("<I", self._ids) + payload)
+        return self._ids
+
+    def site(self, line, file="train.py", function="step", caller=0):
+        file, function = self._new(2, _bytes(file)), self._new(2, _bytes(function))
+        return self._new(3, struct.pack("<4I", file, line, function, caller) + self.extra)
+
+    def message(self, text, level=0, site=0):
+        self.note(4, struct.pack("<II", level, site) + _bytes(text))
+
+    def breakdown(self, device, *parts):
+        """A part is its label, size, basis and detail."""
+        payload = struct.pack("<i", device)
+        for label, size, basis, detail in parts:
+            label, detail = _bytes(label), _bytes(detail)
+            payload += struct.pack("<qBHH", size, basis, len(label), len(detail)) + label + detail
+        self.note(5, payload)
+
+    def hold(self, site, size, memory=GPU, pooled=False):
+        """From now on, the site holds one block of this size, or none."""
+        holder = self._holders[site, memory, pooled, 0 if memory <= POOL else -1]
+        grew = size > holder[0]
+        holder[:2] = size, int(size > 0)
+        holder[4:] = max(holder[4], size), holder[5] + size * grew, holder[6] + grew
+        if self._total(memory) > self._peaks.get(memory, (0, 0))[0]:
+            self._peaks[memory] = self._total(memory), round(self.seconds * 1e9)
+            for owner, each in self._holders.items():
+                if owner[1] == memory:
+                    each[2:4] = each[:2]
+
+    def _total(self, memory):
+        return sum(each[0] for owner, each in self._holders.items() if owner[1] == memory)
+
+    def _reading(self):
+        for tier in ("host", "spill"):
+            self.tiers[f"{tier}_peak"] = max(self.tiers[f"{tier}_peak"], self.tiers[tier])
+        payloads = [(6, struct.pack("<16Q", *self.tiers.values()))]
+        for device, (used, limit) in self.gpus.items():
+            payloads.append((7, struct.pack("<q3Q", device, used, limit, used)))
+        for memory, peak in self._peaks.items():
+            payloads.append((8, struct.pack("<5Q", memory, *[self._total(memory)] * 2, *peak)))
+        return b"".join(self.record(kind, payload + self.extra) for kind, payload in payloads)
+
+    def sample(self, after=0.01, **tiers):
+        self.seconds += after
+        self.tiers |= tiers
+        held = (struct.pack("<IB?hQ", *owner, each[0]) for owner, each in self._holders.items())
+        self.log += frame(1, self._reading() + self.record(9, b"".join(held)))
+
+    def write(self, path, ended=True, version=1):
+        clock = 1_800_000_000 * 10**9 + round(self.start * 1e9)
+        fields = b"\x89OVTRACE", version, SLOT, self.run, clock, 0, 256 * MIB, self.pid, 1
+        header = struct.pack("<8sIIQQQQII4x", *fields)
+        header += struct.pack("<I", zlib.crc32(header))
+        state = self._reading()
+        for owner, each in self._holders.items():
+            state += self.record(10, struct.pack("<IB?h7Q", *owner, *each) + self.extra)
+        size = len(header) + 2 * SLOT + len(self.log)
+        state += self.record(11, struct.pack("<8QII", 1, size, *[0] * 6, ended, 0) + self.extra)
+        path.write_bytes(header + frame(3, state).ljust(2 * SLOT, b"\0") + self.log)
+        return path
+
+
+def paging_job(name="train.py", **process):
+    """Ten seconds in which one line leaks, through all tiers, until memory runs out."""
+    job = Script(**process)
+    main = job.site(40, name, "<module>")
+    weights, batch = job.site(12, name, "load", main), job.site(27, name, name, main)
+    history = job.site(31, name, "step", main)
+    for step in range(1, 501):
+        job.hold(weights, 3 * GIB, pooled=True)
+        job.hold(batch, 128 * MIB * (step // 5 % 4), pooled=True)
+        job.hold(history, step * 4 * MIB, pooled=True)
+        job.hold(weights, 3 * GIB + 400 * MIB + step * 4 * MIB, POOL)
+        job.hold(main, 64 * MIB, PINNED)
+        job.gpus[0] = min(step * 100 * MIB, 2 * GIB), 2 * GIB
+        chunks = min(step * 8 * MIB, 2 * GIB)
+        late = max(step - 300, 0)
+        job.sample(
+            0.02,
+            host=GIB + chunks,
+            host_chunks=chunks,
+            swap=late * MIB // 8,
+            spill=late * 8 * MIB,
+            spill_limit=4 * GIB,
+            to_device=step * 200 * MIB,
+            to_host=step * 100 * MIB,
+            to_spill=late * 16 * MIB,
+            from_spill=late * 8 * MIB,
+            stalled=step * 5_000_000,
+        )
+    job.breakdown(
+        0,
+        ("GPU 0", 3 * GIB, 3, "nvidia-smi"),
+        ("live arrays", 2 * GIB, 0, ""),
+        ("kernels' stack", 600 * MIB, 1, name),
+        ("remainder", 424 * MIB, 2, ""),
+    )
+    job.message(name, level=2, site=history)
+    return job
