@@ -15,6 +15,8 @@
 #include <thread>
 #include <utility>
 
+#include "common/notice.h"
+
 namespace oversub::trace {
 namespace {
 
@@ -129,7 +131,12 @@ std::pair<Descriptor, std::uint64_t> claim(const std::string& path) {
       return {std::move(first), inherited ? *inherited : new_run()};
     }
     // Its writer lives, so this is another rank of one job, even if not a descendant.
-    if (const auto run = first.run()) return {open_beside(path), *run};
+    if (const auto run = first.run()) {
+      if (run != inherited) {
+        notice("another process is writing " + path + ", so this one's trace goes beside it");
+      }
+      return {open_beside(path), *run};
+    }
     std::this_thread::sleep_for(10ms);
   }
   refuse(path, "another process has locked it");

@@ -73,7 +73,8 @@ struct [[gnu::packed]] Part {
 };
 
 struct Sample {
-  std::uint64_t host, host_limit, host_peak, host_chunks, swap, spill, spill_limit, spill_peak;
+  std::uint64_t host, host_limit, host_peak, host_chunks, host_others, swap;
+  std::uint64_t spill, spill_limit, spill_peak, spill_others;
   std::uint64_t allocated, to_device, to_host, to_spill, from_spill, stalled;
 };
 

@@ -36,6 +36,7 @@ void keep_highest(Reading& reading, const Reading& earlier) {
   if (earlier.process.host > now.host) {
     now.host = earlier.process.host;
     now.host_chunks = earlier.process.host_chunks;
+    now.host_others = earlier.process.host_others;
   }
   now.swap = std::max(now.swap, earlier.process.swap);
   now.spill = std::max(now.spill, earlier.process.spill);

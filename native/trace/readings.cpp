@@ -36,8 +36,14 @@ Reading take_reading() {
                    .to_spill = gpu.moved.to_spill,
                    .from_spill = gpu.moved.from_spill,
                    .stalled = static_cast<std::uint64_t>(stalled * 1e9)}};
-  if (gpu.device_limit) {
-    reading.gpus.push_back({0, gpu.device_used, gpu.device_limit, gpu.device_peak});
+  const auto add = [&](int device, const PagerStats& stats) {
+    reading.gpus.push_back({device, stats.device_used, stats.device_limit, stats.device_peak});
+  };
+  if (Session::instance().managed()) {
+    add(0, gpu);  // Managed memory serves one GPU, and shares it with that GPU's pager.
+  } else {
+    Session::instance().for_each_pager(
+        [&](Pager& pager) { add(pager.gpu().device(), pager.stats()); });
   }
   return reading;
 }

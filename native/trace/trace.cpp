@@ -7,7 +7,9 @@
 #include <filesystem>
 #include <fstream>
 
+#include "common/notice.h"
 #include "trace/recorder.h"
+#include "tune/recorder.h"
 
 namespace oversub::trace {
 
@@ -86,7 +88,11 @@ void start(const std::string& path, Bytes limit) {
   pthread_atfork([] { g_recorder.load()->before_fork(); },
                  [] { g_recorder.load()->after_fork_in_parent(); },
                  [] { g_recorder = g_recorder.load()->after_fork_in_child(); });
+  set_notice_listener([](std::string_view text, bool is_alert) {
+    message(is_alert ? Level::kAlert : Level::kNotice, text);
+  });
   std::atexit(stop);
+  tune::start_recording();
 }
 
 void stop() {

@@ -204,7 +204,7 @@ def _gaps(trace: Trace) -> list[str]:
         )
     if trace.dropped_notes:
         gaps.append(
-            "there was no room for some names or messages (trace_limit), so some holders may show as "
-            "unknown. The latest messages are kept."
+            "there was no room for some names or messages (trace_limit), so some holders may "
+            "show as unknown. The latest messages are kept."
         )
     return gaps

@@ -51,7 +51,7 @@ class _History:
 
 
 def holders(traces: Sequence[Trace], grid: Grid, most_lines: int | None) -> Json:
-    """For each kind of memory that was used. A pool's own blocks count as its cache, under "gpu"."""
+    """For each kind of memory that was used. What the pools took shows as their cache."""
     histories = [_History(trace, grid) for trace in traces]
     kinds = {}
     for memory, name in enumerate(MEMORIES):

@@ -24,6 +24,11 @@ def timeline(traces: Sequence[Trace], grid: Grid) -> Json:
         # The processes of a job share its budgets, so their limits do not add up.
         return greatest((series[name] for series in each if name in series), grid.steps)
 
+    def others(tier: str, *parts: str) -> list[int]:
+        """Those who share the budget, and are not among these traces."""
+        traced = added(map(total, parts), grid.steps)
+        return [max(a - b, 0) for a, b in zip(limit(f"{tier}_shared"), traced, strict=True)]
+
     devices = sorted({device for trace in traces for device in _devices_of(trace)})
     return {
         "step_seconds": grid.step_seconds,
@@ -35,10 +40,15 @@ def timeline(traces: Sequence[Trace], grid: Grid) -> Json:
         "host": {
             "program": total("program"),
             "gpu_data": total("gpu_data"),
+            "others": others("host", "program", "gpu_data"),
             "limit": limit("host_limit"),
         },
         "swap": {"used": total("swap")},
-        "spill": {"used": total("spill"), "limit": limit("spill_limit")},
+        "spill": {
+            "used": total("spill"),
+            "others": others("spill", "spill"),
+            "limit": limit("spill_limit"),
+        },
         "moved": {route: total(route) for route in ROUTES},
         "stalled_ns": total("stalled_ns"),
     }
@@ -55,6 +65,8 @@ def _series_of(trace: Trace, grid: Grid) -> dict[str, list[int]]:
     series = {name: resampler.increase(columns[name]) for name in (*ROUTES, "stalled_ns")}
     for name in ("host_limit", "swap", "spill", "spill_limit"):
         series[name] = resampler.highest(columns[name])
+    series["host_shared"] = resampler.highest([each.host + each.host_others for each in tiers])
+    series["spill_shared"] = resampler.highest([each.spill + each.spill_others for each in tiers])
 
     # The two parts of RAM peak at different times, and their stack must not overstate the whole.
     host = resampler.highest(columns["host"])

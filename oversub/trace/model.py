@@ -47,10 +47,13 @@ class Tiers(NamedTuple):
     host_peak: int
     host_chunks: int
     """The part of `host` that is GPU data."""
+    host_others: int
+    """What other processes hold of the same budget, beside `host`."""
     swap: int
     spill: int
     spill_limit: int
     spill_peak: int
+    spill_others: int
     allocated: int
     to_device: int
     to_host: int

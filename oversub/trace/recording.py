@@ -1,7 +1,9 @@
 """Starts the native recorder."""
 
 import atexit
+import functools
 import os
+import sys
 
 from oversub._native import trace as native
 from oversub.errors import SettingError
@@ -25,9 +27,22 @@ def start(settings: Settings) -> None:
     for name, each in DECLARED.items():
         value = each.type.write(getattr(settings, name))
         native.describe(f"setting.{name}".encode(), os.fsencode(value))
-    # Before Python takes the modules apart, so that "live at exit" is what the program left.
-    atexit.unregister(native.stop)
+    _stop_at_exit()
+
+
+@functools.cache
+def _stop_at_exit() -> None:
+    """Before Python takes the modules apart, so that "live at exit" is what the program left."""
     atexit.register(native.stop)
+    os.register_at_fork(after_in_child=_stop_when_a_worker_ends)
+
+
+def _stop_when_a_worker_ends() -> None:
+    # multiprocessing ends its forks without calling exit handlers, but has some of its own.
+    if util := sys.modules.get("multiprocessing.util"):
+        util.register_after_fork(
+            util, lambda _: util.Finalize(None, native.stop, exitpriority=-100)
+        )
 
 
 def _conclude(failure: bytes) -> None:

@@ -214,9 +214,9 @@ def refusal(library, path):
 
 
 def test_a_file_that_is_not_a_trace_is_never_overwritten(run, library, tmp_path):
-    (tmp_path / "train.py").write_text("print(1)")
-    assert "exists and is not a trace" in run(refusal, library, "train.py").value
-    assert (tmp_path / "train.py").read_text() == "print(1)"
+    (tmp_path / "results.csv").write_text("1,2")
+    assert "exists and is not a trace" in run(refusal, library, "results.csv").value
+    assert (tmp_path / "results.csv").read_text() == "1,2"
     os.mkfifo(tmp_path / "pipe")
     assert "pipe" in run(refusal, library, "pipe").value
     assert "missing" in run(refusal, library, "missing/job.trace").value

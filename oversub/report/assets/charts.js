@@ -100,7 +100,7 @@ class Chart {
     );
     this.picture = svg("svg", {
       class: "chart",
-      height: height + (ticks ? 26 : 8),
+      height: height + (ticks ? 28 : 11),
       role: "img",
       tabindex: 0,
       "aria-label": `${title} over time. Arrows move the cursor, plus and minus zoom.`,

@@ -45,6 +45,7 @@ function panelsOf({ timeline }) {
   const { gpus, host, swap, spill, moved, step_seconds: step } = timeline;
   const area = (label, color, values) => ({ label, color, values });
   const limit = (values) => ({ label: "limit", color: "ink", values, shape: "limit" });
+  const others = (tier) => area("other processes", "pale", tier.others);
   const rate = (label, color, values) => area(label, color, values.map((bytes) => bytes / step));
   const gpuPanels = gpus.map((gpu) => [
     gpus.length > 1 ? `GPU ${gpu.device}` : "GPU",
@@ -55,10 +56,15 @@ function panelsOf({ timeline }) {
     ...(gpus.length ? gpuPanels : [["GPU", [area("live arrays", "blue", timeline.gpu_arrays)]]]),
     [
       "RAM",
-      [area("program", "grey", host.program), area("GPU data", "teal", host.gpu_data), limit(host.limit)],
+      [
+        area("program", "grey", host.program),
+        area("GPU data", "teal", host.gpu_data),
+        others(host),
+        limit(host.limit),
+      ],
     ],
     ["Swap", [area("used", "violet", swap.used)], { height: 44 }],
-    ["Spill", [area("reserved on disk", "amber", spill.used), limit(spill.limit)]],
+    ["Spill", [area("reserved on disk", "amber", spill.used), others(spill), limit(spill.limit)]],
     [
       "Bus",
       [rate("to GPU", "blue", moved.to_device), rate("to RAM", "teal", moved.to_host)],
