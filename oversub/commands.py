@@ -10,6 +10,7 @@ import typer
 
 from oversub import profiles, settings
 from oversub.errors import SettingError
+from oversub.report.command import report
 from oversub.setting_types import Seconds, Switch
 from oversub.tune.command import tune
 from oversub.wording import printable
@@ -78,7 +79,7 @@ def doctor(
     timeout: Annotated[str, _TIMEOUT] = "60",
     **flags: str | None,
 ) -> None:
-    """Check the driver, GPUs, limits and disk, and say what to cure.
+    """Check the driver, GPUs, limits and disk.
 
     Give it the flags that you would give to run. The exit status is 1 if there is a problem.
     """
@@ -100,12 +101,13 @@ def top(
     once: Annotated[bool, typer.Option("--once", help="Print once, as when piped.")] = False,
     as_json: Annotated[bool, _AS_JSON] = False,
 ) -> None:
-    """Watch your jobs: memory, rates, and whether each is working or stuck."""
+    """Watch your jobs' memory, rates and stalls."""
     from oversub.top import command
 
     command.run(once=once, as_json=as_json)
 
 
+app.command(options_metavar="[OPTIONS] TRACE")(report)
 app.command(options_metavar="[OPTIONS] TRACE")(tune)
 
 

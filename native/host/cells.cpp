@@ -1,11 +1,15 @@
 #include "host/cells.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
 
 #include "common/notice.h"
 #include "host/ending.h"
+#include "host/gauge.h"
+#include "host/preload/shim.h"
 #include "host/watchdog.h"
 
 namespace oversub::host {
@@ -23,6 +27,7 @@ constinit std::atomic<int> g_cell_signal{0};
 constinit std::atomic<bool> g_in_cell{false};
 constinit std::array<std::atomic<pid_t>, 64> g_kernel_threads{};
 constinit Clock::time_point g_next_interrupt;
+constinit std::atomic<Clock::time_point> g_impatient_until{};
 
 // Whoever finds it taken goes without: one explanation is enough.
 constinit std::atomic_flag g_failure_taken;
@@ -50,6 +55,8 @@ void set_kernel_threads(std::span<const pid_t> threads) {
 
 bool is_spared(Bytes size) {
   if (size > kLargestSpared || !runs_cells()) return false;
+  // Many libraries abort when a small block is refused, so an interrupt has the first turn.
+  if (size < kSmallestArray && Clock::now() > g_impatient_until.load()) return true;
   const pid_t thread = this_thread();
   if (thread == g_cell_thread) return !g_in_cell;
   return std::ranges::any_of(g_kernel_threads, [&](const auto& each) { return each == thread; });
@@ -70,6 +77,15 @@ std::string take_cell_failure() {
   return copy.data();
 }
 
+bool cell_must_fail() {
+  malloc_trim(0);
+  const State state = read_state();
+  if (state.used() <= state.limit) return false;
+  report_refusal(Message("out of host memory: %s, and nothing more can move to disk",
+                         describe_use(state).c_str()));
+  return true;
+}
+
 void stop_growing_cell(const State& state, Bytes signal_at, Bytes end_at) {
   const Bytes stuck = state.held + state.chunks;
   if (stuck > end_at) {
@@ -78,10 +94,9 @@ void stop_growing_cell(const State& state, Bytes signal_at, Bytes end_at) {
                         describe_use(state).c_str()),
                 kExitOutOfMemory);
   }
-  if (stuck <= signal_at || Clock::now() < g_next_interrupt) return;
+  if (stuck > signal_at) g_impatient_until = Clock::now() + kBetweenInterrupts;
+  if (Clock::now() < g_next_interrupt) return;
   g_next_interrupt = Clock::now() + kBetweenInterrupts;
-  report_refusal(Message("out of host memory: %s, and nothing more can move to disk",
-                         describe_use(state).c_str()));
   syscall(SYS_tgkill, getpid(), g_cell_thread.load(), g_cell_signal.load());
 }
 

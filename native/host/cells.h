@@ -8,8 +8,8 @@
 
 #include "host/plan.h"
 
-// The last rungs in a notebook's kernel, where the cell fails and the process lives on. Only
-// `take_cell_failure` allocates, and nothing takes a lock.
+// The last rungs in a notebook's kernel, where the cell fails and the process lives on. What malloc
+// and the watchdog call here neither allocates nor takes a lock.
 namespace oversub::host {
 
 // From now on the calling thread runs cells, and `signal` makes one fail.
@@ -27,7 +27,11 @@ bool is_spared(Bytes size);
 void report_refusal(std::string_view explanation);
 std::string take_cell_failure();
 
-// For the watchdog, while the program goes on growing although allocations are being refused.
+// For the signal's handler, which may run long after it was sent. If true, the reason is kept.
+bool cell_must_fail();
+
+// For the watchdog, while the program grows past its limit. It interrupts the cell, past
+// `signal_at` lets small blocks be refused too, and past `end_at` ends the kernel.
 void stop_growing_cell(const State&, Bytes signal_at, Bytes end_at);
 
 }  // namespace oversub::host
