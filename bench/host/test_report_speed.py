@@ -1,0 +1,65 @@
+"""How long `oversub report` takes on large traces, and what one record costs. Needs no GPU."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).resolve().parents[2] / "tests"
+sys.path[:0] = [str(TESTS), str(TESTS / "trace")]
+
+import recording  # noqa: E402
+import scripted  # noqa: E402
+
+from oversub import trace  # noqa: E402
+
+MIB = 1 << 20
+EVENTS = 1_000_000
+SECONDS = 10
+
+RECORD = f"""
+import sys, time
+sys.path[:0] = {sys.path[:2]}
+from recording import Recording
+recording = Recording(sys.argv[1], sys.argv[2])
+start = time.perf_counter()
+recording.call("churn", 1, {EVENTS // 2}, 1000)
+print(time.perf_counter() - start)
+"""
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def measure(path, record_property, **outputs):
+    for name, flags in outputs.items():
+        output, start = path.with_name(name), time.perf_counter()
+        command = [sys.executable, "-m", "oversub", "report", path, "-o", output, *flags]
+        subprocess.run(command, check=True, capture_output=True)
+        seconds = time.perf_counter() - start
+        record_property(f"{name} s", seconds)
+        record_property(f"{name} MiB", output.stat().st_size / MIB)
+        assert seconds < SECONDS
+
+
+def test_a_million_events(tmp_path, record_property):
+    path = tmp_path / "job.trace"
+    command = [sys.executable, "-c", RECORD, recording.build(tmp_path), path]
+    record_property("ns to record one", float(subprocess.check_output(command)) / EVENTS * 1e9)
+    assert trace.read(path).event_count == EVENTS
+    record_property("trace MiB", path.stat().st_size / MIB)
+    measure(path, record_property, page=[], json=["--json"], perfetto=["--perfetto"])
+
+
+@pytest.mark.parametrize("lines", [5, 500])
+def test_the_longest_history(lines, tmp_path, record_property):
+    job = scripted.Script()
+    sites = [job.site(line) for line in range(lines)]
+    job.gpus[0] = MIB, 2 * MIB
+    for site in sites:
+        job.hold(site, 64 * MIB)
+    while len(job.log) < 24 * MIB:
+        job.hold(sites[len(job.log) % lines], int(job.seconds) % 64 * MIB)
+        job.sample(1)
+    measure(job.write(tmp_path / "job.trace"), record_property, page=[])

@@ -1,0 +1,138 @@
+"""The page, in headless Chromium with no network."""
+
+import shutil
+
+import pytest
+from scripted import Script, paging_job
+
+from oversub import trace
+from oversub.report import document, page
+
+webdriver = pytest.importorskip("selenium.webdriver")
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+CHROMEDRIVER = shutil.which("chromedriver")
+pytestmark = pytest.mark.skipif(
+    not (CHROMIUM and CHROMEDRIVER), reason="needs chromium and chromedriver"
+)
+
+MARKUP = "</script><img src=x onerror=\"document.title='run'\"><!--${content}$script"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = CHROMIUM
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    for flag in (
+        "--headless=new",
+        "--no-sandbox",
+        "--disable-dev-shm-usage",
+        "--disable-background-networking",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ):
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(CHROMEDRIVER)) as browser:
+        browser.implicitly_wait(30)
+        yield browser
+
+
+class Page:
+    def __init__(self, browser):
+        self.browser = browser
+
+    def find(self, selector):
+        return self.browser.find_element("css selector", selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+        return self.browser.execute_script(script, selector)
+
+    def evaluate(self, expression):
+        return self.browser.execute_script(f"return {expression}")
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    def show(first, *others, width=1200, scheme="light"):
+        for other in others:
+            other.write(tmp_path / f"job.trace.{other.pid}")
+        traces = trace.read_run(first.write(tmp_path / "job.trace"))
+        content = document.build(traces, most=document.FOR_A_PAGE)
+        (tmp_path / "job.html").write_text(page.render(content), encoding="utf-8")
+        screen = {"width": width, "height": 1400, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
+        browser.execute_cdp_cmd("Emulation.setEmulatedMedia", media)
+        browser.get((tmp_path / "job.html").as_uri())
+        shown = Page(browser)
+        shown.find("#timeline path")
+        return shown
+
+    yield show
+    # Script errors show here, and so does any attempt to load something.
+    assert browser.get_log("browser") == []
+
+
+def test_it_shows_every_part_and_loads_nothing(show):
+    shown = show(paging_job())
+    assert shown.texts("#timeline h3") == ["GPU", "RAM", "Swap", "Spill", "Bus", "Disk", "Stalls"]
+    assert shown.texts(".figure") == [
+        *("2.00 GiB", "3.00 GiB", "25 MiB", "1.56 GiB", "146.48 GiB", "2.5 s")
+    ]
+    assert shown.texts("#holders .name") == ["train.py:12", "train.py:31", "train.py:27"]
+    assert shown.texts("#left .name") == ["train.py:12", "train.py:31", "train.py:40"]
+    assert shown.texts("#breakdown .badge") == ["estimated", "remainder"]
+    assert shown.texts("#findings h3")[0] == "Memory ran out at train.py:31, after 10.0 s"
+    shown.find("#holders .controls button:last-child").click()
+    assert shown.texts("#holders .name") == ["train.py:40"]
+    assert shown.evaluate("performance.getEntriesByType('resource').length") == 0
+
+
+def test_hovering_reads_values_and_dragging_zooms_every_chart(show):
+    shown = show(paging_job())
+    chart, pointer = shown.find("#timeline .chart"), webdriver.ActionChains(shown.browser, 0)
+    whole = shown.texts("#holders .chart text")
+    assert shown.texts("#timeline .key b")[3] == "2.00 GiB"
+
+    pointer.move_to_element_with_offset(chart, -240, 0).perform()
+    seconds = float(shown.find(".status").text.split()[1])
+    assert 2 < seconds < 3
+    gpu_data = shown.texts("#timeline .key b")[3]
+    assert gpu_data.endswith("MiB") and abs(int(gpu_data.split()[0]) - 400 * seconds) <= 8
+
+    pointer.click_and_hold().move_by_offset(100, 0).release().perform()
+    ticks = [text for text in shown.texts("#holders .chart text") if text.endswith(" s")]
+    assert len(ticks) > 3 and all(2 < float(text.split()[0]) < 4 for text in ticks)
+    shown.find(".reset").click()
+    assert shown.texts("#holders .chart text") == whole
+    chart.send_keys("+")
+    assert shown.texts("#holders .chart text") != whole
+
+
+def test_names_stay_text(show):
+    name = MARKUP.encode() + b"\xff\xfe"
+    shown = show(paging_job(name, command=name), paging_job(name, pid=101, command=name))
+    spelled = MARKUP + "\\xff\\xfe"
+    for part in ("#findings", "#holders", "#left", "#breakdown", "#messages"):
+        assert spelled in shown.texts(part)[0]
+    assert shown.texts("img") == [] and len(shown.texts("script")) == 2
+    assert shown.browser.title.startswith("oversub report: ")
+
+
+def test_each_process_has_a_view(show):
+    shown = show(paging_job(), Script(pid=101, command="python\0worker.py"))
+    assert shown.texts("option") == ["All 2 processes", "Process 100", "Process 101"]
+    shown.find("#processes tbody tr:last-child button").click()
+    assert shown.texts("h1") == ["python worker.py"]
+    assert shown.texts("#findings h3") == ["Nothing was paged out"]
+    shown.find("option").click()
+    assert len(shown.texts("#processes")) == 1
+
+
+def test_it_fits_a_phone_and_follows_its_theme(show):
+    shown = show(paging_job("x" * 300 + ".py", command="y" * 500), width=360, scheme="dark")
+    assert shown.evaluate("document.documentElement.scrollWidth") <= 360
+    background = "getComputedStyle(document.body).backgroundColor"
+    assert shown.evaluate(background) == "rgb(15, 18, 24)"
+    shown.find(".theme").click()
+    assert shown.evaluate(background) == "rgb(245, 246, 248)"
