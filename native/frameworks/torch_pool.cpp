@@ -33,7 +33,12 @@ int cuda_malloc(void** output, std::size_t size) {
   if (CUcontext context = nullptr; driver().cuCtxGetCurrent(&context) != CUDA_SUCCESS || !context) {
     g_cuda_free(nullptr);  // Makes this thread's context current.
   }
-  if (size < kSmallestPaged || !runtime::needs_adapters()) return g_cuda_malloc(output, size);
+  if (size < kSmallestPaged || !runtime::needs_adapters()) {
+    const int status = g_cuda_malloc(output, size);
+    if (status == CUDA_SUCCESS)
+      runtime::count_blocks({reinterpret_cast<CUdeviceptr>(*output), size});
+    return status;
+  }
   *output = reinterpret_cast<void*>(runtime::allocate_unhooked(size));
   return *output ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }

@@ -82,7 +82,9 @@ struct Allocation : std::enable_shared_from_this<Allocation> {
   bool reaped = false;  // Its memory has gone back.
   // A graph replays without the pool knowing, so the pool cannot say that this is dead.
   bool in_graph = false;
-  bool pooled = false;       // It lies unused in a framework's pool.
+  bool pooled = false;  // It lies unused in a framework's pool.
+  // For a segment whose pool reports every block: the bytes of it that are in use.
+  std::optional<Bytes> handed_out;
   std::uint64_t ticket = 0;  // From when it was made, or a pool last handed it out.
   // Its sparse uses since it was last considered for paging in.
   struct Rent {

@@ -114,6 +114,8 @@ class Pager {
   static std::uint64_t latest_ticket() { return tickets_; }
   bool handed_out_after(CUdeviceptr address, std::uint64_t ticket);
   void block_freed(Extent block, std::optional<std::uint64_t> ticket);
+  // This new allocation is one pool's alone, and is dead whenever all its blocks have come back.
+  void count_blocks(CUdeviceptr segment);
   // A calm call names a block that was freed, so its contents matter again.
   void revive(CUdeviceptr address);
 

@@ -2,6 +2,17 @@
 #include "pager/pager.h"
 
 namespace oversub {
+namespace {
+
+// Whether nothing in the allocation is in use any more.
+bool take_back(Allocation& allocation, Extent block) {
+  std::optional<Bytes>& handed_out = allocation.handed_out;
+  if (handed_out && *handed_out < block.size) handed_out.reset();  // A report was missed.
+  if (handed_out) return (*handed_out -= block.size) == 0;
+  return block == Extent{allocation.base, allocation.requested};
+}
+
+}  // namespace
 
 std::atomic<std::uint64_t> Pager::tickets_{0};
 
@@ -96,20 +107,25 @@ bool Pager::handed_out_after(CUdeviceptr address, std::uint64_t ticket) {
 void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
   Lock lock = lock_eagerly();
   Allocation* allocation = table_.find(block.address);
-  if (!allocation || allocation->in_graph ||
-      ticket.value_or(allocation->ticket) != allocation->ticket ||
-      block != Extent{allocation->base, allocation->requested}) {
+  if (!allocation || !take_back(*allocation, block) || allocation->in_graph ||
+      ticket.value_or(allocation->ticket) != allocation->ticket) {
     return;
   }
   set_pooled(*allocation, true);
   if (access_log_) access_log_->died(allocation->chunks);
-  // Even work whose pointer to it the hook missed must be over before the contents go.
-  const FenceSet users = fences_.everything_issued();
+  // Even work whose pointer to it the hook missed must be over before the contents go. The end of a
+  // calm sees to that for every chunk.
+  const FenceSet users = calm_ ? FenceSet() : fences_.everything_issued();
   for (Chunk& chunk : allocation->chunks) {
     chunk.dead_from = calls_ + Chunk::kCallsOfGrace;
     chunk.hint = Hint::kNone;
     chunk.fences.add(users);
   }
+}
+
+void Pager::count_blocks(CUdeviceptr segment) {
+  Lock lock(mutex_);
+  if (Allocation* allocation = table_.find(segment)) allocation->handed_out = 0;
 }
 
 void Pager::revive(CUdeviceptr address) {
@@ -130,6 +146,7 @@ std::uint64_t Pager::block_reused(Extent block) {
   Allocation* allocation = table_.find(block.address);
   if (!allocation) return 0;
   if (access_log_ && allocation->pooled) access_log_->reused(allocation->chunks);
+  if (allocation->handed_out) *allocation->handed_out += block.size;
   set_pooled(*allocation, false);
   for (Chunk& chunk : allocation->overlapping(block.address, block.size)) {
     const bool was_freed = std::exchange(chunk.dead_from, 0) != 0;

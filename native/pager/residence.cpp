@@ -62,7 +62,8 @@ FramePtr Residence::claim(Tier tier, Bytes size) {
       (frame = host_.grow(size)) || (frame = take_shadow(size, false))) {
     return frame;
   }
-  if (available(tier) < size) return nullptr;
+  // A chunk of this size that is on its way to the GPU is about to leave a frame behind.
+  if (available(tier) < size || sizes_inbound_.contains(size)) return nullptr;
   drop_shadows(excess(size, host_.available()));
   return host_.claim(size);
 }
@@ -138,6 +139,12 @@ void Residence::count_in_flight(const Move& move, int sign) {
   bytes_in_lane_[index(lane_of(move.action))] += change;
   if (chunk.heading != chunk.home) being_freed_[index(chunk.home)] += change;
   if (move.action == Action::kSpillOut && chunk.blocks.empty()) spill_promised_ += change;
+  if (move.action != Action::kPageIn) return;
+  if (sign > 0) {
+    sizes_inbound_.insert(chunk.size);
+  } else {
+    sizes_inbound_.erase(sizes_inbound_.find(chunk.size));
+  }
 }
 
 void Residence::start(Action action, Chunk& chunk, FramePtr target) {

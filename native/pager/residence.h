@@ -3,6 +3,7 @@
 #include <array>
 #include <deque>
 #include <list>
+#include <set>
 #include <string>
 
 #include "common/clock.h"
@@ -104,6 +105,7 @@ class Residence {
   std::deque<Move> queue_;
   std::array<int, kLaneDepth.size()> in_lane_{};
   std::array<Bytes, kLaneDepth.size()> bytes_in_lane_{};
+  std::multiset<Bytes> sizes_inbound_;
   std::array<Instant, kLaneDepth.size()> reopens_{};
   std::uint64_t moves_done_ = 0;
   Instant last_transfer_{};

@@ -13,6 +13,14 @@ CUcontext current_context() {
   return context;
 }
 
+// The smallest segments are cut into very many blocks, and are not worth following.
+Pager* pager_that_follows(Extent block) {
+  Pager* pager = pagers().at(block.address);
+  if (!pager || block.size >= kSmallestPaged) return pager;
+  const auto whole = pager->table().extent_of(block.address);
+  return whole && whole->size > kSmallestPaged ? pager : nullptr;
+}
+
 }  // namespace
 
 bool needs_adapters() {
@@ -54,9 +62,16 @@ bool free_unhooked(CUdeviceptr address) {
   return pager->free(address);
 }
 
+void count_blocks(Extent segment) {
+  Pager* pager = pagers().at(segment.address);
+  if (!pager || segment.size <= kSmallestPaged) return;
+  const Exemption exemption;
+  pager->count_blocks(segment.address);
+}
+
 void block_freed(Extent block, std::optional<std::uint64_t> ticket) {
-  Pager* pager = pagers().at(block.address);
-  if (!pager || block.size < kSmallestPaged) return;
+  Pager* pager = pager_that_follows(block);
+  if (!pager) return;
   const Exemption exemption;
   pager->block_freed(block, ticket);
 }
@@ -65,8 +80,7 @@ std::uint64_t block_reused(Extent block) {
   if (!pagers().first()) return 0;
   const Exemption exemption;
   PointerTables::instance().forget(block);
-  // Both pools cut blocks this small from segments of their own, which are never dead whole.
-  Pager* pager = block.size > kMiB ? pagers().at(block.address) : nullptr;
+  Pager* pager = pager_that_follows(block);
   return pager ? pager->block_reused(block) : 0;
 }
 

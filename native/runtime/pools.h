@@ -16,6 +16,7 @@ CUdeviceptr allocate_unhooked(Bytes size);
 bool free_unhooked(CUdeviceptr address);
 
 // See Pager's calls of the same names.
+void count_blocks(Extent segment);
 std::uint64_t block_reused(Extent block);
 void block_freed(Extent block, std::optional<std::uint64_t> ticket = std::nullopt);
 

@@ -53,6 +53,31 @@ def test_the_pools_reports_reach_both_the_pager_and_pytorch(cuda, library):
     assert gpu.allocation_size(array.pointer) == 0
 
 
+@pytest.mark.parametrize("size_of_last", [0, MiB // 2, 4 * MiB])
+@pytest.mark.parametrize("pytorchs_own", [True, False])
+def test_a_split_segment_is_dropped_once_all_its_blocks_are_back(
+    cuda, library, size_of_last, pytorchs_own
+):
+    start(device="16M")
+    pool, pointer = Statuses(watch(library)), OUT()
+    if pytorchs_own:
+        assert pool.new_segment(pointer, 12 * MiB) == Status.SUCCESS
+    segment = Array(cuda, 12 * MiB, pointer=pointer.value or None)
+    small = Array(cuda, 2 * MiB)
+    if size_of_last:
+        pool.report(segment.pointer + 8 * MiB, size_of_last)
+    for change in (4 * MiB, -4 * MiB):
+        pool.report(segment.pointer, change)
+        pool.report(segment.pointer + 4 * MiB, change)
+    for _ in range(3):
+        small.add()
+    Array(cuda, 12 * MiB).check()
+    dropped = settle().moved.to_host <= small.size
+    assert dropped == (pytorchs_own and not size_of_last)
+    if not dropped:
+        segment.check()
+
+
 @pytest.mark.environment(SIM_CUPTI_TAKEN=1)
 def test_without_the_hook_segments_are_placed_statically(cuda, library):
     start(device="16M", host_room=40 * MiB)
