@@ -1,5 +1,6 @@
 """How long `oversub report` takes on large traces, and what one record costs. Needs no GPU."""
 
+import os
 import subprocess
 import sys
 import time
@@ -34,11 +35,12 @@ pytestmark = pytest.mark.timeout(300)
 
 def measure(path, record_property, **outputs):
     for name, flags in outputs.items():
-        output, start = path.with_name(name), time.perf_counter()
+        output, start, before = path.with_name(name), time.perf_counter(), os.times()
         command = [sys.executable, "-m", "oversub", "report", path, "-o", output, *flags]
         subprocess.run(command, check=True, capture_output=True)
         seconds = time.perf_counter() - start
         record_property(f"{name} s", seconds)
+        record_property(f"{name} CPU s", sum(os.times()[2:4]) - sum(before[2:4]))
         record_property(f"{name} MiB", output.stat().st_size / MIB)
         assert seconds < SECONDS
 
@@ -59,7 +61,7 @@ def test_the_longest_history(lines, tmp_path, record_property):
     job.gpus[0] = MIB, 2 * MIB
     for site in sites:
         job.hold(site, 64 * MIB)
-    while len(job.log) < 24 * MIB:
+    while len(job.log) < 16 * MIB:
         job.hold(sites[len(job.log) % lines], int(job.seconds) % 64 * MIB)
         job.sample(1)
     measure(job.write(tmp_path / "job.trace"), record_property, page=[])

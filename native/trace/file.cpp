@@ -220,11 +220,14 @@ void File::replace_state(format::Piece frame, std::uint64_t sequence) {
   if (!error_) error_ = error;
 }
 
-void File::shed_cache() {
-  if (size_ < written_back_ + kCacheStep || !is_still_ours()) return;
+void File::shed_cache(Bytes end) {
+  // The pages that will be written again stay, or they would have to be read back first.
+  const Bytes start = sizeof(format::Header) + 2 * slot_size_;
+  end = round_down(end, kCacheStep);
+  if (end <= std::max(start, written_back_) || !is_still_ours()) return;
   // This starts writing dirty pages, and drops those that the last call made clean.
-  posix_fadvise(descriptor_, 0, size_, POSIX_FADV_DONTNEED);
-  written_back_ = size_;
+  posix_fadvise(descriptor_, start, end - start, POSIX_FADV_DONTNEED);
+  written_back_ = end;
 }
 
 bool File::is_in_memory() const {

@@ -29,8 +29,9 @@ class File {
   bool append(format::Piece frame);
   // The slots take turns, so one is whole whenever the process dies.
   void replace_state(format::Piece frame, std::uint64_t sequence);
-  // Keeps the log out of the page cache, which a cgroup would count. May wait for the disk.
-  void shed_cache();
+  // Keeps the log, up to `end`, out of the page cache, which a cgroup would count. It may wait for
+  // the disk, so one thread can call it while another writes.
+  void shed_cache(Bytes end);
 
   Bytes size() const { return size_; }
   int error() const { return error_; }

@@ -14,11 +14,17 @@ format::Holder Holders::totals_of(const Entry& entry) const {
   return totals;
 }
 
-Holders::Entry& Holders::entry_to_change(format::Owner owner) {
-  auto found = entries_.find(std::bit_cast<std::uint64_t>(owner));
+Holders::Entry& Holders::entry_to_change(format::Owner owner, std::uint32_t line) {
+  const auto key = [&] { return std::bit_cast<std::uint64_t>(owner); };
+  // No entry is ever removed, so a block is freed from the entry that it was added to.
+  auto found = entries_.find(key());
   if (found == entries_.end()) {
-    if (entries_.size() >= capacity_) owner.site = 0;
-    found = entries_.try_emplace(std::bit_cast<std::uint64_t>(owner), Entry{{owner}}).first;
+    if (entries_.size() >= capacity_ / 2) owner.site = line;
+    if (entries_.size() >= capacity_ && !entries_.contains(key())) {
+      owner.site = 0;
+      has_overflowed_ = true;
+    }
+    found = entries_.try_emplace(key(), Entry{{owner}}).first;
   }
   Entry& entry = found->second;
   entry.totals = totals_of(entry);
@@ -26,8 +32,8 @@ Holders::Entry& Holders::entry_to_change(format::Owner owner) {
   return entry;
 }
 
-void Holders::add(format::Owner owner, Bytes size, std::uint64_t time) {
-  format::Holder& totals = entry_to_change(owner).totals;
+void Holders::add(format::Owner owner, std::uint32_t line, Bytes size, std::uint64_t time) {
+  format::Holder& totals = entry_to_change(owner, line).totals;
   totals.bytes += size;
   totals.most = std::max(totals.most, totals.bytes);
   totals.total_bytes += size;
@@ -42,8 +48,8 @@ void Holders::add(format::Owner owner, Bytes size, std::uint64_t time) {
   level.peak_time = time;
 }
 
-void Holders::remove(format::Owner owner, Bytes size) {
-  format::Holder& totals = entry_to_change(owner).totals;
+void Holders::remove(format::Owner owner, std::uint32_t line, Bytes size) {
+  format::Holder& totals = entry_to_change(owner, line).totals;
   // A block from before the trace began, or from before a fork.
   if (totals.blocks == 0 || size > totals.bytes) return;
   totals.bytes -= size;

@@ -13,11 +13,13 @@ namespace oversub::trace {
 // constant time. Not thread-safe.
 class Holders {
  public:
-  // Sites beyond the first `capacity` count as unknown.
   explicit Holders(std::size_t capacity) : capacity_(capacity) {}
 
-  void add(format::Owner owner, Bytes size, std::uint64_t time);
-  void remove(format::Owner owner, Bytes size);
+  // `line` is the owner's site without its callers. It stands in for new sites once half of the
+  // capacity is used. When all is, they count as unknown.
+  void add(format::Owner owner, std::uint32_t line, Bytes size, std::uint64_t time);
+  void remove(format::Owner owner, std::uint32_t line, Bytes size);
+  bool has_overflowed() const { return has_overflowed_; }
 
   // What has changed since the last call.
   void write_changes(Frame& frame, std::uint64_t time);
@@ -37,11 +39,12 @@ class Holders {
     std::uint64_t peak_time = 0;
   };
 
-  Entry& entry_to_change(format::Owner owner);
+  Entry& entry_to_change(format::Owner owner, std::uint32_t line);
   format::Holder totals_of(const Entry& entry) const;
   void write_levels(Frame& frame, std::uint64_t time) const;
 
   std::size_t capacity_;
+  bool has_overflowed_ = false;
   std::unordered_map<std::uint64_t, Entry> entries_;
   std::array<Level, 4> levels_;
   std::vector<format::Held> changes_;

@@ -58,7 +58,7 @@ Journal::Journal(Bytes limit, Instant zero)
       room_for_names_(std::min(limit / 8, 8 * kMiB)),
       room_for_messages_(std::min(limit / 32, kMiB)),
       room_for_breakdowns_(room_for_messages_),
-      room_for_history_(std::min(limit / 4, 24 * kMiB)),
+      room_for_history_(std::min(limit / 4, 16 * kMiB)),
       room_for_events_(limit - File::log_start(limit) - room_for_names_ - room_for_messages_ -
                        room_for_breakdowns_ - room_for_history_),
       summary_(format::Content::kSummary, kSummaryCapacity),
@@ -72,6 +72,7 @@ void Journal::inherit(const Journal& parent) {
   for (const auto& [key, value] : parent.facts_) describe(key, value);
   names_ = parent.names_;
   sites_ = parent.sites_;
+  lines_ = parent.lines_;
   for (const auto& [key, id] : sites_) {
     const auto [file, line, function, caller] = key;
     note(room_for_names_, format::kSite, bytes_of(format::Site{id, file, line, function, caller}));
@@ -115,9 +116,11 @@ Name Journal::name(std::string_view text) {
 Site Journal::site(Name file, std::uint32_t line, Name function, Site caller) {
   const std::tuple key(file, line, function, caller);
   if (const auto known = sites_.find(key); known != sites_.end()) return known->second;
-  const format::Site site{static_cast<Site>(sites_.size() + 1), file, line, function, caller};
-  if (!note(room_for_names_, format::kSite, bytes_of(site))) return 0;
-  return sites_[key] = site.id;
+  const Site bare = caller ? site(file, line, function, 0) : 0;
+  const format::Site made{static_cast<Site>(lines_.size()), file, line, function, caller};
+  if (!note(room_for_names_, format::kSite, bytes_of(made))) return bare;
+  lines_.push_back(caller ? bare : made.id);
+  return sites_[key] = made.id;
 }
 
 void Journal::message(Level level, std::string_view text, Site site) {
@@ -159,8 +162,9 @@ void Journal::breakdown(int device, std::span<const Part> parts) {
 void Journal::block(format::Kind kind, const Block& block) {
   const std::uint64_t time = now();
   const format::Owner owner = owner_of(block);
-  kind == format::kAllocated ? holders_.add(owner, block.size, time)
-                             : holders_.remove(owner, block.size);
+  const Site line = block.site < lines_.size() ? lines_[block.site] : 0;
+  kind == format::kAllocated ? holders_.add(owner, line, block.size, time)
+                             : holders_.remove(owner, line, block.size);
   event_at(time, kind, bytes_of(format::Block{owner, block.address, block.size}), {});
 }
 
@@ -217,6 +221,7 @@ void Journal::take(Batch& batch) {
   std::swap(batch.events, events_);
   batch.event_count = std::exchange(event_count_, 0);
   batch.progress = progress_;
+  batch.progress.dropped_notes += holders_.has_overflowed();
   batch.time = now();
 
   Frame& state = batch.state;

@@ -68,6 +68,7 @@ class Journal {
   std::map<std::string, std::string, std::less<>> facts_;
   std::map<std::string, Name, std::less<>> names_;
   std::map<std::tuple<Name, std::uint32_t, Name, Site>, Site> sites_;
+  std::vector<Site> lines_{0};  // For each site, the one that is the same but for having no caller.
   Holders holders_;
   Frame latest_messages_;
   std::map<int, std::pair<std::uint64_t, std::string>> latest_breakdowns_;

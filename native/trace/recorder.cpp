@@ -103,7 +103,7 @@ void Recorder::close() {
     std::unique_lock lock(mutex_);
     write(lock);
   }
-  file_.reset();
+  is_closed_ = true;
 }
 
 void Recorder::flush() {
@@ -134,7 +134,7 @@ void Recorder::message(Level level, std::string_view text, Site site) {
 void Recorder::write(std::unique_lock<std::mutex>& journal_lock) {
   journal_.take(batch_);
   journal_lock.unlock();
-  if (!file_) return;
+  if (!file_ || is_closed_) return;
   const int errno_before = errno;
   if (!batch_.summary.empty()) file_->append(batch_.summary.seal());
   if (batch_.events.empty() || file_->append(batch_.events.seal())) {
@@ -166,17 +166,16 @@ bool Recorder::rest(Duration span) {
 }
 
 void Recorder::keep_writing() {
-  bool told_of_limit = false, told_of_error = false, told_of_memory = false;
+  bool told_of_limit = false, told_of_error = false, asked_where = false;
   while (rest(kWritePeriod)) {
     std::unique_lock file_lock(file_mutex_);
-    if (!file_) return;
     std::unique_lock lock(mutex_);
     const bool at_limit = !journal_.keeps_events();
     write(lock);
-    file_->shed_cache();
     const int error = file_->error();
-    const bool takes_memory = !told_of_memory && file_->size() > 16 * kMiB && file_->is_in_memory();
+    const Bytes size = file_->size();
     file_lock.unlock();
+    file_->shed_cache(size);
 
     if (error && !std::exchange(told_of_error, true)) {
       alert("cannot write more of the trace " + path_ + ": " + std::strerror(error) +
@@ -186,7 +185,7 @@ void Recorder::keep_writing() {
       notice("the trace is near its limit of " + format_bytes(limit_) +
              " (trace_limit), so it now keeps the timeline and totals, but no single events");
     }
-    if (takes_memory && !std::exchange(told_of_memory, true)) {
+    if (size > 16 * kMiB && !std::exchange(asked_where, true) && file_->is_in_memory()) {
       notice("the trace " + path_ + " is on a filesystem in RAM, and may take " +
              format_bytes(limit_) + " outside the host budget");
     }

@@ -70,6 +70,7 @@ class Recorder {
   std::optional<File> file_;
   Journal::Batch batch_;
   format::Progress written_{};
+  bool is_closed_ = false;
 
   std::mutex mutex_;
   Journal journal_;

@@ -70,9 +70,10 @@ void begin_run(const std::string& path) { File::begin_run(std::filesystem::absol
 
 void start(const std::string& path, Bytes limit) {
   static std::mutex starting;
-  if (g_recorder) return;
+  static std::atomic<bool> started{false};
+  if (started) return;
   const std::lock_guard lock(starting);
-  if (g_recorder) return;
+  if (started) return;
   const Exemption exemption;
   auto* recorder = new Recorder(std::filesystem::absolute(path), usable_limit(path, limit));
   g_recorder = recorder;
@@ -82,9 +83,9 @@ void start(const std::string& path, Bytes limit) {
     recorder->open();
   } catch (...) {
     g_on = false;
-    g_recorder = nullptr;
     throw;
   }
+  started = true;
   pthread_atfork([] { g_recorder.load()->before_fork(); },
                  [] { g_recorder.load()->after_fork_in_parent(); },
                  [] { g_recorder = g_recorder.load()->after_fork_in_child(); });

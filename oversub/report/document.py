@@ -101,7 +101,7 @@ def _process(trace: Trace, grid: Grid) -> Json:
         "start_seconds": grid.seconds(trace, 0),
         "seconds": trace.duration_ns / 1e9,
         "ending": ending_of(trace),
-        "gpu_peak": sum(gpu.peak for gpu in last.gpus.values()),
+        "gpu_peak": max(sum(gpu.peak for gpu in each.gpus.values()) for each in trace.samples),
         "host_peak": last.tiers.host_peak,
         "spill_peak": last.tiers.spill_peak,
         "stalled_seconds": last.tiers.stalled_ns / 1e9,

@@ -10,10 +10,11 @@ from oversub.report.places import Place, place_of, source_of, stack_of
 from oversub.report.tiers import Json
 from oversub.sizes import MIB
 from oversub.trace import Trace
-from oversub.trace.model import MEMORIES, Holder, Owner
+from oversub.trace.model import MEMORIES, Holder, Owner, Sample
 
 _POOL = MEMORIES.index("pool")
 _CHARTED = 7
+_STACKS = 5
 # Growth is judged on this many parts of the time since the first allocation, less the first part,
 # in which a program sets itself up, and the last, in which it may be clearing up.
 _PARTS = 8
@@ -35,17 +36,20 @@ class _History:
     def __init__(self, trace: Trace, grid: Grid) -> None:
         self.trace = trace
         self._resampler = Resampler(grid, trace)
-        self._changes: dict[Owner, list[tuple[int, int]]] = defaultdict(list)
+        self._samples: dict[Owner, list[Sample]] = defaultdict(list)  # Those in which it changed.
         for sample in trace.samples:
-            for owner, size in sample.held.items():
-                self._changes[owner].append((sample.time, size))
+            for owner in sample.held:
+                self._samples[owner].append(sample)
 
     def series(self, owners: Sequence[Owner]) -> list[int]:
         """Of their sum. Merging their changes first keeps thousands of owners quick."""
         steps: dict[int, int] = defaultdict(int)
         for owner in owners:
-            for (_, before), (time, size) in pairwise([(0, 0), *self._changes[owner]]):
-                steps[time] += size - before
+            before = 0
+            for sample in self._samples[owner]:
+                size = sample.held[owner]
+                steps[sample.time] += size - before
+                before = size
         total = 0
         return self._resampler.standing([(at, total := total + steps[at]) for at in sorted(steps)])
 
@@ -103,11 +107,18 @@ def _of_kind(lines: dict[Place, _Line], grid: Grid, most_lines: int | None) -> J
 
 
 def _row(place: Place, line: _Line, totals: Holder) -> Json:
-    history, owner = max(line.owners, key=lambda each: each[0].trace.holders[each[1]].most)
+    by_callers: dict[tuple[Place, ...], _Line] = defaultdict(_Line)
+    for history, owner in line.owners:
+        by_callers[tuple(stack_of(history.trace, owner.site)[1:])].owners.append((history, owner))
+    stacks = [(callers, part.totals()) for callers, part in by_callers.items()]
+    stacks.sort(key=lambda each: (-each[1].bytes_at_peak, -each[1].most))
     return {
         **place.as_json(),
-        "source": source_of(history.trace, place),
-        "callers": [each.as_json() for each in stack_of(history.trace, owner.site)[1:]],
+        "source": source_of(line.owners[0][0].trace, place),
+        "stacks": [
+            {"callers": [each.as_json() for each in callers], **_figures(figures)}
+            for callers, figures in stacks[:_STACKS]
+        ],
         "devices": sorted({each.device for _, each in line.owners if each.device >= 0}),
         **_figures(totals),
     }

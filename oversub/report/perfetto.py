@@ -12,14 +12,15 @@ from oversub.trace.format import Kind
 from oversub.trace.model import MEMORIES, Sample
 
 VERSION = 1
-OPENING = '{"oversubVersion":'
+# Older releases of Perfetto stop at a key that they do not know, so ours come last.
+OPENING = '{"traceEvents":[\n{"ph": "M", "name": "process_name"'
 
 _ROUTE_NAMES = ("RAM to GPU", "GPU to RAM", "RAM to disk", "disk to RAM")
 
 
 def export(traces: Sequence[Trace]) -> Iterator[str]:
     """In pieces, since it may be larger than memory."""
-    yield f'{OPENING}{VERSION},"displayTimeUnit":"ms","traceEvents":[\n'
+    yield '{"traceEvents":[\n'
     start = min(trace.header.wall_clock_ns for trace in traces)
     pids: set[int] = set()
     separator = ""
@@ -35,7 +36,7 @@ def export(traces: Sequence[Trace]) -> Iterator[str]:
                 separator = ",\n"
         except struct.error:
             raise TraceError(trace.path, "is damaged: an event is malformed") from None
-    yield "\n]}\n"
+    yield f'\n],"otherData":{{"oversub_version":{VERSION}}}}}\n'
 
 
 class _Process:

@@ -1,6 +1,7 @@
 """Reads trace files, checking every byte that it relies on."""
 
 import fcntl
+import functools
 import os
 import re
 import stat
@@ -210,9 +211,8 @@ class _Reader:
         self._trace.samples[-1].uses[memory] = model.Use(*fields)
 
     def _held(self, time: int, payload: bytes) -> None:
-        held = self._trace.samples[-1].held
-        for site, memory, pooled, device, size in format.HELD.iter_unpack(payload):
-            held[model.Owner(site, memory, pooled, device)] = size
+        rows = format.HELD.iter_unpack(payload)
+        self._trace.samples[-1].held |= {_owner(packed): size for packed, size in rows}
 
     def _holder(self, time: int, payload: bytes) -> None:
         fields = format.HOLDER.unpack_from(payload)
@@ -231,6 +231,11 @@ class _Reader:
             trace.write_error,
         ) = format.PROGRESS.unpack_from(payload)[2:]
         trace.duration_ns, trace.ended = time, bool(ended)
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _owner(packed: bytes) -> model.Owner:
+    return model.Owner(*format.OWNER.unpack(packed))
 
 
 def _word(words: Sequence[str], number: int) -> str:

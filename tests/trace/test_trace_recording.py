@@ -1,6 +1,7 @@
 """The native writer: what it keeps, and what it does to the program and to other files."""
 
 import errno
+import functools
 import multiprocessing
 import os
 import random
@@ -104,23 +105,44 @@ def test_a_full_trace_keeps_its_totals_and_last_words_through_sigkill(run, libra
     assert "no room for some names or messages" in notes
 
 
-def run_for_many_samples(library):
+def allocate_through_many_stacks(library):
+    recording = Recording(library, limit="1M")
+    sites = [recording.site(1, caller=recording.site(line)) for line in range(2, 902)]
+    for block in [recording.allocate(MIB, site) for site in sites][::2]:
+        recording.free(block)
+
+
+def test_more_stacks_than_fit_still_count_under_their_line(run, library, tmp_path):
+    run(allocate_through_many_stacks, library)
+    content = document.build([trace.read(tmp_path / "job.trace")])
+    (line,) = content["job"]["holders"]["gpu"]["lines"]
+    assert (line["line"], line["at_peak"]["blocks"], line["at_end"]["blocks"]) == (1, 900, 450)
+    assert content["gaps"] == []
+
+
+def change_many_holders(library):
     recording = Recording(library, limit="1M")
     sites = [recording.site(line) for line in range(400)]
 
-    def has_thinned():
+    def history():
+        return trace.read("job.trace").samples[:-1]
+
+    def is_in_history(size):
+        return sum(list(sample.held.values()).count(size) for sample in history()) == len(sites)
+
+    for size in range(1, 7):
         for site in sites:
             recording.allocate(1, site)
-        return len(trace.read("job.trace").samples) > 12
+        wait_until(functools.partial(is_in_history, size))
+    count = len(history())
+    wait_until(lambda: len(history()) > count)
+    before, after = history()[count - 1 : count + 1]
+    return after.time - before.time
 
-    wait_until(has_thinned)
 
-
-def test_history_thins_out_instead_of_ending(run, library, tmp_path):
-    run(run_for_many_samples, library)
-    times = [sample.time for sample in trace.read(tmp_path / "job.trace").samples]
-    # Eleven samples of 400 holders use several of the history's parts, each doubling the period.
-    assert times[11] - times[10] > 35e6
+def test_history_thins_out_as_it_grows(run, library):
+    # Six rounds of 400 holders fill three parts of the history, and each doubles the 10 ms.
+    assert run(change_many_holders, library).value >= 75e6
 
 
 def allocate_and_die(library):

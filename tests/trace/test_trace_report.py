@@ -50,7 +50,7 @@ def test_totals_holders_and_findings_of_a_paging_job(report):
         ("train.py:31", 2000 * MIB),
         ("train.py:27", 0),
     ]
-    assert gpu["lines"][0]["callers"][0]["label"] == "train.py:40"
+    assert gpu["lines"][0]["stacks"][0]["callers"][0]["label"] == "train.py:40"
     assert gpu["pools"]["cached_at_end"] == 400 * MIB
     found = findings(content)
     assert list(found) == ["out_of_memory", "stalled", "growth", "largest_holder"]
@@ -184,7 +184,8 @@ def test_the_command_writes_each_output(oversub, tmp_path):
     assert "- \\x1b[2J.py:31 keeps growing" in done.stdout
     assert (tmp_path / "job.html").read_text().startswith("<!doctype html>")
     assert json.loads(oversub("report", "job.trace", "--json").stdout)["version"] == 1
-    oversub("report", "job.trace", "--perfetto")
+    for _ in range(2):
+        assert oversub("report", "job.trace", "--perfetto").returncode == 0
     assert json.loads((tmp_path / "job.perfetto.json").read_text())["traceEvents"]
 
 

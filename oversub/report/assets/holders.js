@@ -7,7 +7,7 @@ function fullName({ file, line, function: name }) {
   return [file && (line ? `${file}:${line}` : file), name].filter(Boolean).join(" in ") || "unknown";
 }
 
-function placeCell(line, color) {
+function placeCell(line, color, when) {
   const named = line.file && line.function && line.function !== "<module>";
   const summary = html(
     "summary",
@@ -16,10 +16,18 @@ function placeCell(line, color) {
     line.growth > 0 && html("span.badge.growing", {}, "growing"),
     html("code.soft", {}, line.source || (named && `in ${line.function}`)),
   );
-  const stack = [line, ...line.callers].map((place, index) =>
-    html("div.soft.mono", {}, `${index ? "called from " : ""}${fullName(place)}`),
-  );
-  return html("div.place", {}, swatch(color), html("details", {}, summary, stack));
+  const stacks = line.stacks
+    .filter(({ callers }) => callers.length > 0)
+    .map((stack) =>
+      html(
+        "div",
+        {},
+        html("span.key", {}, line.stacks.length > 1 && `${size(stack[when].bytes)} `, "called from"),
+        stack.callers.map((caller) => html("div.soft.mono", {}, fullName(caller))),
+      ),
+    );
+  const details = html("details", {}, summary, html("div.soft.mono", {}, fullName(line)), stacks);
+  return html("div.place", {}, swatch(color), details);
 }
 
 // Steady lines go at the bottom, where they leave the shape of those above them alone.
@@ -67,7 +75,7 @@ function peakTable(kind) {
   ];
   const rows = kind.lines.map((line) => {
     const color = colorOf(kind, line);
-    return row(placeCell(line, color), line.at_peak, color, line.allocated);
+    return row(placeCell(line, color, "at_peak"), line.at_peak, color, line.allocated);
   });
   const unlisted = `${count(kind.line_count - kind.lines.length)} more lines`;
   const columns = [
@@ -104,7 +112,7 @@ function leftCard(view) {
   const held = kinds.flatMap(([name, kind]) => [
     ...kind.lines
       .filter((line) => line.at_end.bytes)
-      .map((line) => ({ ...line.at_end, name, cell: placeCell(line, colorOf(kind, line)) })),
+      .map((line) => ({ ...line.at_end, name, cell: placeCell(line, colorOf(kind, line), "at_end") })),
     ...remainder(kind, kind.lines, "at_end").map((rest) => ({ ...rest, name, cell: "Other lines" })),
   ]);
   const cached = view.holders.gpu?.pools.cached_at_end;
