@@ -1,7 +1,8 @@
 """The thread that keeps the host and spill limits in step with the machine.
 
-It senses (`machine`, `children`), decides (`limits`) and tells the native ledger. Keeping to the
-limits is native work, because this thread stops whenever C code holds the GIL.
+It senses (`machine`), decides (`limits`) and tells the native ledger. Every Python process of a
+budget (`budget`) has one. Keeping to the limits is native work, because this thread stops
+whenever C code holds the GIL.
 """
 
 import atexit
@@ -13,9 +14,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from oversub import host_arrays, limits
+from oversub import budget, host_arrays, limits
 from oversub._native import host as native
-from oversub.children import held_by_children
 from oversub.errors import OversubError, SettingError
 from oversub.machine import Machine
 from oversub.settings import Settings
@@ -68,35 +68,37 @@ class Governor:
         self._relieved_at = -float("inf")
         self._chores = [
             _Chore(self._machine.find_limits, period=2),
-            _Chore(lambda: native.set_children(held_by_children()), period=0.5),
             _Chore(self._set_spill_limit, period=1),
         ]
-        self._lock = threading.Lock()
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="oversub-governor", daemon=True)
-        self._pid = os.getpid()
+        self._budget: budget.SharedBudget | None = None
+        self._unnamed_budget = os.environ.get(budget.VARIABLE)
+        self._prepare_thread()
 
-    def start(self) -> None:
-        """Set the limits, then keep them current."""
-        self.update(self._settings)
+    def start(self, inherited: bool = False) -> None:
+        """Join a budget, set the limits, then keep them current. `inherited` says that the settings
+        are a parent's, and so are no reason to complain."""
+        with self._lock:
+            self._join(self._settings, inherited)
+            self._put_in_force(self._settings)
         self._volunteer_for_the_oom_killer()
         if not native.start_watchdog():
             raise OversubError("cannot start a thread; check ulimit -u and ulimit -v")
         host_arrays.attach(self._spill_dir)
         self._thread.start()
         atexit.register(self.stop)
-        os.register_at_fork(after_in_child=self._renew_lock)
+        os.register_at_fork(after_in_child=self._resume_in_child)
 
     def update(self, settings: Settings) -> None:
-        """Put new settings in force, or raise SettingError and keep the old ones."""
+        """Put new settings in force, or raise OversubError and keep the old ones. A new size is for
+        all of the budget's processes, and a new name moves this one to that budget."""
         with self._lock:
-            self._sense()
-            held = _held()
-            decided = limits.host_limits(settings, self._reading, held, self._strain)
-            _require_working_room(decided, held)
-            self._settings = settings
-            self._set_host_limits(decided)
-            self._set_spill_limit()
+            if self._budget is None:
+                self._require_working_room(settings)
+            elif settings.budget_name != self._settings.budget_name:
+                self._join(settings, inherited=False)
+            else:
+                self._resize(self._budget, settings)
+            self._put_in_force(settings)
 
     def stop(self) -> None:
         """Stop watching. The limits stay as they are."""
@@ -117,9 +119,7 @@ class Governor:
             for chore in self._chores:
                 chore.run_if_due(self._clock())
             self._sense()
-            self._set_host_limits(
-                limits.host_limits(self._settings, self._reading, _held(), self._strain)
-            )
+            self._set_host_limits()
         self._relieve_pressure()
 
     def _watch(self) -> None:
@@ -133,15 +133,76 @@ class Governor:
                 falling = native.usage().host.limit < before - before // 500
                 rest = _TICK_WHILE_A_NEIGHBOUR_GROWS if falling else _TICK
 
-    def _renew_lock(self) -> None:
+    def _prepare_thread(self) -> None:
         self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="oversub-governor", daemon=True)
+        self._pid = os.getpid()
+
+    def _resume_in_child(self) -> None:
+        had_stopped = self._stopping.is_set()
+        self._prepare_thread()
+        if had_stopped:
+            return self._stopping.set()
+        native.watch_this_fork()
+        # With no thread of its own, it follows the limits that the other governors set.
+        with contextlib.suppress(RuntimeError):
+            self._thread.start()
+
+    def _join(self, settings: Settings, inherited: bool) -> None:
+        shared = budget.open_budget(settings.budget_name, self._unnamed_budget)
+        try:
+            sizes = shared.sizes()
+            if not inherited:
+                agreed = {name: size or getattr(settings, name) for name, size in sizes.items()}
+                sets_size = agreed["host_budget"] != sizes["host_budget"]
+                self._require_working_room(
+                    budget.with_sizes(settings, agreed), shared.fixed_elsewhere() * sets_size
+                )
+            shared.join(settings, inherited=inherited)
+        except BaseException:
+            shared.close()
+            raise
+        self._budget = shared
+        self._unnamed_budget = self._unnamed_budget if budget.name_of(shared.path) else shared.path
+
+    def _resize(self, shared: budget.SharedBudget, settings: Settings) -> None:
+        asked = {name: getattr(settings, name) for name in budget.SIZES}
+        new = {name: size for name, size in asked.items() if size != getattr(self._settings, name)}
+        if "host_budget" in new or settings.host_headroom != self._settings.host_headroom:
+            resized = budget.with_sizes(settings, shared.sizes() | new)
+            self._require_working_room(resized, shared.fixed_elsewhere())
+        shared.resize(new)
+
+    def _put_in_force(self, settings: Settings) -> None:
+        self._settings = settings
+        self._set_host_limits()
+        self._set_spill_limit()
+
+    def _in_force(self) -> Settings:
+        return self._budget.in_force(self._settings) if self._budget else self._settings
+
+    def _decide(self, settings: Settings, held: native.Holdings) -> limits.HostLimits:
+        return limits.host_limits(
+            settings,
+            self._reading,
+            limits.Held(held.anonymous, held.swapped, held.pinned, held.movable, held.managed),
+            self._strain,
+            ends_for_budget=not native.runs_cells(),
+        )
+
+    def _require_working_room(self, settings: Settings, fixed_elsewhere: int = 0) -> None:
+        self._sense()
+        held = native.observe(ask_others=False)
+        _require_working_room(self._decide(settings, held), held.own_fixed + fixed_elsewhere)
 
     def _sense(self) -> None:
         reading, now = self._machine.read(), self._clock()
         self._strain = limits.next_strain(self._strain, self._reading, reading, now - self._read_at)
         self._reading, self._read_at = reading, now
 
-    def _set_host_limits(self, decided: limits.HostLimits) -> None:
+    def _set_host_limits(self) -> None:
+        decided = self._decide(self._in_force(), native.observe(ask_others=False))
         native.set_host_limits(
             decided.limit,
             decided.signal_at,
@@ -152,13 +213,17 @@ class Governor:
 
     def _set_spill_limit(self) -> None:
         if self._spill_dir is None:
-            native.set_spill_limit(0)
+            native.set_spill_limit(0, "--spill-dir", False)
             return
         # If the folder has gone, the files in it are still open, and the last limit stands.
         with contextlib.suppress(OSError):
             disk = os.statvfs(self._spill_dir)
             free, reserved = disk.f_bavail * disk.f_frsize, native.usage().spill.used
-            native.set_spill_limit(limits.spill_limit(self._settings, free, reserved))
+            settings = self._in_force()
+            limit = limits.spill_limit(settings, free, reserved)
+            as_asked = settings.spill_budget is not None and limit < free + reserved
+            cause = "--spill-budget" if as_asked else "the disk's free space"
+            native.set_spill_limit(limit, cause, True)
 
     def _relieve_pressure(self) -> None:
         shortages, now = native.usage().shortages, self._clock()
@@ -182,15 +247,7 @@ class Governor:
                 path.write_text(str(_OOM_SCORE_ADJ))
 
 
-def _held() -> limits.Held:
-    holdings, usage = native.observe(), native.usage()
-    return limits.Held(
-        holdings.anonymous, holdings.swapped, usage.host.charged, holdings.movable, usage.managed
-    )
-
-
-def _require_working_room(decided: limits.HostLimits, held: limits.Held) -> None:
-    unmovable = held.anonymous - held.movable
+def _require_working_room(decided: limits.HostLimits, unmovable: int) -> None:
     needed = unmovable + limits.WORKING_ROOM
     if decided.limit >= needed:
         return

@@ -40,9 +40,14 @@ def choose(asked: Path | None) -> Path | None:
             )
         return asked
     for folder in _candidates():
-        if _filesystem(folder) not in _REMOTE and _prepare(folder) is None:
+        if remote_kind(folder) is None and _prepare(folder) is None:
             return folder
     return None
+
+
+def remote_kind(folder: Path) -> str | None:
+    """The name of the network filesystem that `folder` is on, if it is on one."""
+    return _REMOTE.get(_filesystem(folder))
 
 
 def _candidates() -> Iterator[Path]:

@@ -233,7 +233,7 @@ void ArrayFile::discard_when_unshared(Span span) {
 }
 
 Extent::~Extent() {
-  Ledger::instance().spill.refund(span_.size);
+  if (!file_->is_inherited()) Ledger::instance().spill.refund(span_.size);
   if (file_.use_count() == 1 || !in_common_file_) return;
   if (is_writable()) {
     file_->discard(span_);

@@ -56,6 +56,7 @@ class ArrayFile {
   void prepare_lease();
   void keep_lease_in_child();
   void drop_lease_in_parent();
+  bool is_inherited() const { return inherited_; }
   bool has_other_readers();
   void discard_when_unshared(Span span);
 

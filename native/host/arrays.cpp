@@ -1,5 +1,6 @@
 #include "host/arrays.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -7,6 +8,7 @@
 #include "common/notice.h"
 #include "host/plan.h"
 #include "host/preload/shim.h"
+#include "ledger/budget.h"
 #include "ledger/ledger.h"
 
 namespace oversub::host {
@@ -20,7 +22,12 @@ constexpr std::size_t kMostRegionsToAdopt = 16384;
 constinit std::mutex g_mutex;
 [[gnu::tls_model("initial-exec")]] constinit thread_local bool t_holds_lock = false;
 
-Bytes current_segment_size() { return segment_size(Ledger::instance().host.limit()); }
+// Smaller where other processes may come to divide the window.
+Bytes current_segment_size() {
+  const BudgetRoster* budget = shared_budget();
+  const Bytes ways = budget ? std::clamp<Bytes>(budget->seats().size(), 1, 4) : 1;
+  return segment_size(Ledger::instance().host.limit() / ways);
+}
 
 struct Pages {
   char* start;
@@ -54,6 +61,10 @@ Arrays& Arrays::instance() {
 }
 
 void Arrays::add_ordinary(char* start, Bytes size) {
+  // In a notebook's kernel, a free can be missed.
+  if (const auto stale = blocks_.find(start); stale != blocks_.end() && !stale->second.region) {
+    remove(start);
+  }
   blocks_.insert_or_assign(start, Block{.size = size, .untouched = size});
   ordinary += size;
   untouched += size;
@@ -180,7 +191,8 @@ void Arrays::recount_untouched() {
   for (auto& [start, block] : blocks_) {
     if (block.untouched == 0) continue;
     const Pages pages = whole_pages(start, block.size);
-    const Bytes now = pages.size - resident_bytes(pages.start, pages.size);
+    const bool is_gone = msync(pages.start, pages.size, MS_ASYNC) != 0;
+    const Bytes now = is_gone ? 0 : pages.size - resident_bytes(pages.start, pages.size);
     untouched += now - std::exchange(block.untouched, now);
   }
 }

@@ -5,6 +5,7 @@
 #include "host/gauge.h"
 #include "host/mover.h"
 #include "host/read_ahead.h"
+#include "host/standing.h"
 #include "host/threads.h"
 
 namespace oversub::host {
@@ -84,6 +85,7 @@ class Evictor {
     // What moves stays in the cache, so that must be in hand first.
     if (state.cached > plan.window + plan.lead / 2 && g_can_evict) return true;
     g_can_move = mover_.move(std::min(plan.lead / 2, 64 * kMiB));
+    report_immovable(g_can_move ? 0 : state.own_held());
     if (g_can_move) {
       unfinished_ = true;
     } else {

@@ -31,6 +31,11 @@ bool is_full(const Segment& segment) { return segment.cached >= segment.span.siz
 
 Bytes count_cached(const Segment& segment, bool thorough) {
   if (segment.mode == Mode::kAnonymous || segment.mode == Mode::kPinned) return 0;
+  // The cache is the parent's, unless this process uses it.
+  if (segment.file().is_inherited() && !segment.read_ahead &&
+      !PageMap().has_any_page(segment.address, segment.span.size)) {
+    return 0;
+  }
   if (!thorough && is_full(segment)) return segment.cached;
   if (const auto cached = segment.file().cached(segment.cache_span())) return *cached;
   bool any = thorough || segment.cached > 0;

@@ -42,8 +42,11 @@ Footprint FootprintMeter::read() {
   file_rss_ = file;
   const Bytes anonymous = excess(total, file + shared);
   const Bytes driver = std::min<Bytes>(driver_, file);
-  return {.held = anonymous + settle(shared_, shared, doubtful) + driver + tables + swapped,
+  shared = settle(shared_, shared, doubtful);
+  return {.held = anonymous + shared + driver + tables + swapped,
+          .anonymous = anonymous + swapped,
           .swapped = swapped,
+          .shared = shared,
           .file_pages = excess(file - driver, managed_)};
 }
 

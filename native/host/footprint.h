@@ -11,7 +11,10 @@ namespace oversub::host {
 struct Footprint {
   // Counts against the budget: anonymous, shared and driver-pinned pages, page tables and swap.
   Bytes held = 0;
+  // Parts of that, which other processes may hold too. The first includes the second.
+  Bytes anonymous = 0;
   Bytes swapped = 0;
+  Bytes shared = 0;
   // Mapped pages of ordinary files: libraries, the program's own maps, and host arrays.
   Bytes file_pages = 0;
 };
@@ -27,6 +30,9 @@ class FootprintMeter {
   // The GPU driver's pinned pages hide among the file pages, and only smaps tells them apart, which
   // takes milliseconds. This reads it if the file pages have changed by more than `change`.
   void recount_driver_pages(Bytes change);
+
+  // A forked child has none of the driver's pages.
+  void forget_driver_pages() { driver_ = managed_ = file_rss_at_recount_ = 0; }
 
  private:
   std::atomic<Bytes> shared_{0};

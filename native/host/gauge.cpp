@@ -1,45 +1,19 @@
 #include "host/gauge.h"
 
-#include <sys/mman.h>
-
-#include <new>
-
 #include "host/arrays.h"
 #include "host/footprint.h"
 #include "host/proc_file.h"
+#include "host/standing.h"
+#include "ledger/budget.h"
 #include "ledger/ledger.h"
 
 namespace oversub::host {
 namespace {
 
-using namespace std::chrono_literals;
-
-// Written by the first process, in memory that it shares with its forks.
-struct Tree {
-  std::atomic<Bytes> limit;
-  std::atomic<Bytes> held;
-  std::atomic<Clock::time_point> written_at;
-};
-
 constinit FootprintMeter g_meter;
 constinit std::atomic<Bytes> g_birth_room{0};
-constinit std::atomic<Bytes> g_children{0};
 constinit std::atomic<Bytes> g_usual_slack{0};
 constinit std::atomic<std::int64_t> g_cached_less_file_pages{0};
-constinit std::atomic<Tree*> g_tree{nullptr};
-constinit bool g_forked = false;
-
-void exchange_with_tree(Tree& tree, State& state) {
-  if (!g_forked) {
-    tree.limit = state.limit;
-    tree.held = state.held;
-    tree.written_at = Clock::now();
-  } else if (Clock::now() - tree.written_at.load() < 2s) {
-    state.limit = tree.limit;
-    state.others = excess(tree.held, state.held);
-    state.held += state.others;
-  }
-}
 
 }  // namespace
 
@@ -53,18 +27,15 @@ State read_state() {
 
   State state{.limit = ledger.host.limit(),
               .slack = ledger.host_slack,
-              .held = footprint.held + g_children,
-              .others = g_children,
               .swapped = footprint.swapped,
-              .chunks = g_forked ? 0 : ledger.host.charged(),
+              .chunks = ledger.host.charged(),
               .cached = std::min<Bytes>(std::max<std::int64_t>(estimate, 0), in_files),
               .file_pages = footprint.file_pages,
-              .has_files = in_files > 0,
-              .is_forked = g_forked};
-  if (Tree* tree = g_tree) exchange_with_tree(*tree, state);
+              .has_files = in_files > 0};
+  exchange_with_company(footprint, state);
   const Plan plan = plan_for(state);
   const Bytes yielding = excess(state.cached, plan.streaming);
-  ledger.host.set_observed(state.held + state.cached - yielding, yielding);
+  ledger.host.set_observed(state.own_held() + state.cached - yielding, yielding);
   g_birth_room = excess(plan.birth_share, state.held);
   return state;
 }
@@ -76,15 +47,6 @@ void set_limit(Bytes limit) {
   const Bytes slack = limit / 32;
   ledger.host_slack += slack - g_usual_slack.exchange(slack);
   ledger.host.set_limit(limit);
-}
-
-void set_children(Bytes bytes) { g_children = bytes; }
-
-void set_forked() {
-  g_forked = true;
-  g_children = 0;
-  Ledger::instance().host_slack = g_usual_slack.load();
-  Ledger::instance().host_cpu_mapped = 0;
 }
 
 void recount_driver_pages(Bytes change) { g_meter.recount_driver_pages(change); }
@@ -109,10 +71,17 @@ bool may_have_unknown_pins() {
   return pins;
 }
 
-void share_with_forks() {
-  void* page =
-      mmap(nullptr, sizeof(Tree), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (page != MAP_FAILED) g_tree = new (page) Tree{};
+void reset_gauge_after_fork() {
+  Ledger& ledger = Ledger::instance();
+  ledger.host.start_over();
+  ledger.spill.start_over();
+  ledger.host_slack = g_usual_slack.load();
+  ledger.host_cpu_mapped = ledger.host_managed = ledger.host_overflow = 0;
+  g_meter.forget_driver_pages();
+  forget_standing_after_fork();
+  const Footprint inherited = g_meter.read();
+  set_surveyed(0, inherited.file_pages);
+  leave_seat_to_parent(inherited.anonymous);
 }
 
 }  // namespace oversub::host

@@ -13,8 +13,6 @@ Bytes birth_room();
 
 // Each sets one input of later readings.
 void set_limit(Bytes limit);
-void set_children(Bytes bytes);
-void set_forked();
 void recount_driver_pages(Bytes change);
 
 // The slack that the ledger has when nobody waits for room.
@@ -27,7 +25,7 @@ void set_surveyed(Bytes cached, Bytes file_pages);
 // Whether a device may be using ordinary memory at its physical address, unknown to us.
 bool may_have_unknown_pins();
 
-// Lets forked children see the whole tree's figures. Call it before the first fork.
-void share_with_forks();
+// All that a forked child holds and has charged is its parent's.
+void reset_gauge_after_fork();
 
 }  // namespace oversub::host

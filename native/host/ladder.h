@@ -6,6 +6,15 @@
 
 namespace oversub::host {
 
+// A figure that includes other processes can be wrong for a moment, so nobody is ended for it
+// sooner than this.
+inline constexpr std::chrono::milliseconds kPatienceForOthers{500};
+
+// When it is a neighbour that has brought the limit down, a process that does not grow may go on.
+inline bool has_outgrown(Bytes growth, Bytes overdraft) {
+  return growth > std::min(16 * kMiB, excess(overdraft, growth));
+}
+
 // The governor's thresholds above the limit.
 struct LastResorts {
   Bytes signal_at = 0;
@@ -41,12 +50,19 @@ class Ladder {
  public:
   Orders decide(const Situation&);
 
+  // As of the last decision.
+  bool pager_gives() const { return pager_gives_; }
+  Bytes blame() const { return blame_; }
+  bool in_grace() const { return deadline_ != Clock::time_point::max(); }
+
  private:
   bool pager_can_give(const Situation&);
   bool should_pause(const Situation&, const Plan&, bool relief_is_coming);
   bool is_to_blame(const State&);
   void decide_ending(const Situation&, bool exhausted, Orders&);
 
+  bool pager_gives_ = false;
+  Bytes blame_ = 0;
   Bytes chunks_ = 0;
   Clock::time_point pager_gave_at_;
   std::uint64_t progress_ = 0;

@@ -1,6 +1,7 @@
 #include "host/malloc_hooks.h"
 
 #include <dlfcn.h>
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <cerrno>
@@ -9,10 +10,13 @@
 #include "common/notice.h"
 #include "host/arrays.h"
 #include "host/bus_error.h"
+#include "host/cells.h"
 #include "host/gauge.h"
 #include "host/preload/shim.h"
 #include "host/refusal.h"
+#include "host/standing.h"
 #include "host/watchdog.h"
+#include "ledger/budget.h"
 #include "ledger/host_room.h"
 #include "ledger/ledger.h"
 
@@ -48,7 +52,26 @@ bool look_again(Bytes size) {
   return true;
 }
 
+// Says so first and looks afterwards, so that two processes do not count on the same room.
+bool claims_room(Bytes size) {
+  const Arrays::Lock lock;
+  Arrays::instance().recount_untouched();
+  Ledger::instance().note_busy();
+  expect_arrays(Arrays::instance().untouched + size);
+  read_state();
+  if (seems_to_fit(size)) return true;
+  expect_arrays(0);
+  return false;
+}
+
 bool fits_as_ordinary(Bytes size) {
+  if (const Account& host = Ledger::instance().host;
+      host.others() > 0 && size > host.limit() / 64) {
+    if (claims_room(size)) return true;
+    trim_heap();
+    refresh_company();
+    return claims_room(size);
+  }
   if (seems_to_fit(size)) return true;
   trim_heap();
   return look_again(size) && seems_to_fit(size);
@@ -57,6 +80,7 @@ bool fits_as_ordinary(Bytes size) {
 // With no file to be had, a block may take what the plan would have kept for other uses.
 bool fits_at_all(Bytes size) {
   if (size > Ledger::instance().host.limit()) return false;
+  if (runs_cells()) malloc_trim(0);
   look_again(kWorthALook);
   return make_host_room(size + Arrays::instance().untouched);
 }
@@ -94,6 +118,7 @@ void* allocate_in_file(const Request& request) {
 Message why_no_file(int error) {
   const Account& spill = Ledger::instance().spill;
   const char* folder = Arrays::instance().store.folder().c_str();
+  if (!*folder && runs_cells()) return Message("host arrays cannot go to disk in this kernel");
   if (!*folder) return Message("there is no local disk to spill to. Name one with --spill-dir");
   if (error == ExtentStore::kOverBudget) {
     return Message(
@@ -112,10 +137,11 @@ Message why_no_file(int error) {
 }
 
 void explain_refusal(Bytes size, int file_error) {
-  if (Clock::now() < g_next_explanation.load()) return;
+  if (!runs_cells() && Clock::now() < g_next_explanation.load()) return;
   g_next_explanation = Clock::now() + 1s;
-  alert(Message("cannot allocate %s of host memory: %s, and %s", format_bytes(size).c_str(),
-                describe_use(read_state()).c_str(), why_no_file(file_error).c_str()));
+  report_refusal(Message("cannot allocate %s of host memory: %s, and %s",
+                         format_bytes(size).c_str(), describe_use(read_state()).c_str(),
+                         why_no_file(file_error).c_str()));
 }
 
 void* allocate_array(const Request& request) {
@@ -126,6 +152,7 @@ void* allocate_array(const Request& request) {
   }
   if (void* block = allocate_in_file(request)) return block;
   const int file_error = errno;
+  if (is_spared(request.size)) return allocate_ordinary(request);
   if (void* block = fits_at_all(request.size) ? allocate_ordinary(request) : nullptr) return block;
   explain_refusal(request.size, file_error);
   return nullptr;

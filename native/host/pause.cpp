@@ -32,7 +32,7 @@ struct StoppingThread {
 
 constinit Wakeup g_changed;
 constinit std::atomic<bool> g_paused{false};
-constinit Clock::time_point g_paused_at;
+constinit std::atomic<Clock::time_point> g_paused_at{};
 constinit std::atomic<double> g_seconds_paused{0};
 constinit std::atomic<bool> g_even_in_hooks{false};
 // Odd while the world is being stopped.
@@ -173,6 +173,7 @@ void install_pause_handler() {
 
 void forget_pauses_after_fork() {
   g_paused = false;
+  g_seconds_paused = 0;
   g_stop += g_stop % 2;
   g_leash_count = 0;
   g_allowed_until = Clock::time_point::max();
@@ -181,7 +182,8 @@ void forget_pauses_after_fork() {
 void pause_program(bool even_in_hooks) {
   if (!handler_is_ours()) return;
   if (g_even_in_hooks.exchange(even_in_hooks) && !even_in_hooks) g_changed.notify();
-  if (!g_paused.exchange(true)) g_paused_at = Clock::now();
+  if (!g_paused) g_paused_at = Clock::now();
+  g_paused = true;
   for_each_program_thread([](pid_t thread) {
     if (!is_busy(thread)) return;
     send_pause(thread);
@@ -191,11 +193,15 @@ void pause_program(bool even_in_hooks) {
 
 void resume_program() {
   if (!g_paused.exchange(false)) return;
-  g_seconds_paused += std::chrono::duration<double>(Clock::now() - g_paused_at).count();
+  g_seconds_paused += std::chrono::duration<double>(Clock::now() - g_paused_at.load()).count();
   g_changed.notify();
 }
 
-double seconds_paused() { return g_seconds_paused; }
+double seconds_paused() {
+  const double before = g_seconds_paused;
+  const std::chrono::duration<double> latest = Clock::now() - g_paused_at.load();
+  return before + (g_paused ? latest.count() : 0);
+}
 
 void leash_program() {
   if (!handler_is_ours()) return unleash_program();

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "common/notice.h"
+#include "host/cells.h"
 #include "host/gauge.h"
 #include "host/malloc_hooks.h"
 #include "host/watchdog.h"
@@ -52,18 +53,25 @@ Bytes granted_after_refusal(const State& state) {
   return g_granted;
 }
 
+void grant(Bytes room) {
+  g_next_trim = Clock::time_point{};
+  g_granted = read_state().own_held() + room;
+  set_refusing(false);
+}
+
 bool is_refusing() { return g_refusing; }
 
 bool admit_small(std::size_t size, const void* caller) {
-  if (!g_refusing || (t_asked += size) < kBlamelessBytes || cannot_take_refusal(caller))
+  if (!g_refusing || (t_asked += size) < kBlamelessBytes || is_spared(size) ||
+      cannot_take_refusal(caller))
     return true;
   t_asked = 0;
   trim_heap();
   const State state = read_state();
   set_refusing(false);
-  if (state.used() <= state.limit || state.held <= g_granted) return true;
-  g_granted = state.held + std::min(kLargestGrant, state.limit / 16);
-  alert(
+  if (state.used() <= state.limit || state.own_held() <= g_granted) return true;
+  g_granted = state.own_held() + std::min(kLargestGrant, state.limit / 16);
+  report_refusal(
       Message("refusing memory: %s, mostly in blocks that cannot move to disk, such as Python "
               "objects. Raise --host-budget, or keep the data in arrays",
               describe_use(state).c_str()));

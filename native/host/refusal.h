@@ -11,6 +11,9 @@ namespace oversub::host {
 void set_refusing(bool refusing);
 Bytes granted_after_refusal(const State&);
 
+// The program may grow by this much before it is refused again.
+void grant(Bytes room);
+
 bool is_refusing();
 
 // Asked for each small malloc while refusing. Says no once, to a thread that keeps asking, and then

@@ -3,20 +3,27 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <thread>
+#include <utility>
 
 #include "common/notice.h"
 #include "host/arrays.h"
+#include "host/cells.h"
+#include "host/census.h"
 #include "host/ending.h"
 #include "host/gauge.h"
 #include "host/malloc_hooks.h"
 #include "host/pause.h"
 #include "host/refusal.h"
+#include "host/standing.h"
 #include "host/threads.h"
+#include "host/thresholds.h"
+#include "ledger/budget.h"
 #include "ledger/ledger.h"
+#include "ledger/members.h"
 
 namespace oversub::host {
 namespace {
@@ -26,29 +33,45 @@ using namespace std::chrono_literals;
 // One thread does not fill memory much faster than this.
 constexpr Bytes kBytesPerMicrosecond = 8 * kKiB;
 
-constinit Wakeup g_wakeup;
+constexpr char kBudgetVariable[] = "_OVERSUB_BUDGET";
+
 constinit std::atomic<bool> g_governed{false};
 constinit std::atomic<bool> g_running{false};
-constinit std::atomic<Bytes> g_signal_at{0};
-constinit std::atomic<Bytes> g_end_at{0};
-constinit std::atomic<Clock::duration> g_grace_period{};
-constinit std::atomic<const char*> g_cause{"--host-budget"};
 
-double seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+// Tells a program that is at work from one that waits, by the processor time of its own threads.
+class Activity {
+ public:
+  void sample() {
+    const Instant now = Clock::now();
+    if (now < sampled_at_ + 100ms) return;
+    timespec all;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &all);
+    const Duration spent = std::chrono::seconds(all.tv_sec) +
+                           std::chrono::nanoseconds(all.tv_nsec) - time_in_own_threads();
+    if (32 * (spent - spent_) > now - sampled_at_) Ledger::instance().note_busy();
+    sampled_at_ = now;
+    spent_ = spent;
+  }
+
+ private:
+  Instant sampled_at_;
+  Duration spent_{};
+};
 
 class Watchdog {
  public:
   void run() {
     prefer_short_turns();
     for (;;) {
-      const auto ticket = g_wakeup.ticket();
+      Bell& bell = shared_budget()->header().watchdogs;
+      const auto ticket = bell.ticket();
       if (g_governed || malloc_is_hooked()) {
-        g_wakeup.wait(ticket, tick());
+        bell.wait(ticket, tick());
       } else {
         unleash_program();
         allow_until(Clock::time_point::max());
         carry_out({}, {});
-        g_wakeup.wait(ticket, 1h);
+        bell.wait(ticket, 1h);
       }
     }
   }
@@ -56,18 +79,31 @@ class Watchdog {
  private:
   // Returns how long the program needs, at the least, to make the orders wrong.
   Clock::duration tick() {
+    follow_limits_unless_governed();
+    notice_departures();
     const State state = read_state();
-    Orders orders = ladder_.decide({.now = Clock::now(),
-                                    .state = state,
-                                    .usual_slack = usual_slack(),
-                                    .evictor = evictor_status(),
-                                    .pager_at_disk = Ledger::instance().host_cpu_mapped > 0,
-                                    .granted = granted_after_refusal(state),
-                                    .last_resorts = {g_signal_at, g_end_at, g_grace_period}});
+    state.company.members > 0 ? activity_.sample() : Ledger::instance().note_busy();
+    const LastResorts resorts = last_resorts();
+    // A notebook's kernel has no grace period: its cell fails instead.
+    const Bytes signal_at = runs_cells() ? ~Bytes{0} : resorts.signal_at;
+    Orders orders =
+        ladder_.decide({.now = Clock::now(),
+                        .state = state,
+                        .usual_slack = usual_slack(),
+                        .evictor = evictor_status(),
+                        .pager_at_disk = Ledger::instance().host_cpu_mapped > 0,
+                        .granted = granted_after_refusal(state),
+                        .last_resorts = {signal_at, resorts.end_at, resorts.grace_period}});
     if (!g_governed) orders.ask_pager = orders.refuse = orders.signal = false;
-    const Bytes speed = kBytesPerMicrosecond * (state.has_files ? writers_ : 1);
+    report_rung(ladder_.pager_gives() && g_governed, ladder_.blame(), ladder_.in_grace());
+    if (runs_cells() && orders.refuse && ladder_.blame() >= state.company.blame) {
+      stop_growing_cell(state, resorts.signal_at, resorts.end_at);
+    }
+    const Bytes writers = std::min<Bytes>(1 + state.company.busy, writers_);
+    const Bytes speed = kBytesPerMicrosecond * (state.has_files ? writers_ : writers);
     const Clock::duration until_full =
-        std::clamp<Clock::duration>(std::chrono::microseconds(state.room() / speed), 1ms, 100ms);
+        std::clamp<Clock::duration>(std::chrono::microseconds(state.room() / speed),
+                                    Ledger::instance().is_busy() ? 1ms : 10ms, 100ms);
     const bool streaming = follow_streaming(state, orders);
     // The evictor's surveys follow these ticks, and it must find a pass early to read ahead of it.
     const auto rest = std::min<Clock::duration>(until_full, streaming         ? 2ms
@@ -85,10 +121,20 @@ class Watchdog {
     return rest;
   }
 
+  // The pages that a process shared count in those that stay.
+  void notice_departures() {
+    BudgetRoster& budget = *shared_budget();
+    if (budget.seats().size() < 2) return;
+    budget.sweep(false);
+    const std::uint32_t departures = budget.header().departures;
+    if (std::exchange(departures_, departures) != departures) budget.header().census.ring();
+  }
+
   // Keeps the program on a leash while pages of its arrays come and go, and says whether they do.
   bool follow_streaming(const State& state, const Orders& orders) {
     const auto now = Clock::now();
     const bool streaming = orders.pause || (state.has_files && state.file_pages != file_pages_);
+    if (state.has_files && state.file_pages > file_pages_ + kMiB) Ledger::instance().note_busy();
     file_pages_ = state.file_pages;
     if (streaming && now > leashed_at_ + 50ms) {
       leash_program();
@@ -122,20 +168,21 @@ class Watchdog {
     const int signal = signal_to_end_with();
     if (!signal) end_program(Message("%s. Ending the program", problem.c_str()), kExitOutOfMemory);
     alert(Message("%s. Sending %s: the program has %g s to save its work", problem.c_str(),
-                  signal == SIGTERM ? "SIGTERM" : "SIGINT", seconds(g_grace_period)));
+                  signal == SIGTERM ? "SIGTERM" : "SIGINT", seconds(last_resorts().grace_period)));
     ask_program_to_end(signal);
   }
 
   Ladder ladder_;
+  Activity activity_;
+  std::uint32_t departures_ = 0;
   Clock::time_point next_recount_;
   Clock::time_point leashed_at_;
   Bytes file_pages_ = 0;
   const Bytes writers_ = std::clamp(std::thread::hardware_concurrency(), 2U, 8U);
 };
 
-bool start_thread() {
-  if (g_running.exchange(true)) return true;
-  return g_running = start_own_thread("oversub-watch", [] { Watchdog().run(); });
+bool start_threads() {
+  return start_own_thread("oversub-watch", [] { Watchdog().run(); }) && start_census();
 }
 
 void observe_host() {
@@ -162,7 +209,8 @@ void in_child() {
   t_fork_lock.reset();
   forget_own_threads();
   forget_pauses_after_fork();
-  set_forked();
+  reset_gauge_after_fork();
+  forget_governor();
   set_refusing(false);
   Ledger::instance().on_host_pressure = nullptr;
   g_running = false;
@@ -172,51 +220,65 @@ void in_child() {
 }  // namespace
 
 bool start_watchdog() {
+  if (!shared_budget()) return false;
   static std::once_flag once;
   std::call_once(once, [] {
-    share_with_forks();
     install_pause_handler();
     pthread_atfork(before_fork, in_parent, in_child);
     Ledger::instance().observe_host = observe_host;
+    Ledger::instance().expect_pins = expect_pins;
   });
   g_governed = true;
-  g_wakeup.notify();
-  return start_thread();
+  ring_watchdogs();
+  Ledger::instance().note_busy();
+  return g_running.exchange(true) || (g_running = start_threads());
 }
 
 void stop_watchdog() {
   g_governed = false;
-  g_wakeup.notify();
+  ring_watchdogs();
 }
 
-void set_host_limits(Bytes limit, const LastResorts& last_resorts, std::string_view cause) {
-  // There are few causes, and the watchdog may be reading any of them.
-  static auto& causes = *new std::set<std::string, std::less<>>;
-  g_cause = causes.emplace(cause).first->c_str();
-  g_signal_at = last_resorts.signal_at;
-  g_end_at = last_resorts.end_at;
-  g_grace_period = last_resorts.grace_period;
-  const bool fell = limit + usual_slack() / 2 < Ledger::instance().host.limit();
-  set_limit(limit);
-  if (fell) g_wakeup.notify();
+bool follow_inherited_budget() {
+  if (shared_budget()) return watch_this_fork(), true;
+  const char* path = std::getenv(kBudgetVariable);
+  try {
+    if (!path) throw RosterError("is not named in the environment");
+    auto* budget = new BudgetRoster(path, Opening::kExisting);
+    if (budget->header().host_limit == 0) throw RosterError("has no limits yet");
+    read_state();
+    join_budget(*budget, true);
+  } catch (const RosterError& error) {
+    alert(Message("this process runs outside the budget, whose file %s", error.what()));
+    return false;
+  }
+  follow_limits_unless_governed();
+  read_state();
+  std::atexit(exit_if_asked_to_end);
+  return start_watchdog();
 }
 
 Message describe_use(const State& state) {
   Message text("the program holds %s of the %s that %s allows", format_bytes(state.used()).c_str(),
-               format_bytes(state.limit).c_str(), g_cause.load());
+               format_bytes(state.limit).c_str(), Ledger::instance().host.cause());
   if (state.chunks)
     text = Message("%s, %s of it for the GPU", text.c_str(), format_bytes(state.chunks).c_str());
-  if (state.others)
-    text = Message("%s, %s of it in other processes", text.c_str(),
-                   format_bytes(state.others).c_str());
+  if (const Bytes others = state.company.total(); others > 0) {
+    text = Message("%s, %s of it in other processes", text.c_str(), format_bytes(others).c_str());
+    if (const Member other = largest_other_member(); other.pid != 0) {
+      text = Message("%s (%s in process %d; this is process %d)", text.c_str(),
+                     format_bytes(other.host).c_str(), other.pid, getpid());
+    }
+  }
   return text;
 }
 
 void watch_this_fork() {
-  if (!g_running && !g_running.exchange(true)) {
-    start_evictor();
-    start_own_thread("oversub-watch", [] { Watchdog().run(); });
-  }
+  if (g_running || !shared_budget() || g_running.exchange(true)) return;
+  take_seat_after_fork();
+  Ledger::instance().note_busy();
+  if (malloc_is_hooked()) start_evictor();
+  start_threads();
 }
 
 }  // namespace oversub::host

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <string_view>
-
 #include "host/ladder.h"
 #include "host/message.h"
 
@@ -10,19 +7,20 @@
 // code holds the GIL, takes no lock and allocates nothing.
 namespace oversub::host {
 
-// False if the thread cannot be started.
+// Join a budget first. False if the thread cannot be started.
 bool start_watchdog();
 // No more refusals, endings or calls to the pager. Host arrays are kept in their window to the
 // last, because Python walks its objects as it exits.
 void stop_watchdog();
 
-// `cause` names what sets the limit, for messages.
-void set_host_limits(Bytes limit, const LastResorts&, std::string_view cause);
+// For a process with no Python: joins the budget that the environment names, starts the watchdog,
+// and obeys the limits that the budget's governors set. False, with a message, if it cannot.
+bool follow_inherited_budget();
 
 // "the program holds 5.90 GiB of the 6.00 GiB that --host-budget allows"
 Message describe_use(const State&);
 
-// A forked child has no threads of ours until it needs them.
+// Gives a forked child its seat in the budget and our threads. Cheap if it has them.
 void watch_this_fork();
 
 }  // namespace oversub::host

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <ctime>
 
 namespace oversub {
 namespace {
@@ -44,6 +45,17 @@ void exempt_this_thread() {
 
 bool is_own_thread(pid_t thread) {
   return std::ranges::any_of(g_own_threads, [&](const auto& entry) { return entry == thread; });
+}
+
+std::chrono::nanoseconds time_in_own_threads() {
+  std::chrono::nanoseconds total{};
+  for (const pid_t thread : g_own_threads) {
+    const clockid_t cpu_time_of_thread = (~static_cast<unsigned>(thread) << 3) | 6;
+    if (timespec time; thread != 0 && clock_gettime(cpu_time_of_thread, &time) == 0) {
+      total += std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+    }
+  }
+  return total;
 }
 
 void forget_own_threads() { std::ranges::fill(g_own_threads, 0); }

@@ -2,6 +2,8 @@
 
 #include <sys/types.h>
 
+#include <chrono>
+
 // The threads that free memory must never wait for it. An exempt thread is not paused when memory
 // is short, and its mallocs are never refused and never go to a file.
 namespace oversub {
@@ -14,6 +16,8 @@ bool this_thread_is_exempt();
 
 // Whether that thread has called `exempt_this_thread`.
 bool is_own_thread(pid_t thread);
+// The processor time that those threads have used.
+std::chrono::nanoseconds time_in_own_threads();
 // For a forked child, which has none of them.
 void forget_own_threads();
 

@@ -1,7 +1,14 @@
 #include "ledger/ledger.h"
 
+#include <thread>
+
+#include "ledger/budget.h"
+
 namespace oversub {
 namespace {
+
+constexpr auto kIdleAfter = 2s;
+constexpr int kAttemptsToCharge = 4;
 
 void raise_to(std::atomic<Bytes>& peak, Bytes value) {
   Bytes seen = peak;
@@ -9,27 +16,103 @@ void raise_to(std::atomic<Bytes>& peak, Bytes value) {
   }
 }
 
+BudgetRoster* budget_of(Account::Shares shares) {
+  return shares == Account::Shares::kNothing ? nullptr : shared_budget();
+}
+
+std::atomic<Bytes>& charged_in(BudgetSeat& seat, Account::Shares shares) {
+  return shares == Account::Shares::kHost ? seat.host_charged : seat.spill_charged;
+}
+
+std::atomic<Bytes>& peak_in(BudgetHeader& header, Account::Shares shares) {
+  return shares == Account::Shares::kHost ? header.host_peak : header.spill_peak;
+}
+
 constinit Ledger g_ledger;
 
 }  // namespace
 
+// Each process adds to its own seat and then reads the others', so of two that charge at once, at
+// least one sees both.
 bool Account::charge(Bytes bytes) {
+  for (int attempt = 0; attempt < kAttemptsToCharge; ++attempt) {
+    if (!add_if_room(bytes)) {
+      if (attempt > 0 || others() == 0 || !budget_of(shares_)) return false;
+      budget_of(shares_)->sweep(true);
+    } else if (!recount_others() || used() <= limit()) {
+      note_peaks();
+      return true;
+    } else {
+      refund(bytes);
+      // Both may have backed off. The clock's last digits decide who tries again first.
+      std::this_thread::sleep_for(Clock::now().time_since_epoch() % 251 * 1000);
+    }
+    recount_others();
+  }
+  return false;
+}
+
+bool Account::add_if_room(Bytes bytes) {
+  const Bytes rest = observed() + yielding_ + left_to_others() + withheld_;
   Bytes before = charged_;
   do {
-    if (bytes > excess(limit(), before + observed() + yielding_)) return false;
+    if (bytes > excess(limit(), before + rest)) return false;
   } while (!charged_.compare_exchange_weak(before, before + bytes));
-  raise_to(peak_charged_, before + bytes);
-  raise_to(peak_used_, used());
+  publish();
   return true;
 }
 
-void Account::refund(Bytes bytes) { charged_ -= bytes; }
+// Returns whether the others have charged anything.
+bool Account::recount_others() {
+  const BudgetRoster* budget = budget_of(shares_);
+  if (!budget) return false;
+  Bytes total = 0;
+  budget->for_each_other([&](BudgetSeat& seat) { total += charged_in(seat, shares_); });
+  others_charged_ = total;
+  return total > 0;
+}
+
+void Account::refund(Bytes bytes) {
+  charged_ -= bytes;
+  publish();
+}
+
+void Account::publish() {
+  const BudgetRoster* budget = budget_of(shares_);
+  if (!budget) return;
+  std::atomic<Bytes>& shared = charged_in(budget->own(), shares_);
+  // Again if another thread has charged meanwhile, since ours may be the later store.
+  for (Bytes now; (now = charged_) != shared;) shared = now;
+}
+
+void Account::start_over() { charged_ = peak_charged_ = own_peak_ = 0; }
 
 void Account::set_observed(Bytes bytes, Bytes yielding) {
   yielding_ = yielding;
   observed_ = bytes;
-  raise_to(peak_used_, used());
+  note_peaks();
 }
+
+void Account::set_others(const Others& others) {
+  others_charged_ = others.charged;
+  others_observed_ = others.observed;
+  due_ = others.due;
+  due_if_busy_ = others.due_if_busy;
+}
+
+void Account::note_peaks() {
+  raise_to(peak_charged_, charged());
+  raise_to(own_peak_, own());
+  const BudgetRoster* budget = budget_of(shares_);
+  raise_to(budget ? peak_in(budget->header(), shares_) : peak_used_, used());
+}
+
+Bytes Account::peak_used() const {
+  const BudgetRoster* budget = budget_of(shares_);
+  return std::max(used(), (budget ? peak_in(budget->header(), shares_) : peak_used_).load());
+}
+
+bool Ledger::is_busy() const { return since(busy_at) < kIdleAfter; }
 
 Ledger& Ledger::instance() { return g_ledger; }
 

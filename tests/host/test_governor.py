@@ -1,12 +1,8 @@
 """The governor against the real ledger, with a made-up machine and clock."""
 
-import subprocess
-import sys
-
 import pytest
 
 from oversub._native import host as native
-from oversub.children import held_by_children
 from oversub.errors import SettingError
 from oversub.governor import Governor
 from oversub.settings import resolve
@@ -75,13 +71,3 @@ def test_a_request_that_does_not_fit_has_the_pools_emptied(world):
     world.now += 5
     governor.tick()
     assert calls == [0]
-
-
-def test_a_child_process_counts():
-    before = held_by_children()
-    code = "data = b'x' * (64 << 20); print(flush=True); input()"
-    with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as child:
-        child.stdout.readline()
-        grown = held_by_children() - before
-        child.communicate(b"\n")
-    assert 60 * MIB < grown < 90 * MIB

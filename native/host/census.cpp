@@ -1,0 +1,194 @@
+#include "host/census.h"
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "host/gauge.h"
+#include "host/processes.h"
+#include "host/strangers.h"
+#include "host/threads.h"
+#include "ledger/budget.h"
+
+namespace oversub::host {
+namespace {
+
+constexpr Duration kLookForChildren = 250ms;
+constexpr Bytes kGrowthPerMicrosecond = 2 * kKiB;
+// Less than this is not worth a walk of every page table.
+constexpr Bytes kLittleSharing = 4 * kMiB;
+
+bool has_children() {
+  siginfo_t child;
+  return waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0;
+}
+
+bool is_first_to_answer(const BudgetRoster& budget) {
+  const Instant now = Clock::now();
+  for (const BudgetSeat& seat : budget.seats()) {
+    if (&seat == &budget.own()) return true;
+    if (seat.tenant != 0 && seat.is_responsive(now)) return false;
+  }
+  return false;
+}
+
+std::set<pid_t> visible_members(const BudgetRoster& budget) {
+  std::set<pid_t> members;
+  for (const BudgetSeat& seat : budget.seats()) {
+    if (seat.tenant != 0 && seat.is_visible()) members.insert(seat.pid);
+  }
+  return members;
+}
+
+struct Count {
+  ProcessId process;
+  BudgetSeat* seat = nullptr;  // null for a stranger
+  std::uint64_t tenant = 0;
+  std::optional<Resident> resident;
+  Proportional share;
+
+  // The pages of one that is exiting already count in those that were read after it.
+  Bytes anonymous_elsewhere() const {
+    return resident ? share.anonymous_elsewhere : seat->anonymous.load();
+  }
+  Bytes shared() const { return resident ? resident->shared : seat->shared.load(); }
+  Bytes shared_elsewhere() const { return excess(shared(), resident ? share.shared : 0); }
+  bool is_seated() const { return seat && seat->tenant == tenant; }
+};
+
+class Census {
+ public:
+  void run() {
+    for (;;) {
+      BudgetRoster& budget = *shared_budget();
+      const auto ticket = budget.header().census.ticket();
+      const auto start = thread_time();
+      Duration rest = kLookForChildren;
+      try {
+        if (is_first_to_answer(budget) && take(budget)) rest = rest_after(thread_time() - start);
+      } catch (const std::bad_alloc&) {
+      }
+      // However often it is asked for.
+      const Duration least_rest = std::min(4 * (thread_time() - start), rest);
+      std::this_thread::sleep_for(least_rest);
+      budget.header().census.wait(ticket, rest - least_rest);
+    }
+  }
+
+ private:
+  static Duration thread_time() {
+    timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+  }
+
+  // Returns whether there was anyone to count.
+  bool take(BudgetRoster& budget) {
+    budget.sweep(true);
+    std::vector<Count> counts;
+    for (BudgetSeat& seat : budget.seats()) {
+      if (seat.tenant != 0 && seat.is_visible()) counts.push_back({{seat.pid}, &seat, seat.tenant});
+    }
+    if (counts.size() > 1 || !strangers_.empty() || has_children()) {
+      for (ProcessId id : descendants_.find(visible_members(budget))) counts.push_back({id});
+    }
+    measure(counts);
+    publish(budget, counts);
+    if (counts.size() > 1) strangers_.end_one_if_to_blame(budget.header());
+    return counts.size() > 1;
+  }
+
+  void measure(std::vector<Count>& counts) {
+    Bytes shared = 0;
+    std::vector<ProcessId> present;
+    for (Count& count : counts) {
+      present.push_back(count.process);
+      if (!(count.resident = resident_in(count.process.pid))) continue;
+      count.share = {count.resident->anonymous, 0, count.resident->shared};
+      shared += count.resident->shared;
+    }
+    const bool as_before =
+        present == walked_ && overlap_ < kLittleSharing && shared < shared_ + kLittleSharing;
+    if (counts.size() < 2 || as_before) return;
+    // So that their own figures are no older than ours.
+    ring_watchdogs();
+    walk_page_tables(counts);
+    walked_ = present;
+    shared_ = shared;
+  }
+
+  // The processes are read one after another, so a page that changes hands meanwhile could count
+  // twice. What is in doubt is left to the next census.
+  void walk_page_tables(std::vector<Count>& counts) {
+    for (Count& count : counts) {
+      count.share = proportional_in(count.process.pid).value_or(count.share);
+    }
+    overlap_ = 0;
+    for (Count& count : counts) {
+      const auto before = std::exchange(count.resident, resident_in(count.process.pid));
+      if (!before || !count.resident) continue;
+      const Resident& now = *count.resident;
+      count.share.anonymous = std::min(count.share.anonymous, now.anonymous);
+      count.share.shared =
+          std::min(excess(count.share.shared, excess(now.shared, before->shared)), now.shared);
+      overlap_ += count.share.anonymous_elsewhere + count.shared_elsewhere();
+    }
+  }
+
+  // All that lowers the total is written first, so that no reader sees too much.
+  void publish(BudgetRoster& budget, const std::vector<Count>& counts) {
+    BudgetHeader& header = budget.header();
+    const std::set<pid_t> members = visible_members(budget);
+    std::map<ProcessId, Bytes> held;
+    for (const Count& count : counts) {
+      if (count.is_seated()) {
+        BudgetSeat& seat = *count.seat;
+        seat.anonymous_elsewhere =
+            std::max<Bytes>(seat.anonymous_elsewhere, count.anonymous_elsewhere());
+        seat.shared_elsewhere = std::max<Bytes>(seat.shared_elsewhere, count.shared_elsewhere());
+      } else if (!count.seat && count.resident && !members.contains(count.process.pid)) {
+        held[count.process] = count.share.anonymous + count.share.shared + count.resident->tables;
+      }
+    }
+    strangers_moved_ = strangers_.publish(held, header);
+    for (const Count& count : counts) {
+      if (count.is_seated()) count.seat->shared_at_census = count.shared();
+    }
+    header.machine_shared = machine_shared_memory();
+    for (const Count& count : counts) {
+      if (!count.is_seated()) continue;
+      count.seat->anonymous_elsewhere = count.anonymous_elsewhere();
+      count.seat->shared_elsewhere = count.shared_elsewhere();
+    }
+  }
+
+  // Between 0.5% of a core, and 11% when the budget is nearly full and someone is at work.
+  Duration rest_after(Duration cost) const {
+    const State state = read_state();
+    const bool at_work = state.is_busy || state.company.busy > 0 || strangers_moved_;
+    const Bytes room = excess(state.limit, state.held);
+    const Duration until_full = std::chrono::microseconds(room / kGrowthPerMicrosecond);
+    const Duration unhurried = std::max(200 * cost, kLookForChildren);
+    const Duration least = std::max<Duration>(8 * cost, 10ms);
+    return std::clamp(at_work ? until_full : std::max(until_full, kLookForChildren), least,
+                      unhurried);
+  }
+
+  Descendants descendants_;
+  Strangers strangers_;
+  bool strangers_moved_ = false;
+  // As of the last walk.
+  std::vector<ProcessId> walked_;
+  Bytes shared_ = 0;
+  Bytes overlap_ = 0;
+};
+
+}  // namespace
+
+bool start_census() {
+  return !shared_budget() || start_own_thread("oversub-census", [] { Census().run(); });
+}
+
+}  // namespace oversub::host
