@@ -10,6 +10,7 @@
 #include "hook/session.h"
 #include "host/pause.h"
 #include "ledger/ledger.h"
+#include "ledger/members.h"
 
 namespace oversub::status {
 namespace {
@@ -58,7 +59,7 @@ std::string account_json(const Account& account) {
 
 std::string budget_json(const Ledger& ledger) {
   return JsonObject()
-      .text("path", "")
+      .text("path", budget_path())
       .raw("host", account_json(ledger.host))
       .raw("spill", account_json(ledger.spill))
       .str();
@@ -87,7 +88,8 @@ Bytes total_of(const Traffic& moved) {
 
 }  // namespace
 
-Reporter::Reporter() : command_(read_command()) {}
+// The session is made here, since a fork in the middle of that would leave the child waiting.
+Reporter::Reporter() : command_(read_command()) { Session::instance(); }
 
 void Reporter::sample_host() {
   const Instant before = std::exchange(host_at_, Clock::now());
@@ -158,8 +160,8 @@ std::string Reporter::report(bool asking_pager) const {
       .add("failed", has_failed_)
       .raw("budget", budget_json(ledger))
       .raw("gpus", '[' + gpus_ + ']')
-      .add("host", ledger.host.used())
-      .add("spill", ledger.spill.used())
+      .add("host", ledger.host.own())
+      .add("spill", ledger.spill.own())
       .add("to_device", total_.moved.to_device)
       .add("to_host", total_.moved.to_host)
       .add("to_spill", total_.moved.to_spill)

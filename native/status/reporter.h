@@ -10,7 +10,8 @@
 
 namespace oversub::status {
 
-// Samples this process, and remembers when each kind of progress was last seen. For one thread.
+// Samples this process, and remembers when each kind of progress was last seen. For one thread
+// at a time.
 class Reporter {
  public:
   Reporter();

@@ -20,6 +20,7 @@ constexpr Duration kBetweenReports = 250ms;
 struct Publisher {
   pid_t process;
   Page page;
+  Reporter reporter{};
   std::atomic<bool> exiting{false};
 };
 
@@ -28,18 +29,15 @@ constinit std::atomic<Publisher*> g_publisher{nullptr};
 
 void keep_publishing() {
   Publisher& publisher = *g_publisher;
-  std::optional<Reporter> reporter;
+  Reporter& reporter = publisher.reporter;
+  publisher.page.sweep();
   for (; !publisher.exiting; std::this_thread::sleep_for(kBetweenReports)) {
     try {
-      if (!reporter) {
-        publisher.page.sweep();
-        reporter.emplace();
-      }
       publisher.page.ensure();
-      reporter->sample_host();
-      publisher.page.publish(reporter->report(true));
-      reporter->sample_gpus();
-      publisher.page.publish(reporter->report(false));
+      reporter.sample_host();
+      publisher.page.publish(reporter.report(true));
+      reporter.sample_gpus();
+      publisher.page.publish(reporter.report(false));
     } catch (const std::exception&) {
       // The program's shortage of memory is ours too, and passes.
     }

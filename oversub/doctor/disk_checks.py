@@ -71,7 +71,7 @@ def _folder(folder: Path) -> Finding:
     kind = max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype if mounts else None
     text = f"{folder}, on {kind}" if kind else str(folder)
     values = {"path": str(folder), "filesystem": kind}
-    if spill_dir._filesystem(folder) in spill_dir._REMOTE:
+    if spill_dir.remote_kind(folder):
         return warning("folder", f"{text}, which is not a local disk", ANOTHER_DISK, **values)
     return ok("folder", text, **values)
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oversub.budget import name_of
+
 _PREFIX = "status-"
 _MAGIC = b"oversubS"
 _VERSION = 1
@@ -158,13 +160,12 @@ def _parse(page: dict[str, Any], name: str, pid: int) -> Report:
         **{key: page[key] * _MICROSECOND or None for key in instants},
     }
     budget = page["budget"]
+    path = text(budget["path"])
     return Report(
         page=name,
         pid=pid or int(page["pid"]),
         command=tuple(text(page["command"]).removesuffix("\0").split("\0")),
-        budget=Budget(
-            text(budget["path"]) or name, None, tier(budget["host"]), tier(budget["spill"])
-        ),
+        budget=Budget(path or name, name_of(path), tier(budget["host"]), tier(budget["spill"])),
         gpus={gpu["device"]: tier(gpu) for gpu in page["gpus"]},
         stopped=_is_stopped(pid),
         call=text(page["call"]),

@@ -155,6 +155,21 @@ def test_a_host_job_works_stops_and_vanishes_when_killed(start):
     assert page_files() == []
 
 
+def test_processes_are_grouped_by_the_budget_that_they_share(start):
+    named = ["--budget-name", "sweep", "--host-budget", "400M"]
+    child = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {SLEEP!r}])"
+    first, second = start(SLEEP, flags=named), start(f"x = b'1' * (99 << 20); {SLEEP}", flags=named)
+    parent = start(child)
+    found = watch_until(
+        lambda found: len(found) == 4 and any(each.report.host > 99 * MiB for each in found)
+    )
+    tree, sweep = sorted(found, key=lambda job: job.budget.name or "")
+    held = {each.report.pid: each.report.host for each in sweep.processes}
+    assert (sweep.budget.name, sweep.budget.host.limit) == ("sweep", 400 * MiB)
+    assert held[first.pid] < 99 * MiB < held[second.pid]
+    assert [each.report.pid == parent.pid for each in tree.processes] == [True, False]
+
+
 def test_dead_pages_go_even_if_nobody_looks(start):
     start("import os; os.kill(os.getpid(), 9)").wait()
     [dead] = page_files()

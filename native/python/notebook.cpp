@@ -1,0 +1,26 @@
+#include <nanobind/stl/vector.h>
+
+#include "host/cells.h"
+#include "host/late_malloc.h"
+#include "host/refusal.h"
+#include "python/bindings.h"
+
+namespace oversub::python {
+
+namespace nb = nanobind;
+
+void bind_notebook(nb::module_ module) {
+  module.def("run_cells_here", &host::run_cells_here);
+  module.def("set_in_cell", &host::set_in_cell);
+  module.def("set_kernel_threads",
+             [](const std::vector<pid_t>& threads) { host::set_kernel_threads(threads); });
+  module.def("cell_must_fail", &host::cell_must_fail);
+  module.def("grant", &host::grant);
+  module.def("take_failure", [] {
+    return nb::steal(PyUnicode_DecodeFSDefault(host::take_cell_failure().c_str()));
+  });
+  module.def("load_shim", &host::load_shim);
+  module.def("redirect_mallocs", &host::redirect_mallocs);
+}
+
+}  // namespace oversub::python
