@@ -17,19 +17,21 @@ Reading take_reading() {
   });
   const Ledger& ledger = Ledger::instance();
   // Without a watchdog, nothing tells the ledger what the program itself holds.
-  const Bytes host = ledger.host.used() + (ledger.host.observed() ? 0 : anonymous + swapped);
+  const Bytes host = ledger.host.own() + (ledger.host.observed() ? 0 : anonymous + swapped);
   const PagerStats gpu = Session::instance().stats();
   const auto paused = seconds_paused.load();
   const double stalled = gpu.stalled_seconds + (paused ? paused() : 0);
 
   Reading reading{{.host = host,
                    .host_limit = ledger.host.limit(),
-                   .host_peak = std::max(host, ledger.host.peak_used()),
+                   .host_peak = std::max(host, ledger.host.own_peak()),
                    .host_chunks = ledger.host.charged(),
+                   .host_others = ledger.host.others(),
                    .swap = swapped,
-                   .spill = ledger.spill.used(),
+                   .spill = ledger.spill.own(),
                    .spill_limit = ledger.spill.limit(),
-                   .spill_peak = ledger.spill.peak_used(),
+                   .spill_peak = ledger.spill.own_peak(),
+                   .spill_others = ledger.spill.others(),
                    .allocated = gpu.allocated,
                    .to_device = gpu.moved.to_device,
                    .to_host = gpu.moved.to_host,

@@ -18,6 +18,7 @@ std::atomic<bool> g_on{false};
 namespace {
 
 std::atomic<Recorder*> g_recorder{nullptr};
+std::atomic<bool> g_has_used_gpu{false};
 
 // A record that finds no memory is lost, which is better than failing the program's call.
 template <class Change>
@@ -33,11 +34,6 @@ void record_event(auto change) {
   if (!on()) return;
   g_recorder.load()->open_if_forked();
   record(change);
-}
-
-void record_block(format::Kind kind, const Block& block) {
-  record_event([&](Journal& journal) { journal.block(kind, block); });
-  if (on()) g_recorder.load()->flush_if_cheap();
 }
 
 std::uint64_t nanoseconds_since(Instant start) {
@@ -119,7 +115,15 @@ Site site(std::string_view file, std::uint32_t line, std::string_view function, 
   });
 }
 
-void allocated(const Block& block) { record_block(format::kAllocated, block); }
+void allocated(const Block& block) {
+  // A program may choose its GPUs at any time before it first uses one.
+  if (block.device != kNoDevice && on() && !g_has_used_gpu.load(std::memory_order_relaxed)) {
+    g_has_used_gpu = true;
+    if (const char* gpus = std::getenv("CUDA_VISIBLE_DEVICES")) describe("visible_gpus", gpus);
+  }
+  record_event([&](Journal& journal) { journal.block(format::kAllocated, block); });
+  if (on()) g_recorder.load()->flush_if_cheap();
+}
 
 void freed(const Block& block) {
   // A forked child that only lets go of its parent's blocks needs no file.

@@ -134,12 +134,14 @@ def _messages(traces: Sequence[Trace], grid: Grid) -> list[Json]:
 
 def _breakdowns(traces: Sequence[Trace], grid: Grid) -> list[Json]:
     """Each covers the whole GPU, so they cannot be added: a device gets its largest user's."""
+    taken_on: dict[int, tuple[Trace, list[Breakdown]]] = {}
+    for trace in sorted(traces, key=_weight):
+        for device in {each.device for each in trace.breakdowns}:
+            taken = [each for each in trace.breakdowns if each.device == device]
+            taken_on[tiers.gpu_number(trace, device, traces)] = trace, taken
     rows = []
-    devices = {each.device for trace in traces for each in trace.breakdowns}
-    for device in sorted(devices, key=lambda device: (device == NO_DEVICE, device)):
-        users = [each for each in traces if any(of.device == device for of in each.breakdowns)]
-        trace = max(users, key=_weight)
-        taken = [each for each in trace.breakdowns if each.device == device]
+    for device in sorted(taken_on, key=lambda device: (device == NO_DEVICE, device)):
+        trace, taken = taken_on[device]
         rows.append(
             {
                 "device": None if device == NO_DEVICE else device,

@@ -15,13 +15,14 @@ _GPU_MEMORY = MEMORIES.index("gpu")
 
 def timeline(traces: Sequence[Trace], grid: Grid) -> Json:
     """Sizes are the highest in each step; transfers and stalls are what the step added."""
-    each = [_series_of(trace, grid) for trace in traces]
+    numbers = gpu_numbers(traces)
+    each = [_series_of(trace, grid, its) for trace, its in zip(traces, numbers, strict=True)]
 
     def total(name: str) -> list[int]:
         return added((series[name] for series in each if name in series), grid.steps)
 
     def limit(name: str) -> list[int]:
-        # The processes of a job share its budgets, so their limits do not add up.
+        # The processes of a job share the host and spill budgets, so these do not add up.
         return greatest((series[name] for series in each if name in series), grid.steps)
 
     def others(tier: str, *parts: str) -> list[int]:
@@ -29,13 +30,16 @@ def timeline(traces: Sequence[Trace], grid: Grid) -> Json:
         traced = added(map(total, parts), grid.steps)
         return [max(a - b, 0) for a, b in zip(limit(f"{tier}_shared"), traced, strict=True)]
 
-    devices = sorted({device for trace in traces for device in _devices_of(trace)})
+    def gpu(number: int) -> Json:
+        """A device budget is each process's own, but automatic ones all count the same room."""
+        used, budgets = total(f"gpu{number}"), total(f"limit{number}")
+        if len(traces) > 1 and traces[0].facts.get("setting.device_budget") == "auto":
+            budgets = added([used, limit(f"room{number}")], grid.steps)
+        return {"device": number, "used": used, "limit": budgets}
+
     return {
         "step_seconds": grid.step_seconds,
-        "gpus": [
-            {"device": device, "used": total(f"gpu{device}"), "limit": limit(f"limit{device}")}
-            for device in devices
-        ],
+        "gpus": [gpu(number) for number in sorted({n for its in numbers for n in its.values()})],
         "gpu_arrays": total("gpu_arrays"),
         "host": {
             "program": total("program"),
@@ -54,11 +58,29 @@ def timeline(traces: Sequence[Trace], grid: Grid) -> Json:
     }
 
 
-def _devices_of(trace: Trace) -> set[int]:
-    return {device for sample in trace.samples for device in sample.gpus}
+def gpu_numbers(traces: Sequence[Trace]) -> list[dict[int, int]]:
+    """For each process, the number in the report of each GPU that it paged."""
+    devices = [{device for sample in trace.samples for device in sample.gpus} for trace in traces]
+    return [
+        {device: gpu_number(trace, device, traces) for device in its}
+        for trace, its in zip(traces, devices, strict=True)
+    ]
 
 
-def _series_of(trace: Trace, grid: Grid) -> dict[str, list[int]]:
+def gpu_number(trace: Trace, device: int, traces: Sequence[Trace]) -> int:
+    """Processes that were shown different GPUs each have a "GPU 0", so the machine's is used."""
+    if len(traces) == 1 or device < 0:
+        return device
+    name = "".join(trace.facts.get("visible_gpus", "").split(",")[device : device + 1]).strip()
+    if name.isascii() and name.isdigit() and len(name) < 4:
+        return int(name)
+    # UUIDs are numbered in the order of their spelling.
+    lists = (each.facts.get("visible_gpus", "").split(",") for each in traces)
+    names = sorted({word.strip() for words in lists for word in words} - {""})
+    return names.index(name) if name else device
+
+
+def _series_of(trace: Trace, grid: Grid, numbers: dict[int, int]) -> dict[str, list[int]]:
     resampler = Resampler(grid, trace)
     tiers = [sample.tiers for sample in trace.samples]
     columns = dict(zip(tiers[0]._fields, zip(*tiers, strict=True), strict=True))
@@ -76,24 +98,31 @@ def _series_of(trace: Trace, grid: Grid) -> dict[str, list[int]]:
 
     uses = [sample.uses.get(_GPU_MEMORY) for sample in trace.samples]
     series["gpu_arrays"] = resampler.highest([use.high if use else 0 for use in uses])
-    for device in _devices_of(trace):
+    for device, number in numbers.items():
         gpus = [sample.gpus.get(device, _NO_GPU) for sample in trace.samples]
-        series[f"gpu{device}"] = resampler.highest([gpu.used for gpu in gpus])
-        series[f"limit{device}"] = resampler.highest([gpu.limit for gpu in gpus])
+        used = series[f"gpu{number}"] = resampler.highest([gpu.used for gpu in gpus])
+        limit = series[f"limit{number}"] = resampler.highest([gpu.limit for gpu in gpus])
+        series[f"room{number}"] = [max(a - b, 0) for a, b in zip(limit, used, strict=True)]
     return series
 
 
 def totals(traces: Sequence[Trace], line: Json) -> Json:
     """A process knows its own peaks exactly. That of several is read off their timeline."""
-    samples = [sample for trace in traces for sample in trace.samples]
+    numbers = gpu_numbers(traces)
     last = [trace.samples[-1].tiers for trace in traces]
 
     def tier(used: Sequence[int], limits: Sequence[int], exact_peak: int) -> Json:
         at_peak = limits[used.index(max(used))] if any(used) else 0
         return {"peak": max(*used, exact_peak), "limit": at_peak or max(limits)}
 
-    def gpu_peak(device: int) -> int:
-        return max(sample.gpus.get(device, _NO_GPU).peak for sample in samples)
+    def gpu_peak(number: int) -> int:
+        return max(
+            gpu.peak
+            for trace, its in zip(traces, numbers, strict=True)
+            for sample in trace.samples
+            for device, gpu in sample.gpus.items()
+            if its[device] == number
+        )
 
     host, spill = line["host"], line["spill"]
     host_used = added([host["program"], host["gpu_data"]], len(host["limit"]))
