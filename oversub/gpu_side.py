@@ -8,7 +8,7 @@ from pathlib import Path
 from oversub import memory_kind, shared_folder
 from oversub._native import family, gpu
 from oversub.errors import OversubError
-from oversub.settings import Settings
+from oversub.settings import DECLARED, Settings
 from oversub.sizes import Budget
 
 _CUPTI_WHEELS = {
@@ -66,6 +66,9 @@ class GpuSide:
         for name in ("device_budget", "device_headroom"):
             if budget := getattr(settings, name):
                 values |= {name: budget.size or 0, f"{name}_share": budget.fraction or 0}
+        if settings.trace:
+            for name, each in DECLARED.items():
+                values[f"setting.{name}"] = each.type.write(getattr(settings, name))
         with contextlib.suppress(OSError, OversubError):
             values["status_folder"] = shared_folder.user_folder()
         return values | {

@@ -4,49 +4,59 @@ The variables that this takes are put back before the program runs. So only over
 ever has the library preloaded, and never a tool that it could upset.
 """
 
-import json
+# Every Python child pays for this module's imports twice, so it keeps to what is built in.
+
+from __future__ import annotations
+
+import marshal
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
 
-from oversub import host_arrays
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from typing import Any, NoReturn
 
 BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
 _VARIABLE = "_OVERSUB_LAUNCH"
-OBSERVING = "_OVERSUB_OBSERVING"
+PRELOAD = "_OVERSUB_PRELOAD"
+"""Set if children are to preload: to LD_PRELOAD, as it would be with no other library in it."""
 
 
-def become_python(
-    words: Sequence[str], changes: Mapping[str, str | None], launch: Any, *, preload: bool
-) -> NoReturn:
+def become_python(words: Sequence[str], changes: Mapping[str, str | None], launch: Any) -> NoReturn:
     """`changes` to the environment last until `take`, which returns `launch`. Raises OSError."""
     original = original_environment()
-    changes = {**changes, **(host_arrays.launch_environment(original) if preload else {})}
     note = {
         "originals": {name: original.get(name) for name in changes},
         "launch": launch,
         "name": None if launch else _read("/proc/self/comm"),
     }
-    environment = {name: text for name, text in (original | changes).items() if text is not None}
-    os.execve(sys.executable, list(words), environment | {_VARIABLE: json.dumps(note)})
+    changed = {**original, **changes, _VARIABLE: marshal.dumps(note).hex()}
+    environment = {name: text for name, text in changed.items() if text is not None}
+    os.execve(sys.executable, list(words), environment)
 
 
 def restart_child() -> None:
     """For a child that has inherited oversub, before it has run anything. If this returns, the
     child goes on with its host arrays in RAM."""
-    if OBSERVING not in os.environ:
-        try:
-            become_python(sys.orig_argv, {}, None, preload=True)
-        except OSError:
-            return
+    if PRELOAD not in os.environ:
+        return
+    changes = {"LD_PRELOAD": os.environ[PRELOAD]}
+    if "LD_PRELOAD" in os.environ or not os.path.isabs(os.environ[PRELOAD]):
+        from oversub import host_arrays
+
+        changes = host_arrays.launch_environment(os.environ)
+    try:
+        become_python(sys.orig_argv, changes, None)
+    except OSError:
+        return
 
 
 def take() -> Any:
     """Put the environment back. Returns what `oversub run` handed over, or None in a child."""
     if _VARIABLE not in os.environ:
         return None
-    note = json.loads(os.environ.pop(_VARIABLE))
+    note = marshal.loads(bytes.fromhex(os.environ.pop(_VARIABLE)))
     for name, value in note["originals"].items():
         if value is None:
             os.environ.pop(name, None)

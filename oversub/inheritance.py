@@ -10,7 +10,7 @@ import site
 import sys
 from collections.abc import Mapping
 
-from oversub import _native, handover, settings
+from oversub import _native, handover, host_arrays, settings
 from oversub.errors import OversubError
 
 _FAMILY = "_OVERSUB_FAMILY"
@@ -51,10 +51,8 @@ def offer(in_force: settings.Settings, family: str, native: Mapping[str, object]
     os.environ[_FAMILY] = family
     os.environ["_OVERSUB_BOOT"] = handover.BOOT_FOLDER
     os.environ["_OVERSUB_PYTHON"] = f"{sys.hexversion}:{sys.prefix}"
-    if in_force.observe:
-        os.environ[handover.OBSERVING] = "1"
-    else:
-        os.environ.pop(handover.OBSERVING, None)
+    if not in_force.observe:
+        os.environ[handover.PRELOAD] = host_arrays.launch_environment({})["LD_PRELOAD"]
     if not _path_file_is_installed() and os.pathsep not in handover.BOOT_FOLDER:
         os.environ["PYTHONPATH"] = os.pathsep.join([handover.BOOT_FOLDER, *_users_python_path()])
     if native is not None and not profiler_is_injected():

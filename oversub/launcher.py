@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping
 from typing import NoReturn
 
-from oversub import handover, inheritance, settings
+from oversub import handover, host_arrays, inheritance, settings
 from oversub.errors import OversubError, SettingError
 from oversub.python_command import OtherCommand, PythonCommand
 
@@ -38,10 +38,12 @@ def run(command: PythonCommand | OtherCommand, flags: Mapping[str, str]) -> NoRe
     python_path = [handover.BOOT_FOLDER, changes["PYTHONPATH"]]
     changes["PYTHONPATH"] = os.pathsep.join(filter(None, python_path))
 
+    if not in_force.observe:
+        changes |= host_arrays.launch_environment(os.environ)
     inheritance.begin_launch(in_force)
     words = [sys.executable, *options, *command.program]
     try:
-        handover.become_python(words, changes, launch.to_json(), preload=not in_force.observe)
+        handover.become_python(words, changes, launch.to_json())
     except OSError as error:
         raise OversubError(f"cannot start {sys.executable}: {error.strerror}") from None
 

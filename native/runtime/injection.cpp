@@ -38,6 +38,7 @@ class InheritedSettings {
     if (text("version") != "1") throw damaged();
   }
 
+  const std::map<std::string, std::string>& all() const { return values_; }
   bool has(const std::string& name) const { return values_.contains(name); }
   std::string text(const std::string& name) const { return has(name) ? values_.at(name) : ""; }
 
@@ -120,6 +121,9 @@ void start_observing(const InheritedSettings& settings) {
 void start_trace(const InheritedSettings& settings) {
   try {
     trace::start(settings.text("trace"), settings.number<Bytes>("trace_limit"));
+    for (const auto& [name, value] : settings.all()) {
+      if (name.starts_with("setting.")) trace::describe(name, value);
+    }
   } catch (const std::runtime_error& error) {
     alert(std::string("this process is not traced: ") + error.what());
   }
