@@ -30,7 +30,7 @@ class _Running:
         if not settings.observe:
             self._gpu.spill_dir = spill_dir.choose(settings.spill_dir)
             self._governor = Governor(settings, self._gpu.spill_dir)
-            self._governor.start()
+            self._governor.start(inherited)
         self._family = family.join_or_found()
         _native.set_quiet(settings.quiet)
         for warning in filter(None, [*doubtful_variables(), self._gpu.kind.loss]):
@@ -103,7 +103,7 @@ class _Running:
         # No imports here: one that runs exec() makes Python forget that Ctrl-C is ending it.
         if self._finished_in != os.getpid():
             self._finished_in = os.getpid()
-            if text := farewell.breakdown() if self.settings.observe else farewell.summary():
+            if text := farewell.last_words(self.settings):
                 _native.notice(text)
 
 

@@ -76,7 +76,7 @@ class Settings:
     budget_name: str | None = _declare(
         OrOff(Name()),
         "off",
-        "Share the host and spill budgets with your other launches that give this name.",
+        "Share the budgets with your other launches that give this name.",
         flag=True,
     )
     trace: Path | None = _declare(

@@ -17,7 +17,6 @@ void bind_family(nb::module_ module) {
       .def_ro("spilled", &Tally::spilled)
       .def_ro("device_peak", &Tally::device_peak)
       .def_ro("device_limit", &Tally::device_limit)
-      .def_ro("spill_peak", &Tally::spill_peak)
       .def_ro("stalled_seconds", &Tally::stalled_seconds);
   module.def("join_or_found", &family::join_or_found);
   module.def("is_head", &family::is_head);

@@ -24,7 +24,6 @@ struct Page {
   std::atomic<bool> spilled;
   std::atomic<Bytes> device_peak;
   std::atomic<Bytes> device_limit;
-  std::atomic<Bytes> spill_peak;
   std::atomic<double> stalled_seconds;
   // Of each notice: a hash above kPidBits, and below them who said it.
   std::atomic<std::uint64_t> said[256];
@@ -137,18 +136,16 @@ void report() {
   Page& page = *member->page;
   const PagerStats stats = Session::instance().stats();
   if (stats.device_limit > 0 && member->counted.exchange(getpid()) != getpid()) ++page.gpu_users;
-  if (stats.spilled) page.spilled = true;
+  if (stats.spilled || Ledger::instance().spill.own_peak() > 0) page.spilled = true;
   keep_larger(page.device_peak, stats.device_peak);
   keep_larger(page.device_limit, stats.device_limit);
-  keep_larger(page.spill_peak, Ledger::instance().spill.peak_used());
   keep_larger(page.stalled_seconds, stats.stalled_seconds);
 }
 
 Tally tally() {
   if (!g_membership) return {};
   const Page& page = *g_membership.load()->page;
-  return {page.gpu_users,    page.spilled,    page.device_peak,
-          page.device_limit, page.spill_peak, page.stalled_seconds};
+  return {page.gpu_users, page.spilled, page.device_peak, page.device_limit, page.stalled_seconds};
 }
 
 }  // namespace oversub::family

@@ -24,7 +24,6 @@ struct Tally {
   bool spilled = false;
   Bytes device_peak = 0;
   Bytes device_limit = 0;
-  Bytes spill_peak = 0;
   double stalled_seconds = 0;
 };
 

@@ -103,10 +103,11 @@ PagerOptions pager_options(const InheritedSettings& settings) {
 
 void start_paging(const InheritedSettings& settings) {
   const PagerOptions options = pager_options(settings);
+  if (settings.has("managed") && variable_is_one_of("OVERSUB_MEMORY", {"paged"})) {
+    throw std::runtime_error("OVERSUB_MEMORY=paged rules out its parent's managed memory");
+  }
+  if (!host::follow_inherited_budget()) return;
   if (settings.has("managed")) {
-    if (variable_is_one_of("OVERSUB_MEMORY", {"paged"})) {
-      throw std::runtime_error("OVERSUB_MEMORY=paged rules out its parent's managed memory");
-    }
     Session::instance().use_managed(
         {settings.has("overflows"), settings.text("memory") == "managed"});
   }
@@ -137,7 +138,7 @@ void start_as_inherited() {
   family::join();
   if (settings.has("trace")) start_trace(settings);
   settings.has("observe") ? start_observing(settings) : start_paging(settings);
-  if (settings.has("status_folder")) status::start(settings.text("status_folder"));
+  if (has_started() && settings.has("status_folder")) status::start(settings.text("status_folder"));
 }
 
 }  // namespace
@@ -148,7 +149,9 @@ extern "C" int InitializeInjection() {
   const Exemption exemption;
   try {
     if (!runtime::has_started()) runtime::start_as_inherited();
-    if (runtime::has_started()) runtime::attach_as_cuda_starts();
+    if (!runtime::has_started()) return 1;
+    host::watch_this_fork();
+    runtime::attach_as_cuda_starts();
   } catch (const std::exception& error) {
     alert(std::string(program_invocation_short_name) + " runs without oversub: " + error.what());
   }

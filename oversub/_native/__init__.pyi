@@ -1,3 +1,4 @@
+from . import doctor as doctor
 from . import family as family
 from . import gates as gates
 from . import gpu as gpu

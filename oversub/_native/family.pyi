@@ -3,7 +3,6 @@ class Tally:
     spilled: bool
     device_peak: int
     device_limit: int
-    spill_peak: int
     stalled_seconds: float
 
 def join_or_found() -> str: ...
