@@ -84,8 +84,10 @@ def interpret(words: Sequence[str], outer: Sequence[str] = ()) -> PythonCommand 
     if os.path.isfile(name) and not after_dashes and not _is_for_the_kernel(name):
         return command
 
-    path = name if os.path.isfile(name) else shutil.which(name)
+    path = name if os.path.isfile(name) else _find_tool(name)
     if path is None:
+        if after_dashes and not os.path.exists(name):
+            raise SettingError(f"{quoted(name)} is neither a file nor a program on PATH")
         return command  # Python reports the missing file.
     interpreter, *script = _command_behind(path)
     if not _INTERPRETER.fullmatch(os.path.basename(interpreter)):
@@ -101,6 +103,11 @@ def interpret(words: Sequence[str], outer: Sequence[str] = ()) -> PythonCommand 
             f"install oversub there and use {printable(interpreter)} -m oversub run"
         )
     return PythonCommand.parse([*command.options, *script, *arguments])
+
+
+def _find_tool(name: str) -> str | None:
+    """On PATH, or else in oversub's own environment, which need not be activated."""
+    return shutil.which(name) or shutil.which(name, path=os.path.dirname(sys.executable))
 
 
 def _first_line(path: str) -> bytes:

@@ -211,6 +211,8 @@ def test_python_and_its_tools_by_name(monkeypatch):
     assert oversub_run("--quiet", "--", "tool", "-x") == python("-u", tool, "-x")
     assert oversub_run("--quiet", "--", name, "-m", "app") == python("-m", "app")
     assert oversub_run("--quiet", sys.executable, "script.py") == python("script.py")
+    monkeypatch.setenv("PATH", str(tool.parent))
+    assert oversub_run("--quiet", "--", name, "-m", "app") == python("-m", "app")
 
 
 def test_another_environments_python_is_refused(tmp_path):
@@ -252,6 +254,7 @@ def test_a_profile_in_a_pipe():
         (["--memory", "pagd"], "did you mean paged?"),
         (["--profile", "desktp"], "--profile: there is no profile 'desktp'; did you mean desktop?"),
         (["--spill-dir", "script.py/spill"], "the spill folder"),
+        (["--", "absent"], "'absent' is neither a file nor a program on PATH"),
         (["-S"], "-S hides the packages"),
         (["-u", "--", "sh"], "'-u' is an option of Python's, and 'sh' is not a Python program"),
         (
