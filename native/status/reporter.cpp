@@ -1,5 +1,6 @@
 #include "status/reporter.h"
 
+#include <dirent.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include "hook/hook.h"
 #include "hook/session.h"
 #include "host/pause.h"
+#include "ledger/exemption.h"
 #include "ledger/ledger.h"
 #include "ledger/members.h"
 
@@ -17,8 +19,8 @@ namespace {
 
 constexpr std::size_t kLongestCommand = 512;
 constexpr Bytes kBlockOfRusage = 512;
-// oversub's own threads stay below this share of a core while the program is idle.
-constexpr double kBusyShare = 0.05;
+// Of a core. Heartbeats and timers stay below it.
+constexpr double kBusyShare = 0.03;
 constexpr double kStalledShare = 0.9;
 
 // Numbers are whole, because the program may have chosen a locale with a decimal comma.
@@ -82,6 +84,23 @@ std::string read_command() {
 
 double seconds_of(timeval time) { return time.tv_sec + time.tv_usec / 1e6; }
 
+// Near a limit they poll, which must not pass for the program's work.
+double own_threads_cpu_seconds() {
+  DIR* threads = opendir("/proc/self/task");
+  if (!threads) return 0;
+  double total = 0;
+  while (const dirent* entry = readdir(threads)) {
+    const pid_t thread = std::atoi(entry->d_name);
+    const clockid_t cpu_time_of_thread = (~static_cast<unsigned>(thread) << 3) | 6;
+    timespec used;
+    if (thread > 0 && is_own_thread(thread) && clock_gettime(cpu_time_of_thread, &used) == 0) {
+      total += used.tv_sec + used.tv_nsec / 1e9;
+    }
+  }
+  closedir(threads);
+  return total;
+}
+
 Bytes total_of(const Traffic& moved) {
   return moved.to_device + moved.to_host + moved.to_spill + moved.from_spill;
 }
@@ -95,9 +114,10 @@ void Reporter::sample_host() {
   const Instant before = std::exchange(host_at_, Clock::now());
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
-  const double cpu_seconds = seconds_of(usage.ru_utime) + seconds_of(usage.ru_stime);
-  if (cpu_seconds - cpu_seconds_ > kBusyShare * seconds(host_at_ - before)) busy_at_ = host_at_;
-  cpu_seconds_ = cpu_seconds;
+  cpu_seconds_ = seconds_of(usage.ru_utime) + seconds_of(usage.ru_stime);
+  const double programs = cpu_seconds_ - own_threads_cpu_seconds();
+  const double worked = programs - std::exchange(programs_cpu_seconds_, programs);
+  if (worked > kBusyShare * seconds(host_at_ - before)) busy_at_ = host_at_;
   disk_read_ = usage.ru_inblock * kBlockOfRusage;
   disk_written_ = usage.ru_oublock * kBlockOfRusage;
   paused_seconds_ = host::seconds_paused();

@@ -39,6 +39,7 @@ class Reporter {
   Instant stalled_since_{};
 
   double cpu_seconds_ = 0;
+  double programs_cpu_seconds_ = 0;
   double paused_seconds_ = 0;
   Bytes disk_read_ = 0;
   Bytes disk_written_ = 0;

@@ -12,7 +12,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 from oversub import adapters, host_arrays
@@ -88,6 +88,7 @@ class _Guard:
                 # IPython keeps the traceback, and with it locals that no `del` could reach.
                 for each in _with_causes(error):
                     traceback.clear_frames(each.__traceback__)
+                    _leave_out_our_handler(each.__traceback__)
             self._show_traceback(*arguments, **keywords)
 
     def _before_cell(self) -> None:
@@ -140,6 +141,13 @@ class _NewLibraries:
 
     def find_spec(self, *_: object) -> None:
         native.redirect_mallocs()
+
+
+def _leave_out_our_handler(entry: TracebackType | None) -> None:
+    while entry and entry.tb_next:
+        if entry.tb_next.tb_frame.f_code is _Guard._interrupt.__code__:
+            entry.tb_next = None
+        entry = entry.tb_next
 
 
 def _with_causes(error: BaseException) -> list[BaseException]:

@@ -25,6 +25,7 @@ class Cell:
     error: str | None = None
     text: str = ""
     html: str = ""
+    result: str = ""
 
 
 class Kernel(contextlib.ExitStack):
@@ -57,9 +58,9 @@ class Kernel(contextlib.ExitStack):
         def collect(message):
             content = message["content"]
             data = content.get("data", {})
-            cell.error = content.get("ename", cell.error)
             cell.text += content.get("text", "") + data.get("text/plain", "")
             cell.text += "\n".join(content.get("traceback", []))
+            cell.result = data.get("text/plain", cell.result)
             cell.html += data.get("text/html", "")
 
         try:
@@ -75,7 +76,7 @@ class Kernel(contextlib.ExitStack):
         return cell
 
     def value(self, expression):
-        return eval(self.run(expression).text)
+        return eval(self.run(expression).result)
 
 
 def started(how, folder):
@@ -119,6 +120,7 @@ def test_a_cell_fails_and_the_kernel_lives(kernel, hog):
         assert cell.error == "MemoryError", cell.text
         assert "of the 300 MiB that --host-budget allows" in cell.text
         assert "variables are intact" in cell.text
+        assert "cells.py" not in cell.text
         kernel.run(INTACT)
     finally:
         kernel.run("hog = None")

@@ -155,6 +155,14 @@ def test_a_host_job_works_stops_and_vanishes_when_killed(start):
     assert page_files() == []
 
 
+def test_a_job_that_sleeps_at_its_limit_is_idle(start):
+    fill = "x = []\ntry:\n  while True: x.append(str(len(x)))\nexcept MemoryError: pass"
+    job = start(
+        f"import time\n{fill}\n{SLEEP}", flags=["--host-budget", "80M", "--spill-budget", "0"]
+    )
+    assert seen(job.pid, "idle").report.host > 70 * MiB
+
+
 def test_processes_are_grouped_by_the_budget_that_they_share(start):
     named = ["--budget-name", "sweep", "--host-budget", "400M"]
     child = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {SLEEP!r}])"
