@@ -133,7 +133,9 @@ class Handlers {
                               handler)
 
 void add_memory_handlers(Handlers& handlers);
-void add_pointer_handlers(Handlers& handlers);
+void add_pointer_handlers(Handlers& handlers);  // With the next two.
+void add_peer_handlers(Handlers& handlers);
+void add_ipc_handlers(Handlers& handlers);
 void add_launch_handlers(Handlers& handlers);
 void add_copy_handlers(Handlers& handlers);
 void add_graph_handlers(Handlers& handlers);

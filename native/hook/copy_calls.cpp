@@ -2,6 +2,7 @@
 // needs to be in memory at a time.
 #include "hook/call.h"
 #include "hook/copy_extents.h"
+#include "hook/peers.h"
 #include "hook/pointer_tables.h"
 
 namespace oversub {
@@ -10,6 +11,9 @@ namespace {
 struct Order {
   CUstream stream;
   bool waits;
+  // The call, or what is issued in its place, names the context of each end, and needs no access.
+  bool names_contexts = false;
+  bool must_be_reissued = false;
 };
 
 // A call with no stream is on the default one, and waits.
@@ -31,6 +35,7 @@ template <class Extents, class Issue>
 bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue issue) {
   Pager& pager = *call.pager;
   name(call, extents(0, units));
+  if (call.spans_gpus() && !order.names_contexts) let_reach_operands(call, order.stream);
   const Bytes piece = std::clamp(pager.device_limit() / 16, kGranule, 256 * kMiB);
   Bytes longest = 0;
   for (const Operand& operand : call.operands.list()) {
@@ -45,9 +50,12 @@ bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue 
     const auto whole = pagers().extent_of(operand.extent.address);
     return whole && operand.extent.size <= excess(whole->end(), operand.extent.address);
   });
-  if (longest == 0 || !valid || call.is_capturing(order.stream)) return call.use(order.stream);
+  if ((longest == 0 && !order.must_be_reissued) || !valid || call.is_capturing(order.stream)) {
+    return call.use(order.stream);
+  }
 
-  const Bytes step = std::max<Bytes>(piece / std::max<Bytes>(longest / units, 1), 1);
+  const Bytes step =
+      longest == 0 ? units : std::max<Bytes>(piece / std::max<Bytes>(longest / units, 1), 1);
   const CUstream stream = call.stream(order.stream);
   CUresult status = CUDA_SUCCESS;
   for (Bytes first = 0; first < units && status == CUDA_SUCCESS; first += step) {
@@ -69,6 +77,15 @@ bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue 
   return false;
 }
 
+// A copy between GPUs that has no stream comes after the earlier work of both.
+void await_default_streams(PeerRoute route) {
+  for (const CUcontext context : {route.target, route.source}) {
+    if (!context) continue;
+    const InContext current(context);
+    driver().cuStreamSynchronize(CU_STREAM_LEGACY);
+  }
+}
+
 template <class Address>
 CUdeviceptr address_of(Address address) {
   return (CUdeviceptr)address;
@@ -85,11 +102,24 @@ void copy_bytes(Call& call, Params& params, Target to, Source from) {
   const auto extents = [&](Bytes first, Bytes count) {
     return CopyExtents{{target + first, count}, {source + first, count}};
   };
+  Order order = order_of(params);
+  const auto route = call.spans_gpus() ? peer_route(target, source) : std::nullopt;
+  constexpr bool is_peer_copy = requires { params.srcContext; };
+  // Without peer access, only a peer copy can take mapped memory across. It cannot be captured.
+  if (route && !is_peer_copy && !call.is_capturing(order.stream)) {
+    const CUstream stream = call.stream(order.stream);
+    order.must_be_reissued = !can_reach(stream, target) || !can_reach(stream, source);
+  }
+  order.names_contexts = route && (is_peer_copy || order.must_be_reissued);
   const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
-    return driver().cuMemcpyAsync(target + first, source + first, count, stream);
+    if (!order.names_contexts) {
+      return driver().cuMemcpyAsync(target + first, source + first, count, stream);
+    }
+    if (first == 0 && order.waits) await_default_streams(*route);
+    return driver().cuMemcpyPeerAsync(target + first, route->target, source + first, route->source,
+                                      count, stream);
   };
-  if (!run_in_pieces(call, order_of(params), params.ByteCount, extents, issue))
-    params.ByteCount = 0;
+  if (!run_in_pieces(call, order, params.ByteCount, extents, issue)) params.ByteCount = 0;
 }
 
 CUresult issue_block(const CUDA_MEMCPY2D& copy, CUstream stream) {
@@ -138,12 +168,17 @@ void copy_block(Call& call, Params& params, Copy& stand_in) {
     return copy;
   };
   const auto extents = [&](Bytes first, Bytes count) { return extents_of(part(first, count)); };
+  Order order = order_of(params);
+  order.names_contexts = requires { whole.srcContext; };
   const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
+    if constexpr (requires { whole.srcContext; }) {
+      if (first == 0 && order.waits) await_default_streams({whole.dstContext, whole.srcContext});
+    }
     return issue_block(without_offsets(part(first, count)), stream);
   };
   const Bytes units = planes > 1 ? planes : whole.Height;
   stand_in = without_offsets(whole);
-  if (!run_in_pieces(call, order_of(params), units, extents, issue)) stand_in.WidthInBytes = 0;
+  if (!run_in_pieces(call, order, units, extents, issue)) stand_in.WidthInBytes = 0;
   params.pCopy = &stand_in;
 }
 
@@ -226,12 +261,14 @@ void add_copies(Handlers& handlers) {
       PointerTables::instance().note_copy(target, p.srcs[index]);
       name(call, {target, {p.srcs[index], p.sizes[index]}});
     }
+    if (call.spans_gpus()) let_reach_operands(call, p.hStream);
     if (!call.use(p.hStream)) p.count = 0;
   };
   const auto batch_3d = [](Call& call, auto& p) {
     for (const CUDA_MEMCPY3D_BATCH_OP& copy : std::span(p.opList, p.numOps)) {
       name(call, {extent_of(copy.dst, copy.extent), extent_of(copy.src, copy.extent)});
     }
+    if (call.spans_gpus()) let_reach_operands(call, p.hStream);
     if (!call.use(p.hStream)) p.numOps = 0;
   };
   OVERSUB_ON_BOTH(kWork, cuMemcpyBatchAsync, _ptsz, batch);

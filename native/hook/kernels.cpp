@@ -10,6 +10,7 @@
 
 #include "driver/driver.h"
 #include "hook/multi_tensor.h"
+#include "hook/nccl_work.h"
 #include "hook/single_pass.h"
 
 namespace oversub {
@@ -24,6 +25,7 @@ struct Kernel {
   bool single_pass = false;
   bool has_shared_memory = false;
   bool named_like_table_builder = false;
+  NcclLayout nccl = NcclLayout::kNone;
   std::optional<MultiTensorLayout> multi_tensor;
 
   bool operator==(const Kernel&) const = default;
@@ -94,6 +96,7 @@ Kernel describe(CUfunction function) {
     kernel.named_like_table_builder |= name.find(part) != name.npos;
   }
   kernel.single_pass = is_single_pass(name, kernel.argument_sizes);
+  kernel.nccl = nccl_layout_of(name, kernel.argument_sizes);
   kernel.multi_tensor = MultiTensorLayout::recognise(name, kernel.argument_sizes[0]);
   return kernel;
 }
@@ -124,16 +127,6 @@ void scan(const void* data, std::size_t size, std::vector<std::uint64_t>& words)
   }
 }
 
-void scan_packed(void** extra, std::vector<std::uint64_t>& words) {
-  const void* buffer = nullptr;
-  std::size_t size = 0;
-  for (; *extra != CU_LAUNCH_PARAM_END; extra += 2) {
-    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) buffer = extra[1];
-    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<std::size_t*>(extra[1]);
-  }
-  if (buffer) scan(buffer, size, words);
-}
-
 KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
                        std::vector<std::uint64_t>& words) {
   if (launch.arguments) {
@@ -146,8 +139,10 @@ KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
       if (argument) scan(argument, kernel.argument_sizes[index], words);
     }
   } else if (launch.extra) {
-    scan_packed(launch.extra, words);
+    const auto packed = packed_arguments(launch.extra);
+    scan(packed.data(), packed.size(), words);
   }
+  if (kernel.nccl != NcclLayout::kNone) scan_nccl_queue(kernel.nccl, launch, words);
   const std::uint64_t threads = launch.blocks * launch.threads_per_block;
   const bool alone = launch.shared_bytes == 0 && !kernel.has_shared_memory && !kernel.multi_tensor;
   const bool small = alone && threads <= kMostThreadsOfSmallKernel;
@@ -159,6 +154,16 @@ KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
 }
 
 }  // namespace
+
+std::span<const std::byte> packed_arguments(void** extra) {
+  const std::byte* buffer = nullptr;
+  std::size_t size = 0;
+  for (; *extra != CU_LAUNCH_PARAM_END; extra += 2) {
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) buffer = static_cast<std::byte*>(extra[1]);
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<std::size_t*>(extra[1]);
+  }
+  return {buffer, buffer ? size : 0};
+}
 
 KernelTraits scan_arguments(const KernelLaunch& launch, std::vector<std::uint64_t>& words) {
   if (!launch.function) return {};

@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace oversub {
@@ -28,6 +29,9 @@ struct KernelTraits {
 
 // Appends each argument word that could be a GPU address.
 KernelTraits scan_arguments(const KernelLaunch& launch, std::vector<std::uint64_t>& words);
+
+// The buffer that a launch's `extra` holds its arguments in. Empty if there is none.
+std::span<const std::byte> packed_arguments(void** extra);
 
 // Function handles are reused once their module is unloaded.
 void forget_kernels();

@@ -4,6 +4,7 @@
 
 #include "hook/call.h"
 #include "hook/callers.h"
+#include "hook/ipc_sender.h"
 #include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
 #include "ledger/host_room.h"
@@ -58,7 +59,8 @@ void leave_to_driver(Call& call, CUdeviceptr* output, Bytes size, std::function<
 }
 
 bool is_for_driver(Bytes size) {
-  return size < kSmallestPaged || called_from_communication_library();
+  return size < kSmallestPaged || Session::instance().ipc() == Ipc::kDriver ||
+         called_from_communication_library();
 }
 
 bool answer_allocation(Call& call, CUdeviceptr* output, CUdeviceptr address) {
@@ -85,6 +87,15 @@ bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresul
   Pager* pager = session.open(call.context);
   if (!pager || !session.hooked() || !output) return false;
   call.pager = pager;
+  if (session.ipc() == Ipc::kDriver && size >= kSmallestPaged) {
+    if (const MemoryInfo budget = pager->memory_info(MemGetInfo::kBudget); size > budget.free) {
+      session.refuse("cannot allocate " + format_bytes(size) + ": " + format_bytes(budget.free) +
+                     " of the device budget of " + format_bytes(budget.total) +
+                     " is free, and with OVERSUB_IPC=driver nothing is paged. Raise " +
+                     "--device-budget, or set OVERSUB_IPC=paged.");
+      return answer_allocation(call, output, 0);
+    }
+  }
   if (is_for_driver(size)) {
     leave_to_driver(call, output, size, std::move(retry));
     return false;
@@ -125,6 +136,7 @@ bool free(Call& call, CUdeviceptr address, std::optional<CUstream> stream) {
   if (stream) {
     after = pager.fences().issue(pager.fences().timeline(call.context, call.stream(*stream)), 0, 0);
   }
+  ipc::Sender::instance().withdraw({address, 1});
   const bool freed = pager.free(address, after);
   if (freed) PointerTables::instance().forget(*extent);
   call.answer(freed ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE);
@@ -244,9 +256,30 @@ void add_pinned_memory(Handlers& handlers) {
   OVERSUB_ON(kAlways, cuMemFreeHost, unpin);
 }
 
+void add_memory_info(Handlers& handlers) {
+  const auto answer = [](Call& call, auto& params) {
+    Session& session = Session::instance();
+    const MemGetInfo scope = session.mem_get_info();
+    if (scope == MemGetInfo::kReal) return;
+    const OwnCalls own;
+    // Frameworks ask before they allocate. The device budget does not bind managed memory.
+    Pager* pager = session.open_managed(call.context) ? nullptr : session.open(call.context);
+    if (!pager) return;
+    const MemoryInfo info =
+        pager->memory_info(session.ipc() == Ipc::kDriver ? MemGetInfo::kBudget : scope);
+    call.at_exit = [&params, info](CUresult& result) {
+      if (result != CUDA_SUCCESS) return;
+      if (params.free) *params.free = info.free;
+      if (params.total) *params.total = info.total;
+    };
+  };
+  OVERSUB_ON(kAlways, cuMemGetInfo_v2, answer);
+}
+
 }  // namespace
 
 void add_memory_handlers(Handlers& handlers) {
+  add_memory_info(handlers);
   add_device_memory(handlers);
   add_pinned_memory(handlers);
 }

@@ -4,6 +4,7 @@
 
 #include "common/notice.h"
 #include "hook/call.h"
+#include "hook/callers.h"
 
 namespace oversub {
 namespace {
@@ -36,18 +37,46 @@ bool describe(const Gpu& gpu, Extent whole, CUdeviceptr address, CUpointer_attri
     // Callers pass a bool or a zeroed int for these, so one byte is all that is safe to write.
     case CU_POINTER_ATTRIBUTE_MAPPED:
       return store(output, true);
-    case CU_POINTER_ATTRIBUTE_IS_MANAGED:
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
+      return store(output, gpu.exports());
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED:
       return store(output, false);
     default:
       return false;
   }
 }
 
+// For memory that something out of the hook's sight is about to use. If it cannot be held, that may
+// go ahead all the same, so all further work fails.
+bool hold_until_freed(Call& call, CUdeviceptr address) try {
+  const OwnCalls own;
+  if (Pager* pager = pagers().at(address)) pager->hold(address);
+  return true;
+} catch (const PagingError& error) {
+  Session::instance().poison(std::string("an array that a communication library or a device uses "
+                                         "must stay in memory until it is freed, but oversub ") +
+                                 error.what(),
+                             error.status);
+  call.answer(error.status);
+  return false;
+}
+
+// Such a library asks about a buffer before it gives it to a network card or another process, and
+// remembers the answer.
+bool hold_if_asked_to_send(Call& call, Pager& pager, CUdeviceptr address) {
+  return pager.is_held(address) || !called_from_communication_library() ||
+         hold_until_freed(call, address);
+}
+
 void add_queries(Handlers& handlers) {
   const auto one = [](Call& call, auto& params) {
     Pager* pager = pagers().at(params.ptr);
     if (!params.data || !pager) return;
+    // Triton asks for this one for each argument of each launch.
+    if (params.attribute != CU_POINTER_ATTRIBUTE_DEVICE_POINTER &&
+        has_library_that_asks_about_buffers() && !hold_if_asked_to_send(call, *pager, params.ptr)) {
+      return;
+    }
     call.at_exit = [pager, &params](CUresult& result) {
       const auto whole = pager->requested_extent(params.ptr);
       if (!whole) return;
@@ -61,6 +90,8 @@ void add_queries(Handlers& handlers) {
   const auto several = [](Call& call, auto& params) {
     Pager* pager = pagers().at(params.ptr);
     if (!pager) return;
+    if (has_library_that_asks_about_buffers() && !hold_if_asked_to_send(call, *pager, params.ptr))
+      return;
     call.at_exit = [pager, &params](CUresult& result) {
       const auto whole = pager->requested_extent(params.ptr);
       if (!whole || result != CUDA_SUCCESS) return;
@@ -73,7 +104,7 @@ void add_queries(Handlers& handlers) {
   };
   const auto range = [](Call& call, auto& params) {
     Pager* pager = pagers().at(params.dptr);
-    if (!pager) return;
+    if (!pager || !hold_if_asked_to_send(call, *pager, params.dptr)) return;
     call.at_exit = [pager, &params](CUresult& result) {
       const auto whole = pager->requested_extent(params.dptr);
       if (!whole) return;
@@ -157,22 +188,21 @@ void add_descriptors(Handlers& handlers) {
   OVERSUB_ON(kPaged, cuTexObjectDestroy, destroy);
 }
 
-// Memory that leaves the process, or is registered with a device, never moves again.
+// Memory that is registered with a device never moves again.
 void add_exports(Handlers& handlers) {
-  const auto range = [](Call& call, auto& params) { keep_allocation(call, params.dptr); };
-  const auto handle = [](Call& call, auto& params) {
-    keep_allocation(call, reinterpret_cast<CUdeviceptr>(params.addr));
-  };
-  const auto rdma = [](Call& call, auto& params) { keep_allocation(call, params.ptr); };
+  const auto range = [](Call& call, auto& params) { hold_until_freed(call, params.dptr); };
+  const auto rdma = [](Call& call, auto& params) { hold_until_freed(call, params.ptr); };
   OVERSUB_ON(kPaged, cuMemGetHandleForAddressRange, range);
-  OVERSUB_ON(kPaged, cuMemRetainAllocationHandle, handle);
   OVERSUB_ON(kPaged, cuPointerSetAttribute, rdma);
 
-  const auto ipc = [](Call&, auto& params) {
-    if (!pagers().extent_of(params.dptr)) return;
-    alert("paged memory cannot be sent to another process through CUDA IPC; send a CPU copy");
+  // The driver would give one chunk's handle, which NCCL would take for the whole array's. It
+  // refuses this for what cuMemAlloc gives, and callers are ready for that.
+  const auto handle = [](Call& call, auto& params) {
+    if (!pagers().at(reinterpret_cast<CUdeviceptr>(params.addr))) return;
+    params.addr = nullptr;
+    call.answer(CUDA_ERROR_INVALID_VALUE);
   };
-  OVERSUB_ON(kPaged, cuIpcGetMemHandle, ipc);
+  OVERSUB_ON(kPaged, cuMemRetainAllocationHandle, handle);
 }
 
 }  // namespace
@@ -181,6 +211,8 @@ void add_pointer_handlers(Handlers& handlers) {
   add_queries(handlers);
   add_descriptors(handlers);
   add_exports(handlers);
+  add_peer_handlers(handlers);
+  add_ipc_handlers(handlers);
 }
 
 }  // namespace oversub

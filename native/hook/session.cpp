@@ -179,6 +179,7 @@ Pager* Session::make_pager() {
     [[maybe_unused]] static const int registered =
         std::atexit([] { pagers().for_each(std::mem_fn(&Pager::stop)); });
     pagers().set(pager->gpu().device(), pager);
+    pagers().for_each([&](const Pager& each) { admit_peers(each.gpu()); });
     return pager;
   } catch (const std::exception& error) {
     if (std::exchange(unavailable_, error.what()) != error.what()) {
@@ -186,6 +187,36 @@ Pager* Session::make_pager() {
     }
     return nullptr;
   }
+}
+
+// A hook that came late, or not at all, may have missed the program enabling peer access. Then
+// every GPU that is in use is let in.
+void Session::admit_peers(const Gpu& gpu) {
+  const bool saw_everything = Ledger::instance().host_pins_reported;
+  int count = 0;
+  driver().cuDeviceGetCount(&count);
+  for (CUdevice peer = 0; peer < std::min(count, kMostGpus); ++peer) {
+    if (peers_[gpu.device()] & only(peer) ||
+        (!saw_everything && gpu.can_be_peer(peer) && primary_context(peer))) {
+      gpu.access().admit(peer, PeerAccess::Reason::kEnabled);
+    }
+  }
+}
+
+CUresult Session::set_peer_access(CUdevice owner, CUdevice peer, bool enabled) {
+  if (forked_ || owner == peer || peer < 0 || peer >= kMostGpus) return CUDA_SUCCESS;
+  std::lock_guard lock(mutex_);
+  enabled ? peers_[owner] |= only(peer) : peers_[owner] &= ~only(peer);
+  const Pager* pager = pagers().of_device(owner);
+  if (!pager) return CUDA_SUCCESS;
+  if (enabled) return pager->gpu().access().admit(peer, PeerAccess::Reason::kEnabled);
+  pager->gpu().access().dismiss(peer);
+  return CUDA_SUCCESS;
+}
+
+GpuSet Session::peers_of(CUdevice owner) {
+  std::lock_guard lock(mutex_);
+  return peers_[owner];
 }
 
 void Session::close(CUcontext context) {
@@ -198,6 +229,7 @@ void Session::close(CUcontext context) {
   Pager* pager = pagers().of_context(context);
   if (!pager) return;
   pagers().set(pager->gpu().device(), nullptr);
+  peers_.erase(pager->gpu().device());
   if (!pagers().first()) poison_ = CUDA_SUCCESS;
   // The watchdog may be about to wake it, so its memory is never reused.
   if (!pager->stop()) return;

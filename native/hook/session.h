@@ -39,6 +39,9 @@ class Session {
   bool serves(CUcontext context) const;
   // The context, which is current, is about to be destroyed.
   void close(CUcontext context);
+  // The program has let one GPU reach another's memory, or no longer does.
+  CUresult set_peer_access(CUdevice owner, CUdevice peer, bool enabled);
+  GpuSet peers_of(CUdevice owner);
   // False once the pager is known to run without the hook.
   bool hooked() const { return hooked_; }
   MemGetInfo mem_get_info() const { return mem_get_info_; }
@@ -64,6 +67,7 @@ class Session {
  private:
   Session();
   Pager* make_pager();
+  void admit_peers(const Gpu& gpu);
   std::string check_hook();
   void tell_of_other_context();
   void apply_options();
@@ -78,6 +82,7 @@ class Session {
   std::atomic<ManagedMemory*> managed_{nullptr};
   std::optional<ManagedOptions> managed_options_;
   std::atomic<bool> wants_managed_{false};
+  std::map<CUdevice, GpuSet> peers_;  // By the GPU that they reach, which may have no pager yet.
   bool overflowed_ = false;
   std::atomic<bool> hooked_{true};
   std::atomic<bool> forked_{false};

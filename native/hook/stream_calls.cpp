@@ -1,5 +1,6 @@
 // Streams, captures, waits and contexts.
 #include "hook/call.h"
+#include "hook/ipc_sender.h"
 #include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
 #include "managed/charges.h"
@@ -72,6 +73,7 @@ void close_context(Call& call, CUcontext context) {
   // Other GPUs' tables stay, and what is left of this one's is overwritten before it is used.
   const Extent gone =
       closing && pagers().several() ? closing->table().arena() : Extent{0, ~Bytes{0}};
+  if (closing) ipc::Sender::instance().withdraw(closing->table().arena());
   const InContext current(context);
   Session::instance().close(context);
   call.pager = nullptr;

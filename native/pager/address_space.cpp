@@ -26,6 +26,12 @@ std::optional<Extent> AddressSpace::take(Bytes size, Bytes unit) {
   return std::nullopt;
 }
 
+Bytes AddressSpace::largest_gap() const {
+  Bytes largest = 0;
+  for (const auto& gap : unused_) largest = std::max(largest, gap.second);
+  return largest;
+}
+
 void AddressSpace::give(Extent extent) {
   const auto gap = unused_.emplace(extent.address, extent.size).first;
   const auto merge_next = [&](auto left) {

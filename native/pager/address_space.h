@@ -28,6 +28,7 @@ class AddressSpace {
   // Starts and ends on a multiple of `unit`.
   std::optional<Extent> take(Bytes size, Bytes unit);
   void give(Extent extent);
+  Bytes largest_gap() const;
 
  private:
   Extent range_{};

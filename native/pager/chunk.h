@@ -85,6 +85,8 @@ struct Allocation : std::enable_shared_from_this<Allocation> {
   bool pooled = false;  // It lies unused in a framework's pool.
   // For a segment whose pool reports every block: the bytes of it that are in use.
   std::optional<Bytes> handed_out;
+  bool held = false;         // Something outside the hook's sight uses it, so it never moves.
+  bool shared = false;       // Another process may have its frames.
   std::uint64_t ticket = 0;  // From when it was made, or a pool last handed it out.
   // Its sparse uses since it was last considered for paging in.
   struct Rent {

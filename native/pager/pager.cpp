@@ -1,38 +1,12 @@
 // The pager's life, and its threads: one scheduler, and the workers that carry out moves.
 #include "pager/pager.h"
 
-#include <pthread.h>
-#include <sys/prctl.h>
-
 #include <bit>
-#include <csignal>
 
-#include "ledger/exemption.h"
+#include "pager/threads.h"
 
 namespace oversub {
 namespace {
-
-// Signals are the program's, so our threads start with all of them blocked.
-template <class Body>
-std::thread start_thread(const char* name, CUcontext context, Body body) {
-  struct AllBlocked {
-    AllBlocked() {
-      sigset_t all;
-      sigfillset(&all);
-      pthread_sigmask(SIG_SETMASK, &all, &before);
-    }
-    ~AllBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-    sigset_t before;
-  } blocked;
-  return std::thread([=] {
-    exempt_this_thread();
-    pthread_setname_np(pthread_self(), name);
-    prctl(PR_SET_TIMERSLACK, 1000);
-    OwnCalls own;
-    driver().cuCtxSetCurrent(context);
-    body();
-  });
-}
 
 // Chunks in flight are lost to the budget, so they are a small share of it, but large enough that
 // remapping costs little beside the copy.
@@ -45,7 +19,8 @@ Bytes default_chunk_size(Bytes device_capacity, Bytes host_capacity) {
 }  // namespace
 
 Pager::Pager(const PagerOptions& options)
-    : spill_(options.moves ? options.spill_dir : "", Ledger::instance().spill),
+    : seat_(options.moves ? options.spill_dir : "", [this] { wake(); }),
+      spill_(seat_.spill()),
       fences_(gpu_.context()),
       mover_(gpu_, spill_, kMaxMoves),
       options_(options),
@@ -55,11 +30,13 @@ Pager::Pager(const PagerOptions& options)
   Lock lock(mutex_);
   check(refresh_device_limit(lock), "cuMemGetInfo");
   FramePool& host = residence_.pool(Tier::kHost);
-  chunk_size_ = options.chunk_size.value_or(default_chunk_size(device_limit(), host.capacity()));
+  chunk_size_ = options.chunk_size.value_or(
+      default_chunk_size(device_limit(), host.capacity() / seat_.pagers()));
   if (AccessLog::wanted) access_log_.emplace(chunk_size_, capacity(Tier::kDevice));
   // Two spare frames let any two chunks trade places. They are charged now and allocated on use.
   for (Bytes spare = 0; spare < host_spare(); spare += chunk_size_)
     host.put(host.grow(chunk_size_));
+  share_host_tier();
   scheduler_ = start_thread("oversub-pager", gpu_.context(), [this] { schedule(); });
 }
 
@@ -102,6 +79,7 @@ void Pager::await_background(Lock& lock, const std::function<bool()>& done) {
 bool Pager::stop() {
   Lock lock(mutex_);
   if (std::exchange(stopping_, true)) return false;
+  seat_.leave();
   scheduler_wanted_.notify_all();
   work_queued_.notify_all();
   changed_.notify_all();
@@ -134,6 +112,7 @@ CUresult Pager::refresh_device_limit(Lock& lock) {
   const Bytes held = std::min(held_before, device_account_.used());
   const Bytes asked = options_.device_budget ? options_.device_budget->of(total) : total;
   device_account_.set_limit(std::min(asked, excess(held + unused, headroom)));
+  is_at_device_budget_ = options_.device_budget && device_limit() >= asked;
   forecaster_.set_capacity(std::max(device_limit(), kGranule));
   return status;
 }
@@ -179,6 +158,7 @@ void Pager::plan() {
     demand->forget_freed();
     demand->assign(movable_capacity(Tier::kDevice), movable_capacity(Tier::kHost));
   }
+  if (seat_.pagers() > 1) share_host_tier();
   planner_.plan({demand, calls_, chunk_size_, host_spare(), options_.prefetch, options_.torture});
   const Duration cost = since(start);
   next_plan_ = cost > 200us ? start + std::min<Duration>(3 * cost, cost + 5ms) : Instant{};
@@ -271,6 +251,7 @@ void Pager::schedule() {
   while (!stopping_) {
     if (since(device_limit_read_) > 500ms) refresh_device_limit(lock);
     residence_.pool(Tier::kHost).set_slack(Ledger::instance().host_slack);
+    share_host_tier();
     update_pressure();
     if (is_watching()) poll_fences(lock);
     reap(lock);

@@ -11,9 +11,11 @@
 
 #include "common/clock.h"
 #include "pager/access_log.h"
+#include "pager/commons.h"
 #include "pager/mover.h"
 #include "pager/options.h"
 #include "pager/planner.h"
+#include "policy/thrashing.h"
 
 namespace oversub {
 
@@ -60,6 +62,16 @@ struct PagerStats {
   double stalled_seconds = 0;
 };
 
+struct SharedFrame {
+  Gpu::Handle handle;
+  Bytes size;
+};
+
+struct MemoryInfo {
+  Bytes free;
+  Bytes total;
+};
+
 // Paged memory on one GPU. Thread-safe. It waits only with its lock released, and never for ever.
 // Callers on the program's threads hold an OwnCalls, except around `acquire` and `release`.
 class Pager {
@@ -89,6 +101,8 @@ class Pager {
   void count_driver_memory(std::int64_t change);
   // Makes `size` bytes free on the GPU for the driver. False if none could be.
   bool give_way(Bytes size);
+  // What a program that asks is told, of the device budget or of all the tiers.
+  MemoryInfo memory_info(MemGetInfo scope);
 
   // pager_calls.cpp
   // Maps and pins all the operands at once, or throws PagingError.
@@ -119,8 +133,19 @@ class Pager {
   // A calm call names a block that was freed, so its contents matter again.
   void revive(CUdeviceptr address);
 
+  // pager_sharing.cpp
+  // Keeps the allocation at `address` until it is freed, however often it is asked to.
+  void hold(CUdeviceptr address);
+  bool is_held(CUdeviceptr address);
+  // Holds a whole allocation on the GPU and gives its frames, or throws PagingError.
+  std::vector<SharedFrame> share(Extent whole);
+
   // pager_reports.cpp
   PagerStats stats();
+  struct Frames {
+    Bytes homes_on_device, spare_on_device, spare_on_host;
+  };
+  Frames frames();
   // What the operands of one call may add up to.
   Bytes operand_capacity();
   Bytes device_limit() const { return device_account_.limit(); }
@@ -158,7 +183,7 @@ class Pager {
   void await_work(Lock& lock, const FenceSet& work);
   void await_reaping(Lock& lock, const Allocation* only);
   void reap(Lock& lock);
-  Bytes spill_needed(Bytes data) const;
+  Bytes spill_needed(Bytes data, Bytes HostNeed::* of_others) const;
   Bytes live_bytes() const { return allocated_ - pooled_; }
 
   // pager_calls.cpp
@@ -175,18 +200,29 @@ class Pager {
   void set_pooled(Allocation& allocation, bool pooled);
   void change_keeps(Chunk& chunk, int keeps);
 
+  // pager_sharing.cpp
+  Bytes overflow_of(Bytes data) const;
+  HostNeed host_need();
+  void share_host_tier();
+
   // pager_reports.cpp
   Bytes capacity(Tier tier) const;
   Bytes movable_capacity(Tier tier) const;
   Bytes room_for_operands() const;
   Bytes host_spare() const { return options_.moves ? 2 * chunk_size_ : 0; }
   Duration patience() const { return options_.stall_timeout / 12; }
+  enum class Lack { kMemory, kHost, kSpill, kDisk, kAddresses };
   std::string describe_tiers() const;
+  std::string cure_for(Lack lack) const;
+  Bytes largest_request(Lack lack) const;
+  PagingError cannot_allocate(Bytes size, Lack lack, const std::string& why = "") const;
+  void watch_for_thrashing();
   PagingError no_room(const std::string& problem, const std::string& cure) const;
 
   Gpu gpu_;
   Account device_account_;
-  SpillFile spill_;
+  Seat seat_;
+  SpillFile& spill_;
   Fences fences_;
   Mover mover_;
 
@@ -197,6 +233,7 @@ class Pager {
   Residence residence_;
   Forecaster forecaster_;
   Planner planner_;
+  ThrashMeter thrash_meter_;
   std::optional<AccessLog> access_log_;
 
   std::atomic<std::uint64_t> calls_{0};             // Calm ones count too, and take no lock.
@@ -213,7 +250,10 @@ class Pager {
   Bytes driver_memory_ = 0;
   Bytes kept_on_device_ = 0;
   Bytes kept_on_host_ = 0;
+  std::uint64_t calls_posted_ = 0;
+  Instant last_active_{};
   Instant device_limit_read_{};
+  bool is_at_device_budget_ = false;  // Otherwise the GPU has less to give.
   Instant stalled_since_{};
   Duration stalled_{};
   bool spilled_ = false;

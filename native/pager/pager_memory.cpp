@@ -9,10 +9,11 @@ constexpr Bytes kOwnBuffers = kGranule;
 
 }  // namespace
 
-// The disk space that must be set aside for so much data.
-Bytes Pager::spill_needed(Bytes data) const {
-  const Bytes overflow = excess(data, capacity(Tier::kDevice) + capacity(Tier::kHost));
-  return overflow > 0 ? overflow + 2 * chunk_size_ : 0;
+// The disk space that must be set aside for so much data here, and what other GPUs have.
+Bytes Pager::spill_needed(Bytes data, Bytes HostNeed::* of_others) const {
+  const Bytes off_gpus = excess(data, capacity(Tier::kDevice)) + seat_.others(of_others);
+  const Bytes overflow = excess(off_gpus, capacity(Tier::kHost));
+  return overflow > 0 ? overflow + 2 * chunk_size_ * std::max(seat_.pagers(), 1) : 0;
 }
 
 // Promises `size` bytes in some tier, so that running out is an error here and not in a kernel.
@@ -24,10 +25,17 @@ void Pager::reserve_room(Lock& lock, Bytes size) {
                   "Raise --host-budget or --device-budget");
   }
   const auto fits = [&] {
-    return spill_needed(allocated_ + size) <= spill_.used() + spill_.room();
+    if (allocated_ + size <= capacity(Tier::kDevice)) return true;
+    // Posted before it is checked, so that two GPUs cannot be promised the same room.
+    allocated_ += size;
+    share_host_tier();
+    const Bytes needed = spill_needed(allocated_, &HostNeed::promised);
+    allocated_ -= size;
+    return needed <= spill_.used() + spill_.room();
   };
   if (!fits()) await_reaping(lock, nullptr);
   if (!fits()) {
+    share_host_tier();
     throw no_room(
         problem,
         !options_.moves ? "Static placement uses no disk: raise --host-budget or --device-budget"
@@ -43,7 +51,8 @@ void Pager::reserve_room(Lock& lock, Bytes size) {
   allocated_ += size;
   // What lies in a pool counts against the budgets, so that a refusal makes the pool release it,
   // but it is never written, and takes no disk.
-  const Bytes needed = spill_needed(live_bytes());
+  if (overflows) share_host_tier();
+  const Bytes needed = overflows ? spill_needed(live_bytes(), &HostNeed::live) : 0;
   if (needed <= spill_.reserved()) return;
   lock.unlock();
   try {
@@ -181,13 +190,15 @@ void Pager::reap(Lock& lock) {
   lock.unlock();
   for (const auto& allocation : batch) {
     for (const Chunk& chunk : allocation->chunks) {
-      if (chunk.mapped && driver().cuMemUnmap(chunk.address, chunk.size) != CUDA_SUCCESS) {
+      if (chunk.mapped && gpu_.access().unmap(chunk.address, chunk.size) != CUDA_SUCCESS) {
         stuck.push_back(&chunk);
       }
     }
   }
   lock.lock();
 
+  // Another process may still have these mapped, so they must never hold other data.
+  std::vector<FramePtr> shared_frames;
   for (const auto& allocation : batch) {
     for (Chunk& chunk : allocation->chunks) {
       chunk.mapped = std::ranges::count(stuck, &chunk) > 0;
@@ -197,7 +208,10 @@ void Pager::reap(Lock& lock) {
       freed_.push_back(allocation);
       continue;
     }
-    for (Chunk& chunk : allocation->chunks) residence_.leave(chunk);
+    for (Chunk& chunk : allocation->chunks) {
+      if (allocation->shared) shared_frames.push_back(std::move(chunk.device));
+      residence_.leave(chunk);
+    }
     table_.recycle(*allocation);
     set_pooled(*allocation, false);
     allocated_ -= allocation->size;
@@ -205,8 +219,10 @@ void Pager::reap(Lock& lock) {
   // While data overflows, the frames are about to be needed, and host ones are slow to make.
   const bool overflowing = live_bytes() > capacity(Tier::kDevice);
   if (!overflowing || !options_.moves) shed_frames(lock, true);
-  const Bytes needed = spill_needed(live_bytes());
+  share_host_tier();
+  const Bytes needed = spill_needed(live_bytes(), &HostNeed::live);
   lock.unlock();
+  shared_frames.clear();
   spill_.trim(needed);
   lock.lock();
 
@@ -230,9 +246,24 @@ void Pager::count_driver_memory(std::int64_t change) {
   Lock lock(mutex_);
   driver_memory_ += change;
   // It cannot move, so it must not leave the pager without room to work in.
-  const Bytes counted = std::min(driver_memory_, device_limit() / 2);
+  const Bytes counted =
+      options_.ipc == Ipc::kDriver ? driver_memory_ : std::min(driver_memory_, device_limit() / 2);
   device_account_.set_observed(kOwnBuffers + round_up(counted, kGranule));
   if (scheduler_.joinable() && residence_.pool(Tier::kDevice).shortfall() > 0) request_plan();
+}
+
+MemoryInfo Pager::memory_info(MemGetInfo scope) {
+  Lock lock(mutex_);
+  if (since(device_limit_read_) > 100ms) refresh_device_limit(lock);
+  if (scope == MemGetInfo::kBudget) {
+    return {excess(capacity(Tier::kDevice), allocated_), device_limit()};
+  }
+  share_host_tier();
+  const Bytes in_flight = 2 * chunk_size_ * seat_.pagers();
+  const Bytes below = capacity(Tier::kHost) + excess(spill_.used() + spill_.room(), in_flight);
+  const Bytes left_to_us =
+      capacity(Tier::kDevice) + excess(below, seat_.others(&HostNeed::promised));
+  return {excess(left_to_us, allocated_), device_limit() + below};
 }
 
 bool Pager::give_way(Bytes size) {

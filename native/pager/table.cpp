@@ -101,6 +101,10 @@ std::shared_ptr<Allocation> Table::make(Bytes requested, Bytes chunk_size) {
   return allocation;
 }
 
+Bytes Table::largest_room() const {
+  return excess(std::max(packed_.largest_gap(), spacious_.largest_gap()), kGap);
+}
+
 void Table::set_slots(const Allocation& allocation, Slot slot) {
   const Bytes first = (allocation.base - arena_.address) / kGranule;
   for (Bytes index = 0; index < (allocation.size + kGap) / kGranule; ++index) {

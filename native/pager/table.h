@@ -29,6 +29,8 @@ class Table {
   // Addresses for a new allocation, which nobody can find until it is published. Null if none are
   // left.
   std::shared_ptr<Allocation> make(Bytes requested, Bytes chunk_size);
+  // The most that `make` could be asked for.
+  Bytes largest_room() const;
   void publish(std::shared_ptr<Allocation> allocation);
   void publish_pooled(const Allocation& allocation);
   std::shared_ptr<Allocation> withdraw(Allocation& allocation);

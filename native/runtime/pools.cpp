@@ -26,6 +26,7 @@ Pager* pager_that_follows(Extent block) {
 bool needs_adapters() {
   Session& session = Session::instance();
   if ((session.pager() || session.managed()) && session.hooked()) return false;
+  if (session.ipc() == Ipc::kDriver) return false;
   const Exemption exemption;
   const OwnCalls own;
   const CUcontext context = current_context();

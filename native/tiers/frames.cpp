@@ -37,8 +37,8 @@ FramePtr FramePool::reuse(Bytes size) {
 }
 
 FramePtr FramePool::grow(Bytes size) {
-  if (room() < size || !account_.charge(size)) return nullptr;
-  return FramePtr(new Frame(gpu_, tier_, account_, size, size));
+  if (room() < size || !tab_.charge(size)) return nullptr;
+  return FramePtr(new Frame(gpu_, tier_, tab_, size, size));
 }
 
 FramePtr FramePool::claim(Bytes size) {
@@ -55,11 +55,11 @@ FramePtr FramePool::claim(Bytes size) {
   } while (gained + uncharged < size);
 
   const Bytes missing = excess(size, gained);
-  if (missing > 0 && !account_.charge(missing)) {
+  if (missing > 0 && !tab_.charge(missing)) {
     for (FramePtr& old : traded) put(std::move(old));
     return nullptr;
   }
-  FramePtr frame(new Frame(gpu_, tier_, account_, size, missing));
+  FramePtr frame(new Frame(gpu_, tier_, tab_, size, missing));
   for (FramePtr& old : traded) frame->charge_ += std::exchange(old->charge_, 0);
   frame->replaced_ = std::move(traded);
   return frame;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <optional>
@@ -12,6 +13,27 @@ namespace oversub {
 
 class Frame;
 using FramePtr = std::unique_ptr<Frame>;
+
+// One pool's part of an account that other pools may charge too. Thread-safe.
+class Tab {
+ public:
+  explicit Tab(Account& account) : account_(account) {}
+
+  [[nodiscard]] bool charge(Bytes bytes) {
+    const bool charged = account_.charge(bytes);
+    if (charged) total_ += bytes;
+    return charged;
+  }
+  void refund(Bytes bytes) {
+    account_.refund(bytes);
+    total_ -= bytes;
+  }
+  Bytes total() const { return total_; }
+
+ private:
+  Account& account_;
+  std::atomic<Bytes> total_{0};
+};
 
 // Physical memory for one chunk, on the GPU or the host. It is charged when it is made, and
 // allocated on first use, so that the slow part needs no lock. One thread uses it at a time.
@@ -30,12 +52,12 @@ class Frame {
 
  private:
   friend class FramePool;
-  Frame(const Gpu& gpu, Tier tier, Account& account, Bytes size, Bytes charge)
+  Frame(const Gpu& gpu, Tier tier, Tab& account, Bytes size, Bytes charge)
       : gpu_(gpu), tier_(tier), account_(account), size_(size), charge_(charge) {}
 
   const Gpu& gpu_;
   const Tier tier_;
-  Account& account_;
+  Tab& account_;
   const Bytes size_;
   Bytes charge_;
   std::optional<Gpu::Handle> handle_;
@@ -48,11 +70,15 @@ class Frame {
 // frame costs twenty times more to make than to fill. Not thread-safe; calls no driver function.
 class FramePool {
  public:
+  static constexpr Bytes kUnlimited = ~Bytes{0};
+
   FramePool(const Gpu& gpu, Tier tier, Account& account)
-      : gpu_(gpu), tier_(tier), account_(account) {}
+      : gpu_(gpu), tier_(tier), account_(account), tab_(account) {}
 
   // The part of the account that the pool leaves to others.
   void set_slack(Bytes slack) { slack_ = slack; }
+  // Beside other GPUs' pools: the most that this one may hold for now, and what it can never have.
+  void set_share(Bytes allowance, Bytes withheld) { allowance_ = allowance, withheld_ = withheld; }
 
   // Each returns null if it cannot be done that way.
   FramePtr reuse(Bytes size);
@@ -67,21 +93,30 @@ class FramePool {
 
   Bytes cached() const { return cached_; }
   Bytes available() const { return cached_ + room(); }
-  // By how much the account has less room than the slack.
-  Bytes shortfall() const { return excess(account_.used() + slack_, account_.limit()); }
+  Bytes held() const { return tab_.total(); }
+  // By how much the account has less room than the slack, or the pool is over its allowance.
+  Bytes shortfall() const {
+    return std::max(account_.shortfall(slack_), excess(held(), allowance_));
+  }
   // All that the pool could hold, in use or not.
-  Bytes capacity() const { return excess(account_.limit(), account_.observed() + margin()); }
+  Bytes capacity() const { return excess(capacity_of_account(), withheld_); }
+  Bytes capacity_of_account() const { return excess(account_.capacity(), margin()); }
 
  private:
   // Growth stops short of the slack, so that a jitter in the account does not make and drop frames.
   Bytes margin() const { return slack_ + slack_ / 4; }
-  Bytes room() const { return excess(account_.room(), margin()); }
+  Bytes room() const {
+    return std::min(excess(account_.room(), margin()), excess(allowance_, held()));
+  }
   FramePtr pop_smallest();
 
   const Gpu& gpu_;
   const Tier tier_;
   Account& account_;
+  Tab tab_;
   Bytes slack_ = 0;
+  Bytes allowance_ = kUnlimited;
+  Bytes withheld_ = 0;
   Bytes cached_ = 0;
   std::multimap<Bytes, FramePtr> cache_;
 };

@@ -28,6 +28,10 @@ Gpu::Gpu() {
                                (tier == Tier::kHost ? "host" : "GPU") + " memory in 2 MiB units");
     }
   }
+  int as_files = 0;
+  driver().cuDeviceGetAttribute(
+      &as_files, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device_);
+  exports_ = as_files;
 }
 
 CUmemLocation Gpu::location(Tier tier) const {
@@ -36,7 +40,11 @@ CUmemLocation Gpu::location(Tier tier) const {
 }
 
 CUmemAllocationProp Gpu::properties(Tier tier) const {
-  return {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = location(tier)};
+  const bool exportable = exports_ && tier == Tier::kDevice;
+  return {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+          .requestedHandleTypes =
+              exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE,
+          .location = location(tier)};
 }
 
 Gpu::Handle Gpu::create(Tier tier, Bytes size) const {
@@ -55,19 +63,30 @@ void Gpu::map_for(Tier user, CUdeviceptr address, Bytes size, Handle handle) con
 }
 
 void Gpu::map(CUdeviceptr address, Bytes size, Handle handle) const {
-  map_for(Tier::kDevice, address, size, handle);
+  OVERSUB_CU(cuMemMap, address, size, 0, handle, 0);
+  const CUresult status = access_.open(address, size, device_);
+  if (status != CUDA_SUCCESS) driver().cuMemUnmap(address, size);
+  check(status, "cuMemSetAccess");
 }
 
-void Gpu::map_for_cpu(CUdeviceptr address, Bytes size, Handle handle) const {
-  map_for(Tier::kHost, address, size, handle);
+void Gpu::unmap(CUdeviceptr address, Bytes size) const {
+  check(access_.unmap(address, size), "cuMemUnmap");
 }
 
-void Gpu::unmap(CUdeviceptr address, Bytes size) const { OVERSUB_CU(cuMemUnmap, address, size); }
+bool Gpu::is_open_to(CUdevice other) const {
+  return other == device_ || (other >= 0 && other < kMostGpus && (access_.peers() & only(other)));
+}
+
+bool Gpu::can_be_peer(CUdevice other) const {
+  if (other == device_ || other < 0 || other >= kMostGpus) return false;
+  int can = 0;
+  return driver().cuDeviceCanAccessPeer(&can, other, device_) == CUDA_SUCCESS && can;
+}
 
 Window::Window(const Gpu& gpu, Gpu::Handle handle, Bytes size, User user) : size_(size) {
   OVERSUB_CU(cuMemAddressReserve, &address_, size, kGranule, 0, 0);
   try {
-    user == User::kGpu ? gpu.map(address_, size, handle) : gpu.map_for_cpu(address_, size, handle);
+    gpu.map_for(user == User::kGpu ? Tier::kDevice : Tier::kHost, address_, size, handle);
   } catch (...) {
     driver().cuMemAddressFree(address_, size);
     throw;

@@ -4,6 +4,7 @@
 
 #include "common/bytes.h"
 #include "driver/driver.h"
+#include "tiers/peer_access.h"
 
 namespace oversub {
 
@@ -11,7 +12,6 @@ enum class Tier : std::uint8_t { kNone, kDevice, kHost, kSpill };
 
 // The unit in which the driver maps memory.
 inline constexpr Bytes kGranule = 2 * kMiB;
-inline constexpr int kMostGpus = 64;
 
 // The GPU of the current context, and the driver's virtual memory calls on it. Thread-safe.
 class Gpu {
@@ -24,13 +24,21 @@ class Gpu {
   CUcontext context() const { return context_; }
   CUdevice device() const { return device_; }
 
+  PeerAccess& access() const { return access_; }
+  bool is_open_to(CUdevice other) const;
+  // Whether the hardware lets another GPU reach this one's memory.
+  bool can_be_peer(CUdevice other) const;
+  // Whether its frames can be handed to another process.
+  bool exports() const { return exports_; }
+
   Handle create(Tier tier, Bytes size) const;
-  // Leaves nothing mapped if it throws.
+  // At an address of the program's. Leaves nothing mapped if it throws.
   void map(CUdeviceptr address, Bytes size, Handle handle) const;
-  void map_for_cpu(CUdeviceptr address, Bytes size, Handle handle) const;
   void unmap(CUdeviceptr address, Bytes size) const;
 
  private:
+  friend class Window;
+
   CUmemLocation location(Tier tier) const;
   CUmemAllocationProp properties(Tier tier) const;
   void map_for(Tier user, CUdeviceptr address, Bytes size, Handle handle) const;
@@ -38,6 +46,8 @@ class Gpu {
   CUcontext context_ = nullptr;
   CUdevice device_ = 0;
   int numa_node_ = 0;
+  bool exports_ = false;
+  mutable PeerAccess access_;
 };
 
 // A private mapping of one handle, at an address that the program does not know.

@@ -1,5 +1,6 @@
 """Fits each framework's memory pools to the pager, as soon as the program imports it."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -27,8 +28,13 @@ def install(settings: Settings, governor: Governor) -> None:
             governor.on_pressure(torch_pool.empty_pinned_cache)
             _install_tiling("torch")
 
+    def offloaders() -> Any:
+        return importlib.import_module("oversub.adapters.offloaders")
+
     after_import("cupy", adapt_cupy)
     after_import("torch", adapt_torch)
+    after_import("accelerate.hooks", lambda: offloaders().watch_accelerate())
+    after_import("dask_cuda.device_host_file", lambda: offloaders().watch_dask_cuda())
 
 
 def _install_tiling(framework: str) -> None:
@@ -46,31 +52,45 @@ def after_import(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        _WATCHER.add(name, action)
 
 
 class _Watcher:
-    """Finds a module as the other finders would, and runs an action once it has been executed."""
+    """Finds a module as the other finders would, and runs actions once it has been executed.
 
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name = name
-        self._action = action
+    One serves all modules, because every import in the program asks each finder.
+    """
+
+    def __init__(self) -> None:
+        self._actions: dict[str, list[Callable[[], None]]] = {}
+
+    def add(self, name: str, action: Callable[[], None]) -> None:
+        self._actions.setdefault(name, []).append(action)
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._name:
+        if name not in self._actions:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, specs), None)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._finish)  # type: ignore[assignment]
+            finish = functools.partial(self._finish, name)
+            spec.loader = _Loader(spec.loader, finish)  # type: ignore[assignment]
         return spec
 
-    def _finish(self) -> None:
-        sys.meta_path.remove(self)
-        self._action()
+    def _finish(self, name: str) -> None:
+        actions = self._actions.pop(name, [])
+        if not self._actions and self in sys.meta_path:
+            sys.meta_path.remove(self)
+        for action in actions:
+            action()
+
+
+_WATCHER = _Watcher()
 
 
 class _Loader:

@@ -222,13 +222,6 @@ def test_memory_that_is_registered_with_a_device_never_moves(cuda):
     array.check(added=1)
 
 
-def test_sharing_paged_memory_with_another_process_is_a_named_error(cuda):
-    start(device="16M")
-    handle = ctypes.create_string_buffer(64)
-    assert cuda.status.cuIpcGetMemHandle(handle, cuda.alloc(4 * MiB)) != Status.SUCCESS
-    assert "CUDA IPC" in said()
-
-
 @pytest.mark.both_drivers
 def test_stream_memory_operations_name_their_word(cuda):
     start(device="16M", torture=True)

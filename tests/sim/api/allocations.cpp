@@ -78,6 +78,12 @@ SIM_CALL(cuDeviceGetDefaultMemPool, kInit, pool_out, dev) {
   out(pool_out) = default_pool(dev);
 }
 
+// Stream-ordered memory is open to every device here, so this only has to be seen.
+SIM_CALL(cuMemPoolSetAccess, kInit, pool, map, count) {
+  require(pool && map && count);
+  require(options().peer_access, CUDA_ERROR_INVALID_DEVICE);
+}
+
 SIM_STREAM_CALL(cuMemAllocFromPoolAsync, _ptsz, dptr, bytesize, pool, hStream) {
   if (pool != default_pool(stream_of(hStream)->owner->device)) not_modelled("other memory pools");
   out(dptr) = allocate_in_stream(bytesize, hStream);

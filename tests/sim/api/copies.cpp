@@ -66,13 +66,23 @@ bool is_for_cpu(CUmemorytype type, Access::Side side) {
   return mapping && mapping->kind == Mapping::Kind::kPinned;
 }
 
-void copy_3d(const CUDA_MEMCPY3D& d, Form form, CUstream handle) {
+struct Contexts {
+  CUcontext to = nullptr, from = nullptr;
+};
+
+void copy_3d(const CUDA_MEMCPY3D& d, Form form, CUstream handle, Contexts named = {}) {
   if (!d.WidthInBytes || !d.Height || !d.Depth) return;
   auto stream = form == Form::kSync ? uncaptured_stream(handle) : stream_for_work(handle);
   Copy copy = make_copy(d);
+  if (named.to) copy.to.start.named = &context_of(named.to);
+  if (named.from) copy.from.start.named = &context_of(named.from);
+  // A peer copy with no stream comes after the work of both contexts.
+  for (const Context* context : {copy.to.start.named, copy.from.start.named}) {
+    if (context && form == Form::kSync && context->active) synchronize(*context->legacy_stream);
+  }
   bool from_cpu = is_for_cpu(d.srcMemoryType, copy.from.start);
   bool to_cpu = is_for_cpu(d.dstMemoryType, copy.to.start);
-  bool waits = copy.to.start.pageable || (form == Form::kSync && (from_cpu || to_cpu));
+  bool waits = copy.to.start.pageable || (form == Form::kSync && (from_cpu || to_cpu || named.to));
   if (copy.from.start.pageable && !stream->capture) {
     if (form == Form::kSync) synchronize(*stream);
     waits = to_cpu || !try_to_stage(copy);
@@ -99,16 +109,16 @@ void copy_2d(const CUDA_MEMCPY2D* plane, Form form, CUstream stream = nullptr) {
   copy_3d(d, form, stream);
 }
 
-// With unified addresses, the two contexts add nothing.
 void copy_peer(const CUDA_MEMCPY3D_PEER* peer, Form form, CUstream stream = nullptr) {
   static_assert(sizeof(CUDA_MEMCPY3D_PEER) == sizeof(CUDA_MEMCPY3D));
   require(peer);
   auto d = std::bit_cast<CUDA_MEMCPY3D>(*peer);
   d.reserved0 = d.reserved1 = nullptr;
-  copy_3d(d, form, stream);
+  copy_3d(d, form, stream, {peer->dstContext, peer->srcContext});
 }
 
-void copy_1d(Endpoint to, Endpoint from, size_t size, Form form, CUstream stream = nullptr) {
+void copy_1d(Endpoint to, Endpoint from, size_t size, Form form, CUstream stream = nullptr,
+             Contexts named = {}) {
   CUDA_MEMCPY3D d{.srcMemoryType = from.type,
                   .dstMemoryType = to.type,
                   .WidthInBytes = size,
@@ -124,7 +134,7 @@ void copy_1d(Endpoint to, Endpoint from, size_t size, Form form, CUstream stream
   } else {
     d.dstDevice = to.address;
   }
-  copy_3d(d, form, stream);
+  copy_3d(d, form, stream, named);
 }
 
 }  // namespace
@@ -159,6 +169,18 @@ SIM_STREAM_CALL(cuMemcpyDtoHAsync_v2, _ptsz, dstHost, srcDevice, ByteCount, hStr
 
 SIM_STREAM_CALL(cuMemcpyDtoDAsync_v2, _ptsz, dstDevice, srcDevice, ByteCount, hStream) {
   copy_1d(on_device(dstDevice), on_device(srcDevice), ByteCount, Form::kAsync, hStream);
+}
+
+SIM_STREAM_CALL(cuMemcpyPeer, _ptds, dstDevice, dstContext, srcDevice, srcContext, ByteCount) {
+  copy_1d(on_device(dstDevice), on_device(srcDevice), ByteCount, Form::kSync, nullptr,
+          {dstContext, srcContext});
+}
+
+SIM_STREAM_CALL(cuMemcpyPeerAsync, _ptsz, dstDevice, dstContext, srcDevice, srcContext, ByteCount,
+                hStream) {
+  require(!stream_for_work(hStream)->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  copy_1d(on_device(dstDevice), on_device(srcDevice), ByteCount, Form::kAsync, hStream,
+          {dstContext, srcContext});
 }
 
 SIM_STREAM_CALL(cuMemcpy2D_v2, _ptds, pCopy) { copy_2d(pCopy, Form::kSync); }

@@ -33,6 +33,8 @@ int device_attribute(CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
       require(options().driver_version >= 12090);
       return options().vmm && options().host_numa;
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+      return options().exports;
     case CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY:
       return options().managed;
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:

@@ -85,11 +85,4 @@ SIM_CALL(cuMemGetAddressRange_v2, kContext, pbase, psize, dptr) {
   if (psize) *psize = mapping->size;
 }
 
-SIM_CALL(cuIpcGetMemHandle, kContext, pHandle, dptr) {
-  MappingPtr mapping = address_space().find(dptr);
-  require(mapping && mapping->kind == Mapping::Kind::kDevice);
-  out(pHandle) = {};
-  std::memcpy(pHandle, &mapping->id, sizeof mapping->id);
-}
-
 }  // namespace sim

@@ -22,7 +22,12 @@ int location_of(const CUmemLocation& location) {
 
 int location_of(const CUmemAllocationProp* properties) {
   require(properties && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED);
-  if (properties->requestedHandleTypes) not_modelled("shareable handles");
+  if (properties->requestedHandleTypes) {
+    require(options().exports, CUDA_ERROR_NOT_SUPPORTED);
+    if (properties->requestedHandleTypes != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {
+      not_modelled("handles that are not files");
+    }
+  }
   return location_of(properties->location);
 }
 
@@ -44,6 +49,7 @@ SIM_CALL(cuMemAddressFree, kInit, ptr, size) { address_space().unreserve({ptr, s
 SIM_CALL(cuMemCreate, kInit, handle, size, prop, flags) {
   require(handle && size && size % kGranularity == 0 && !flags);
   auto physical = std::make_shared<Physical>(location_of(prop), size);
+  physical->exportable = prop->requestedHandleTypes;
   *handle = publish<CUmemGenericAllocationHandle>(physical);
 }
 
@@ -66,7 +72,13 @@ SIM_CALL(cuMemSetAccess, kInit, ptr, size, desc, count) {
   require(desc && count);
   std::vector<MappingPtr> mappings = address_space().tile({ptr, size});
   for (const CUmemAccessDesc& access : std::span(desc, count)) {
-    if (location_of(access.location) != kHost) continue;
+    if (const int device = location_of(access.location); device != kHost) {
+      for (auto& mapping : mappings) {
+        const int owner = mapping->physical->location;
+        require(options().peer_access || owner < 0 || owner == device, CUDA_ERROR_INVALID_DEVICE);
+      }
+      continue;
+    }
     for (auto& mapping : mappings) require(mapping->physical->on_host(), CUDA_ERROR_NOT_SUPPORTED);
   }
   for (const CUmemAccessDesc& access : std::span(desc, count)) {

@@ -25,6 +25,27 @@ SIM_KERNEL(cupy_add__uint32) {
   add_words(memory, data, data, launch.argument<uint64_t>(1), launch.argument<uint32_t>(2));
 }
 
+static void add_one_to_entry(Access& memory, CUdeviceptr entry) {
+  const auto data = memory.load<CUdeviceptr>(entry);
+  add_words(memory, data, data, memory.load<uint64_t>(entry + 8), 1);
+}
+
+SIM_KERNEL(ncclDevKernel_Generic) {
+  const auto words = launch.argument<std::array<uint64_t, 512>>(0);
+  const uint64_t mask = words[2] >> 32, queue = words[3], offset = words[4] >> 32;
+  for (int entry = 0; entry < 64; ++entry) {
+    if (words[5] >> entry & 1) add_one_to_entry(memory, queue + ((offset + 16 * entry) & mask));
+  }
+}
+
+SIM_KERNEL(ncclKernel_SendRecv) {
+  const auto head = launch.argument<CUdeviceptr>(2);
+  for (CUdeviceptr link = head;; link = head + 512 * int64_t{memory.load<int32_t>(link)}) {
+    add_one_to_entry(memory, link + 8);
+    if (memory.load<uint8_t>(link + 6) & 1) return;
+  }
+}
+
 SIM_KERNEL(hold) {
   auto flags = launch.argument<CUdeviceptr>(1);
   memory.load<uint32_t>(launch.argument<CUdeviceptr>(0));

@@ -52,7 +52,8 @@ Access::Piece Access::resolve(Side side, size_t size, CUmemAccess_flags needed) 
   if (side.pageable) return {nullptr, side.address, size};
   MappingPtr mapping = address_space().find(side.address);
   if (!mapping) fault("is not mapped", side.address);
-  if (mapping->access_from(context_.device) < needed) fault("denies this access", side.address);
+  const int device = (side.named ? *side.named : context_).device;
+  if (mapping->access_from(device) < needed) fault("denies this access", side.address);
   touched_.try_emplace(mapping, mapping->revocations);
   size = std::min<size_t>(size, mapping->end() - side.address);
   if (!mapping->managed) return {mapping.get(), side.address, size};
@@ -66,6 +67,11 @@ Access::Piece Access::resolve_for_kernel(CUdeviceptr address, size_t size,
                                          CUmemAccess_flags needed) {
   Locked locked;
   Piece piece = resolve({address, false}, size, needed);
+  const int owner = piece.mapping->physical->location;
+  if (piece.mapping->kind == Mapping::Kind::kDevice && owner >= 0 && owner != context_.device &&
+      !context_.peers.contains(owner)) {
+    fault("is on another device, without peer access", address);
+  }
   if (piece.on_host()) counters().bus_bytes += piece.size;
   return piece;
 }

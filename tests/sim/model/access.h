@@ -15,6 +15,7 @@ class Access {
   struct Side {
     CUdeviceptr address;
     bool pageable;
+    const Context* named = nullptr;  // By a peer copy, which reaches this side as that one would.
   };
 
   explicit Access(Context& context) : context_(context) {}

@@ -16,7 +16,7 @@ struct Copy {
     size_t pitch, slice_pitch;
 
     Access::Side row(size_t y, size_t z) const {
-      return {start.address + z * slice_pitch + y * pitch, start.pageable};
+      return {start.address + z * slice_pitch + y * pitch, start.pageable, start.named};
     }
   };
 

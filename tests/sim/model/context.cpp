@@ -77,6 +77,7 @@ void deactivate(Context& context) {
   drain(context);
   context.legacy_stream.reset();
   context.thread_streams.clear();
+  context.peers.clear();
   std::erase_if(immortal<Handles>(), [&](auto& entry) { return entry.second->owner == &context; });
   address_space().remove_owned_by(context);
 }

@@ -25,6 +25,7 @@ struct Context {
   std::map<CUlimit, size_t> limits{{CU_LIMIT_STACK_SIZE, 1 << 10},
                                    {CU_LIMIT_PRINTF_FIFO_SIZE, 1 << 20},
                                    {CU_LIMIT_MALLOC_HEAP_SIZE, 8 << 20}};
+  std::set<int> peers;  // The devices whose plain allocations its kernels can reach.
   std::shared_ptr<Stream> legacy_stream;
   std::map<uint64_t, std::shared_ptr<Stream>> thread_streams;
   std::set<std::shared_ptr<Stream>> busy_streams;  // Destroyed ones too, until they drain.

@@ -120,6 +120,12 @@ CUdeviceptr AddressSpace::allocate(Mapping::Kind kind, Context& owner, size_t si
   return base;
 }
 
+CUdeviceptr AddressSpace::adopt(Context& owner, std::shared_ptr<Physical> imported) {
+  const Range range{place_in_heap(imported->size), imported->size};
+  add(Mapping::Kind::kDevice, range, std::move(imported), &owner);
+  return range.base;
+}
+
 void AddressSpace::map(CUdeviceptr base, std::shared_ptr<Physical> physical) {
   Range range{base, physical->size}, reserved = reservation_at(base);
   require(base % kGranularity == 0 && base + range.size <= reserved.base + reserved.size);

@@ -50,6 +50,7 @@ class AddressSpace {
   Range reservation_at(CUdeviceptr address) const;
 
   CUdeviceptr allocate(Mapping::Kind kind, Context& owner, size_t size);
+  CUdeviceptr adopt(Context& owner, std::shared_ptr<Physical> imported);
   void map(CUdeviceptr base, std::shared_ptr<Physical> physical);
   void remove(MappingPtr mapping);
   void remove_owned_by(const Context& owner);

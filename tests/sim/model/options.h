@@ -17,6 +17,8 @@ struct Options {
   uint64_t latency_us = number_from_environment("SIM_LATENCY_US", 400);
   bool vmm = number_from_environment("SIM_VMM", 1);
   bool host_numa = number_from_environment("SIM_HOST_NUMA", 1);
+  bool peer_access = number_from_environment("SIM_PEER_ACCESS", 1);
+  bool exports = number_from_environment("SIM_EXPORTS", 1);
   bool managed = number_from_environment("SIM_MANAGED", 1);
   bool concurrent_managed = number_from_environment("SIM_CONCURRENT_MANAGED", 1);
   bool ignore_callback_changes = number_from_environment("SIM_IGNORE_CALLBACK_CHANGES", 0);

@@ -54,6 +54,8 @@ Physical::Physical(int where, size_t bytes) : location(where), size(bytes) {
   fill_with_garbage();
 }
 
+Physical::Physical(int file) : location(kUnplaced), size(lseek(file, 0, SEEK_END)), file_(file) {}
+
 Physical::~Physical() {
   close(file_);
   charge_physical(location, -int64_t(size));

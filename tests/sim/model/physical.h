@@ -10,13 +10,15 @@
 namespace sim {
 
 constexpr int kHost = -1;      // In place of a device's ordinal.
-constexpr int kUnplaced = -2;  // Managed memory, whose pages are accounted for one by one.
+constexpr int kUnplaced = -2;  // Imported memory, or managed, whose pages are counted one by one.
 
 // Made and destroyed under the driver's lock.
 class Physical : public Object {
  public:
   // Charges the location's capacity, and holds garbage.
   Physical(int location, size_t size);
+  // Another process's, which is charged there. It takes over the open `file`.
+  explicit Physical(int file);
   Physical(const Physical&) = delete;
   ~Physical() override;
 
@@ -25,10 +27,12 @@ class Physical : public Object {
   // At `address` if that is given.
   void* map_for_cpu(void* address, bool writable) const;
 
+  int file() const { return file_; }
   bool on_host() const { return location == kHost; }
 
   const int location;
   const size_t size;
+  bool exportable = false;
 
  private:
   void fill_with_garbage();

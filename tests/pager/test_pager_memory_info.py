@@ -1,0 +1,36 @@
+"""What a program is told when it asks how much GPU memory there is."""
+
+import pytest
+from support.abi import Status
+from support.cuda import OUT, MiB
+from support.paging import Array, start
+
+
+def ask(cuda):
+    return cuda.cuMemGetInfo_v2(OUT, OUT)
+
+
+@pytest.mark.both_drivers
+def test_the_real_gpu_is_reported_until_the_budget_is_asked_for(cuda):
+    start(device="64M")
+    assert ask(cuda)[1] == cuda.cuDeviceTotalMem_v2(OUT, 0) > 64 * MiB
+    start(device="64M", mem_get_info="budget")
+    free, total = ask(cuda)
+    assert total == 64 * MiB > free > 56 * MiB
+    first = cuda.alloc(16 * MiB)
+    assert ask(cuda) == (free - 16 * MiB, total)
+    cuda.alloc(64 * MiB)
+    assert ask(cuda) == (0, total)
+    cuda.free(first)
+
+
+@pytest.mark.parametrize("spill", [0, 32 * MiB])
+def test_the_capacity_that_is_reported_can_be_allocated_and_little_more(cuda, spill):
+    start(device="16M", host_room=32 * MiB, spill_budget=spill, mem_get_info="capacity")
+    Array(cuda).free()
+    free, total = ask(cuda)
+    assert 40 * MiB + spill <= free <= total <= 64 * MiB + spill
+    for _ in range(free // (4 * MiB) - 1):
+        cuda.alloc(4 * MiB)
+    assert ask(cuda)[0] < 12 * MiB
+    assert cuda.status.cuMemAlloc_v2(OUT, 20 * MiB) == Status.OUT_OF_MEMORY
