@@ -177,7 +177,14 @@ void add_device_memory(Handlers& handlers) {
   };
   OVERSUB_ON(kAlways, cuMemAllocPitch_v2, pitched);
 
-  const auto ordered = [](Call& call, auto& params) { allocate_in_order(call, params); };
+  // This one allocates on the stream's GPU, which need not be the current one.
+  const auto ordered = [](Call& call, auto& params) {
+    CUcontext owner = nullptr;
+    if (driver().cuStreamGetCtx(call.stream(params.hStream), &owner) != CUDA_SUCCESS)
+      owner = call.context;
+    const InContext current(call.context = owner);
+    allocate_in_order(call, params);
+  };
   OVERSUB_ON_BOTH(kAlways, cuMemAllocAsync, _ptsz, ordered);
 
   // A pool of the program's own making may be for export or on the host, so it is left alone.

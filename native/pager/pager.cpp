@@ -99,6 +99,7 @@ CUresult Pager::refresh_device_limit(Lock& lock) {
   const Bytes held_before = device_account_.used();
   lock.unlock();
   const CUresult status = [&] {
+    const OwnCalls own;  // The hook may tell the program something else.
     const InContext current(gpu_.context());
     return driver().cuMemGetInfo(&unused, &total);
   }();

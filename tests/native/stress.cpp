@@ -3,7 +3,8 @@
 // Several threads allocate, launch, copy, hint and free at random through all three tiers while the
 // budgets change. Every byte is checked, and the pager's invariants are after every step. The seed
 // fixes what each thread does, but not how they interleave. MODE is `tight`, `torture`, or `roomy`,
-// in which the data mostly fits, so that calls keep entering and leaving the pager's fast path.
+// in which the data mostly fits, so that calls keep entering and leaving the pager's fast path. In
+// `two-gpus` it is tight, half of the threads are on each GPU, and all read arrays of both.
 #include <cstdio>
 #include <fstream>
 #include <sstream>
@@ -24,19 +25,22 @@ constexpr Bytes kChunk = 4 * kMiB;
 constexpr Bytes kLeastDevice = 12 * kMiB, kMostDevice = 32 * kMiB, kAmpleDevice = 400 * kMiB;
 constexpr Bytes kLeastHost = 44 * kMiB, kMostHost = 60 * kMiB;
 
-Pager& pager() { return *Session::instance().pager(); }
+// A second pager has spare frames of its own.
+Bytes more_host(std::string_view mode) { return mode == "two-gpus" ? 3 * kChunk : 0; }
 
 void require(bool holds, const char* expectation) {
   if (!holds) fail(std::string("expected that ") + expectation);
 }
 
 void audit() {
-  if (const std::string broken = pager().audit(); !broken.empty()) fail("not true: " + broken);
+  pagers().for_each([](Pager& pager) {
+    if (const std::string broken = pager.audit(); !broken.empty()) fail("not true: " + broken);
+  });
 }
 
 void set_budgets(std::mt19937_64& random, std::string_view mode) {
   const auto between = [&](Bytes least, Bytes most) { return least + random() % (most - least); };
-  Ledger::instance().host.set_limit(between(kLeastHost, kMostHost));
+  Ledger::instance().host.set_limit(between(kLeastHost, kMostHost) + more_host(mode));
   Ledger::instance().spill.set_limit(kGiB);
   runtime::start(
       {.device_budget = Amount{mode == "roomy" ? kAmpleDevice : between(kLeastDevice, kMostDevice)},
@@ -59,19 +63,21 @@ void free_all(const std::vector<Array>& arrays) {
   for (const Array& array : arrays) CU(cuMemFree(array.address));
 }
 
-void check_the_books(bool roomy) {
+void check_the_books(std::string_view mode, int gpus) {
+  const bool roomy = mode == "roomy";
   // Stream-ordered frees finish in the background.
   for (const Instant start = Clock::now(); since(start) < 30s; std::this_thread::sleep_for(1ms)) {
-    if (pager().stats().allocated == 0 && Ledger::instance().spill.used() == 0) break;
+    if (Session::instance().stats().allocated == 0 && Ledger::instance().spill.used() == 0) break;
   }
   audit();
-  const PagerStats stats = pager().stats();
+  const PagerStats stats = Session::instance().stats();
   require(stats.allocated == 0 && Ledger::instance().spill.used() == 0, "all is given back");
   require(stats.moved.to_device > 0 && (roomy || stats.moved.from_spill > 0),
           "the tiers were used");
-  require(Bytes(simCounter("device_peak")) <= (roomy ? kAmpleDevice : kMostDevice),
+  require(Bytes(simCounter("device_peak")) <= gpus * (roomy ? kAmpleDevice : kMostDevice),
           "the GPU stayed in its budget");
-  require(Bytes(simCounter("host_peak")) <= kMostHost + kMiB, "the host stayed in its budget");
+  require(Bytes(simCounter("host_peak")) <= kMostHost + more_host(mode) + kMiB,
+          "the host stayed in its budget");
   require(simCounter("context_syncs") == 0, "nobody synchronised the context");
   std::printf("to the GPU %s, to the host %s, to the file %s\n",
               format_bytes(stats.moved.to_device).c_str(),
@@ -82,22 +88,29 @@ void check_the_books(bool roomy) {
 void run(const char* ptx, std::uint64_t seed, int steps, std::string_view mode) {
   std::mt19937_64 random(seed);
   set_budgets(random, mode);
-  CUcontext context;
   CU(cuInit(0));
-  CU(cuDevicePrimaryCtxRetain(&context, 0));
-  CU(cuCtxSetCurrent(context));
-  const CUmodule kernels = load_kernels(ptx);
-
-  Worker maker(random(), kernels, {});
-  for (int count = 0; count < 3; ++count) maker.allocate();
-  const std::vector<Array> shared = maker.finish();
+  const int gpus = mode == "two-gpus" ? 2 : 1;
+  std::vector<CUcontext> contexts(gpus);
+  std::vector<CUmodule> kernels;
+  std::vector<Array> shared;
+  for (int gpu = 0; gpu < gpus; ++gpu) {
+    CU(cuDevicePrimaryCtxRetain(&contexts[gpu], gpu));
+    CU(cuCtxSetCurrent(contexts[gpu]));
+    Worker maker(random(), kernels.emplace_back(load_kernels(ptx)), {});
+    for (int count = 0; count < 3; ++count) maker.allocate();
+    std::ranges::copy(maker.finish(), std::back_inserter(shared));
+  }
+  for (int gpu = 0; gpus > 1 && gpu < gpus; ++gpu) {
+    CU(cuCtxSetCurrent(contexts[gpu]));
+    CU(cuCtxEnablePeerAccess(contexts[1 - gpu], 0));
+  }
 
   std::atomic<int> running = kThreads;
   std::vector<std::jthread> threads;
   for (int index = 0; index < kThreads; ++index) {
-    threads.emplace_back([&, own_seed = random()] {
-      CU(cuCtxSetCurrent(context));
-      Worker worker(own_seed, kernels, shared);
+    threads.emplace_back([&, gpu = index % gpus, own_seed = random()] {
+      CU(cuCtxSetCurrent(contexts[gpu]));
+      Worker worker(own_seed, kernels[gpu], shared);
       for (int step = 0; step < steps; ++step) {
         worker.step();
         audit();
@@ -112,13 +125,13 @@ void run(const char* ptx, std::uint64_t seed, int steps, std::string_view mode) 
   }
   threads.clear();
   free_all(shared);
-  check_the_books(mode == "roomy");
+  check_the_books(mode, gpus);
 }
 
 }  // namespace
 }  // namespace stress
 
 int main(int count, char** arguments) {
-  if (count != 5) stress::fail("usage: stress KERNELS.ptx SEED STEPS tight|torture|roomy");
+  if (count != 5) stress::fail("usage: stress KERNELS.ptx SEED STEPS tight|torture|roomy|two-gpus");
   stress::run(arguments[1], std::stoull(arguments[2]), std::stoi(arguments[3]), arguments[4]);
 }

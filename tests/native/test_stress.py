@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.mark.parametrize(
-    ("seed", "mode"), list(enumerate(["tight", "torture", "roomy"], FIRST_SEED))
+    ("seed", "mode"), list(enumerate(["tight", "torture", "roomy", "two-gpus"], FIRST_SEED))
 )
 def test_bytes_and_invariants_hold_under_random_use(run, native_programs, seed, mode):
     command = [
@@ -22,4 +22,5 @@ def test_bytes_and_invariants_hold_under_random_use(run, native_programs, seed, 
         STEPS,
         mode,
     ]
-    assert "to the file" in run(command, env={"SIM_SEED": seed}, timeout=600).stdout
+    variables = {"SIM_SEED": seed, "SIM_DEVICE_COUNT": 2}
+    assert "to the file" in run(command, env=variables, timeout=600).stdout

@@ -17,7 +17,7 @@ std::uint32_t pattern(std::uint64_t index, std::uint32_t seed) {
 
 void hint(void (oversub::Pager::*give)(oversub::Extent), const Array& array) {
   const oversub::OwnCalls own;
-  (oversub::Session::instance().pager()->*give)(array.extent());
+  (oversub::pagers().at(array.address)->*give)(array.extent());
 }
 
 }  // namespace

@@ -78,6 +78,18 @@ def test_an_array_is_its_own_gpus_whichever_is_current(bare_cuda):
     assert settle().allocated == 4 * MiB
 
 
+def test_a_stream_ordered_allocation_is_on_its_streams_gpu(bare_cuda):
+    cuda, (first, second) = bare_cuda, two_gpus(bare_cuda)
+    stream = on(cuda, second, type(cuda).stream)
+    on(cuda, first, Array)
+    pointer = cuda.cuMemAllocAsync(OUT, 4 * MiB, stream)
+    assert cuda.cuCtxGetCurrent(OUT) == first
+    on(cuda, second, Array, pointer=pointer).check()
+    cuda.cuCtxSetCurrent(first)
+    cuda.cuMemFreeAsync(pointer, stream)
+    wait_until(lambda: settle().allocated == 4 * MiB)
+
+
 @pytest.mark.parametrize("when", ["before", "after", "by_pool"])
 def test_a_kernel_uses_a_peers_array_wherever_it_is(bare_cuda, when):
     cuda, (first, second) = bare_cuda, two_gpus(bare_cuda, torture=True)

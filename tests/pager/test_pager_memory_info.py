@@ -21,7 +21,9 @@ def test_the_real_gpu_is_reported_until_the_budget_is_asked_for(cuda):
     assert ask(cuda) == (free - 16 * MiB, total)
     cuda.alloc(64 * MiB)
     assert ask(cuda) == (0, total)
+    start(device="128M", mem_get_info="budget")
     cuda.free(first)
+    assert ask(cuda) == (free, 128 * MiB)
 
 
 @pytest.mark.parametrize("spill", [0, 32 * MiB])
