@@ -1,10 +1,18 @@
 """What `oversub.stats()` returns, and the summary at exit."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from oversub._native import gpu, host
 from oversub.sizes import format_size
+
+if TYPE_CHECKING:
+    from oversub.insight.breakdown import Breakdown, Holder
+
+_HOLDERS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,27 @@ class Stats:
     stalled_seconds: float
     """How long GPU calls have waited for their operands, and the program for the disk."""
 
+    @cached_property
+    def breakdown(self) -> tuple[Breakdown, ...]:
+        """Of each GPU on which the process has a context, then of the host. Read on first use."""
+        from oversub.insight import breakdown
+
+        return breakdown.read_breakdown()
+
+    @cached_property
+    def holders(self) -> tuple[Holder, ...]:
+        """The lines that hold the most, largest first. Read on first use."""
+        from oversub.insight import breakdown
+
+        return breakdown.read_holders()
+
+    def __str__(self) -> str:
+        sections = [_describe_tiers(self), *map(str, self.breakdown)]
+        if self.holders:
+            lines = map(_describe_holder, self.holders[:_HOLDERS_SHOWN])
+            sections.append("\n".join(["The largest holders:", *lines]))
+        return "\n\n".join(filter(None, sections))
+
     def _repr_html_(self) -> str:
         from oversub.notebook import table
 
@@ -63,10 +92,32 @@ def read() -> Stats:
     )
 
 
+def _describe_tiers(now: Stats) -> str:
+    tiers = {"GPU": now.device, "host": now.host, "spill file": now.spill}
+    lines = [
+        f"{name:>12}  {format_size(tier.used)} of {format_size(tier.limit)}, "
+        f"at most {format_size(tier.peak)}"
+        for name, tier in tiers.items()
+        if tier.limit
+    ]
+    if now.moved.to_host or now.stalled_seconds:
+        to_device, to_host, to_spill, from_spill = map(format_size, vars(now.moved).values())
+        lines.append(
+            f"{'moved':>12}  {to_device} to the GPU, {to_host} to the host, "
+            f"{to_spill} to the file and {from_spill} back; stalled {now.stalled_seconds:.2f} s"
+        )
+    return "\n".join(["Budgets:", *lines]) if lines else ""
+
+
+def _describe_holder(holder: Holder) -> str:
+    gpu = f" on GPU {holder.device}" if holder.device else ""
+    return f"{format_size(holder.size):>12}  {holder.what} ({holder.count}){gpu}, at {holder.where}"
+
+
 def summary() -> str | None:
     """None if nothing has spilled."""
     now = read()
-    if not gpu.stats().spilled and not now.spill.peak:
+    if not gpu.stats().spilled and not host.usage().spill.own_peak:
         return None
     return describe_peaks(now)
 

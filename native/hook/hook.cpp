@@ -45,7 +45,7 @@ void show_entry(const Watcher* watchers, const CallbackData& data) {
     if (on_entry) on_entry({data.function_name, data.context, CUDA_SUCCESS}, data.params);
     if (!on_exit) continue;
     t_saved.watchers = watchers;
-    std::memcpy(t_saved.params, data.params, params_size);
+    if (params_size > 0) std::memcpy(t_saved.params, data.params, params_size);
   }
 }
 
@@ -55,8 +55,9 @@ void show_ready(const Watcher* watchers) {
   }
 }
 
-void show_exit(const CallbackData& data) {
-  const ObservedCall call{data.function_name, data.context, *data.result};
+void show_exit(const CallbackData& data, CUresult of_driver) {
+  const ObservedCall call{data.function_name, data.context, *data.result,
+                          *data.result == of_driver};
   for (auto* each = std::exchange(t_saved.watchers, nullptr); each; each = each->next) {
     if (each->observer.on_exit) each->observer.on_exit(call, t_saved.params);
   }
@@ -119,12 +120,13 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
   } unwind{call.depth};
   if (call.depth > 1) return;
   status::leave_call(id);
+  const CUresult of_driver = *data.result;
   call.leave(*data.result);
   if (entry.is_work && call.pager) {
     if (*data.result == CUDA_ERROR_ILLEGAL_ADDRESS) session.explain_fault();
     if (const CUresult poison = session.poisoned(); poison != CUDA_SUCCESS) *data.result = poison;
   }
-  if (watchers) show_exit(data);
+  if (watchers) show_exit(data, of_driver);
 }
 
 void on_driver_call(void*, int, std::uint32_t id, const CallbackData* data) noexcept {

@@ -25,7 +25,8 @@ bool is_observing_only();
 struct ObservedCall {
   const char* name;
   CUcontext context;
-  CUresult result;  // As the program gets it. Success on entry.
+  CUresult result;                // As the program gets it. Success on entry.
+  bool is_drivers_result = true;  // Otherwise the hook answered the call.
 };
 
 // Watches one of the program's driver calls, on the calling thread, and must not throw. Both

@@ -1,4 +1,4 @@
-// Capacities, statistics and explanations.
+// Capacities, statistics and invariants.
 #include "pager/pager.h"
 
 namespace oversub {
@@ -39,21 +39,12 @@ PagerStats Pager::stats() {
           .stalled_seconds = seconds(stalled)};
 }
 
-std::string Pager::describe_tiers() const {
-  const auto use = [](const Account& account) {
-    return format_bytes(account.used()) + " of " + format_bytes(account.limit());
-  };
-  const Ledger& ledger = Ledger::instance();
-  const Bytes kept = kept_on_device_ + kept_on_host_;
-  return format_bytes(allocated_) + " is allocated" +
-         (kept > 0 ? ", " + format_bytes(kept) + " of it kept in place" : "") + "; GPU " +
-         use(device_account_) + ", host " + use(ledger.host) + " (" +
-         format_bytes(ledger.host.observed()) + " is the program's own), spill file " +
-         (spill_.folder().empty() ? "off" : use(ledger.spill));
-}
-
-PagingError Pager::no_room(const std::string& problem, const std::string& cure) const {
-  return {problem + ". " + describe_tiers() + ". " + cure + ".", CUDA_ERROR_OUT_OF_MEMORY};
+Pager::Frames Pager::frames() {
+  Lock lock(mutex_);
+  const Bytes homes = residence_.bytes_in(Tier::kDevice);
+  return {.homes_on_device = homes,
+          .spare_on_device = excess(device_account_.charged(), homes),
+          .spare_on_host = residence_.pool(Tier::kHost).cached()};
 }
 
 std::string Pager::access_log() {

@@ -1,7 +1,27 @@
 """Explains the memory: who holds what, how it adds up, and why it ran out."""
 
+import atexit
+import functools
+import os
+
+from oversub._native import insight as native
 from oversub.settings import Settings
 
 
 def start(settings: Settings) -> None:
     """Call it before the hook starts. Later calls do nothing."""
+    _start(settings.observe)
+
+
+@functools.cache
+def _start(observing: bool) -> None:
+    standard_library = os.path.dirname(os.__file__)
+    this_package = os.path.dirname(os.path.dirname(__file__))
+    native.start([os.fsencode(folder + os.sep) for folder in (standard_library, this_package)])
+    atexit.register(native.stop_reading_stacks)
+    if observing:
+        from oversub.adapters import after_import
+        from oversub.insight import pools
+
+        after_import("cupy", pools.observe_cupy)
+        after_import("torch", pools.observe_torch)

@@ -1,0 +1,144 @@
+// The calls in which the driver takes GPU memory of its own accord: loading code, a kernel's first
+// launch, and setting a limit. It reports none of that, so the GPU's free memory is read around
+// them.
+#include <array>
+#include <set>
+
+#include "driver/call_params.h"
+#include "hook/hook.h"
+#include "hook/pagers.h"
+#include "insight/contexts.h"
+#include "insight/guarded.h"
+#include "insight/observers.h"
+#include "insight/origin.h"
+#include "insight/symbols.h"
+
+namespace oversub::insight {
+namespace {
+
+// Readings may take this long at the start, and after that a share of the time.
+constexpr Duration kFirstReadings = 50ms;
+constexpr int kShareOfTime = 500;
+
+struct Reading {
+  CUdevice device;
+  ContextLimits limits;
+  std::optional<Bytes> free;
+  Bytes paging;  // Changes whenever the pager may have taken or freed memory.
+};
+
+struct LoadUnderWay {
+  Reading before;
+  CUfunction launched;
+};
+// Not the thing itself: this library's thread-local storage must stay small.
+constinit thread_local LoadUnderWay* t_load = nullptr;
+
+struct LaunchedKernels {
+  std::set<std::uintptr_t> keys;
+};
+// Spares a launch the lock.
+constinit std::array<std::atomic<std::uintptr_t>, 4096> g_lately_launched{};
+
+std::optional<Bytes> read_free_memory() {
+  static const Instant first = Clock::now();
+  static std::atomic<Duration::rep> spent{0};
+  const Instant start = Clock::now();
+  if (Duration(spent) > kFirstReadings + (start - first) / kShareOfTime) return std::nullopt;
+  std::size_t free, total;
+  const CUresult status = driver().cuMemGetInfo(&free, &total);
+  spent += since(start).count();
+  return status == CUDA_SUCCESS ? std::optional(free) : std::nullopt;
+}
+
+std::optional<Reading> take_reading() {
+  Reading reading{};
+  if (driver().cuCtxGetDevice(&reading.device) != CUDA_SUCCESS) return std::nullopt;
+  reading.limits = current_limits();
+  reading.free = read_free_memory();
+  if (Pager* pager = pagers().of_device(reading.device)) {
+    const PagerStats stats = pager->stats();
+    reading.paging = stats.device_used + stats.moved.to_device;
+  }
+  return reading;
+}
+
+void begin_load(CUcontext context, CUfunction launched) {
+  if (!context) return;
+  const OwnCalls own;
+  if (const auto reading = take_reading()) t_load = new LoadUnderWay{*reading, launched};
+}
+
+std::string kernel_name(CUfunction function) {
+  const char* name = nullptr;
+  if (driver().cuFuncGetName(&name, function) != CUDA_SUCCESS) {
+    driver().cuKernelGetName(&name, reinterpret_cast<CUkernel>(function));
+  }
+  return printable(demangled(name ? name : "?"));
+}
+
+void end_load(const hook::ObservedCall& call, const void*) {
+  if (!t_load) return;
+  const std::unique_ptr<LoadUnderWay> load(std::exchange(t_load, nullptr));
+  const OwnCalls own;
+  const Reading& before = load->before;
+  const std::optional<Reading> after = take_reading();
+  if (!after || after->limits.stack == 0) return;
+
+  const bool comparable = before.free && after->free && before.paging == after->paging;
+  std::optional<std::int64_t> growth;
+  if (comparable) growth = *before.free - *after->free;
+  std::string cause;
+  if (after->limits.stack != before.limits.stack) {
+    cause = (load->launched ? "the kernel " + kernel_name(load->launched) : call.name) + ", at " +
+            find_origin().site->label;
+  }
+  note_load(before.device, before.limits, after->limits, cause, growth, load->launched != nullptr);
+}
+
+template <class Params>
+void enter_launch(const hook::ObservedCall& call, const void* params) {
+  const CUfunction function = static_cast<const Params*>(params)->f;
+  const auto key =
+      reinterpret_cast<std::uintptr_t>(function) ^ reinterpret_cast<std::uintptr_t>(call.context);
+  auto& slot = g_lately_launched[key * 0x9e3779b97f4a7c15 >> 52];
+  if (slot.load(std::memory_order_relaxed) == key) return;
+  slot.store(key, std::memory_order_relaxed);
+  if (Guarded<LaunchedKernels>()->keys.insert(key).second) begin_load(call.context, function);
+}
+
+void enter_load(const hook::ObservedCall& call, const void*) { begin_load(call.context, nullptr); }
+
+// Handles are reused once their code is unloaded.
+void enter_unload(const hook::ObservedCall& call, const void*) {
+  Guarded<LaunchedKernels>()->keys.clear();
+  for (auto& slot : g_lately_launched) slot.store(0, std::memory_order_relaxed);
+  begin_load(call.context, nullptr);
+}
+
+}  // namespace
+
+void watch_code_loads() {
+#define OVERSUB_AROUND(name, enter) \
+  hook::observe(CUPTI_DRIVER_TRACE_CBID_##name, {enter, end_load, 0})
+#define OVERSUB_AROUND_LAUNCH(name)                  \
+  OVERSUB_AROUND(name, enter_launch<name##_params>); \
+  OVERSUB_AROUND(name##_ptsz, enter_launch<name##_params>)
+  OVERSUB_AROUND_LAUNCH(cuLaunchKernel);
+  OVERSUB_AROUND_LAUNCH(cuLaunchKernelEx);
+  OVERSUB_AROUND_LAUNCH(cuLaunchCooperativeKernel);
+  OVERSUB_AROUND(cuModuleLoad, enter_load);
+  OVERSUB_AROUND(cuModuleLoadData, enter_load);
+  OVERSUB_AROUND(cuModuleLoadDataEx, enter_load);
+  OVERSUB_AROUND(cuModuleLoadFatBinary, enter_load);
+  OVERSUB_AROUND(cuModuleGetFunction, enter_load);
+  OVERSUB_AROUND(cuLibraryGetModule, enter_load);
+  OVERSUB_AROUND(cuKernelGetFunction, enter_load);
+  OVERSUB_AROUND(cuCtxSetLimit, enter_load);
+  OVERSUB_AROUND(cuModuleUnload, enter_unload);
+  OVERSUB_AROUND(cuLibraryUnload, enter_unload);
+#undef OVERSUB_AROUND_LAUNCH
+#undef OVERSUB_AROUND
+}
+
+}  // namespace oversub::insight

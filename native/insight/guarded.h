@@ -1,0 +1,56 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <mutex>
+#include <thread>
+
+#include "common/clock.h"
+#include "ledger/exemption.h"
+
+namespace oversub::insight {
+
+// For a table of what a forked child does not inherit, such as anything on a GPU.
+struct EmptyAfterFork {};
+
+// The process's one `Table`, locked for as long as this lives. It is never destroyed, and stays
+// usable in a forked child. Its holder takes no other lock, and so makes no large malloc or free.
+template <class Table>
+class Guarded {
+ public:
+  Guarded() : lock_(shared().mutex) {}
+  // For a thread that others wait for, while the holder may be paused. It may get nothing.
+  explicit Guarded(Duration patience) : lock_(shared().mutex, std::try_to_lock) {
+    for (const Instant start = Clock::now(); !lock_ && since(start) < patience; lock_.try_lock()) {
+      std::this_thread::sleep_for(50us);
+    }
+  }
+
+  explicit operator bool() const { return lock_.owns_lock(); }
+  Table* operator->() const { return &shared().table; }
+  Table& operator*() const { return shared().table; }
+
+ private:
+  struct Shared {
+    Shared() {
+      pthread_atfork([] { shared().mutex.lock(); }, [] { shared().mutex.unlock(); },
+                     [] {
+                       if constexpr (std::is_base_of_v<EmptyAfterFork, Table>)
+                         new (&shared().table) Table;
+                       shared().mutex.unlock();
+                     });
+    }
+    std::mutex mutex;
+    Table table;
+  };
+
+  static Shared& shared() {
+    static Shared& instance = *new Shared;
+    return instance;
+  }
+
+  Exemption exemption_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+}  // namespace oversub::insight
