@@ -62,7 +62,7 @@ def _against_floor(report: Report) -> list[Bar]:
             bars += [
                 (peer.tool, peer.seconds / result.floor, None)
                 for peer in report.peers
-                if peer.workload == result.name and peer.seconds
+                if peer.workload == result.name and peer.seconds and not peer.problems
             ]
     return bars
 

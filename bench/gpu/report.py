@@ -16,6 +16,7 @@ from workloads import GIB, NO_CLIFF, WORKLOADS, Workload
 
 FORMAT_VERSION = 1
 BUDGET_SLACK = 1.02  # the outside view also holds page tables and the rest of the machine
+SPEEDUP_TARGET = 5  # of a tool under oversub, over its own spilling
 NUMBER = re.compile(r"(-?\d+(?:\.\d*)?(?:e[-+]?\d+)?)")
 
 
@@ -37,6 +38,17 @@ def wrong_results(expected: Record, actual: Record, tolerance: float) -> list[st
         for a, b in zip(expected.prints, actual.prints, strict=False)
         if not same_print(a, b, tolerance)
     ][:1]
+
+
+def broken_budgets(workload: Workload, device_peak: int | None, host_peak: int | None) -> list[str]:
+    return [
+        f"over the {tier} budget: {peak / GIB:.2f} GiB"
+        for tier, peak, budget in (
+            ("device", device_peak, workload.device_budget),
+            ("host", host_peak, workload.host_budget),
+        )
+        if peak is not None and peak > budget * BUDGET_SLACK
+    ]
 
 
 @dataclass
@@ -68,12 +80,7 @@ class Result:
         self._judge_time(links)
         workload = self.workload
         self.problems += wrong_results(self.plain, self.paged, workload.tolerance)
-        for tier, peak, budget in (
-            ("device", self.device_peak, workload.device_budget),
-            ("host", self.host_peak, workload.host_budget),
-        ):
-            if peak is not None and peak > budget * BUDGET_SLACK:
-                self.problems.append(f"over the {tier} budget: {peak / GIB:.2f} GiB")
+        self.problems += broken_budgets(workload, self.device_peak, self.host_peak)
 
     def _judge_time(self, links: Links | None) -> None:
         workload = self.workload
@@ -172,7 +179,7 @@ class Overhead:
 
 @dataclass
 class PeerResult:
-    """Another tool's run of a workload. It has no target."""
+    """Another tool's run of a workload. It has a target only if it runs under oversub."""
 
     name: str
     tool: str
@@ -184,7 +191,23 @@ class PeerResult:
     device_peak: int | None = None  # with the context
     host_peak: int | None = None
     problems: list[str] = field(default_factory=list)
-    missed = False
+    speedup: float | None = None  # over the same tool without oversub, in the same run
+
+    @property
+    def missed(self) -> bool:
+        return self.speedup is not None and self.speedup < SPEEDUP_TARGET
+
+    def judge(self, workload: Workload, report: Report, rival_name: str) -> None:
+        """Holds it to the budgets, and to its rival's time and last print if that ran too."""
+        plain = next((each.plain for each in report.results if each.name == workload.name), None)
+        context = plain and plain.context_size
+        device_peak = self.device_peak - context if context else None
+        self.problems += broken_budgets(workload, device_peak, self.host_peak)
+        rival = next((each for each in report.peers if each.name == rival_name), None)
+        if rival and rival.seconds:
+            self.speedup = rival.seconds / self.seconds
+            checksums = (Record(each.record.prints[-1:]) for each in (rival, self))
+            self.problems += wrong_results(*checksums, tolerance=1e-4)
 
 
 Outcome = Result | Comparison | Overhead | PeerResult

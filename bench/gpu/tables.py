@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import asdict
 
-from report import BUDGET_SLACK, Comparison, Outcome, Overhead, PeerResult, Report, Result, merge
+from report import (
+    BUDGET_SLACK,
+    SPEEDUP_TARGET,
+    Comparison,
+    Outcome,
+    Overhead,
+    PeerResult,
+    Report,
+    Result,
+    merge,
+)
 from workloads import GIB
 
 
@@ -98,15 +108,22 @@ def _peer_row(peer: PeerResult, ours: Result | None) -> list[str]:
         return [*work, "", "", "", "", verdict(peer) if peer.installed else "not installed"]
     if not (ours and ours.seconds and ours.plain.context_size):
         peaks = [f"{_peak(peer.device_peak)} with its context", _peak(peer.host_peak)]
-        return [*work, duration(peer.seconds), "", *peaks, peer.note]
+        return [*work, duration(peer.seconds), "", *peaks, _peer_note(peer)]
     return [
         *work,
         duration(peer.seconds),
         f"{peer.seconds / ours.seconds:.1f}",
         _peak(max(0, peer.device_peak - ours.plain.context_size), ours.workload.device_budget),
         _peak(peer.host_peak, ours.workload.host_budget),
-        peer.note,
+        _peer_note(peer),
     ]
+
+
+def _peer_note(peer: PeerResult) -> str:
+    if peer.speedup is None:
+        return verdict(peer) if peer.problems else peer.note
+    faster = f"{peer.speedup:.1f} x as fast as with its own spilling"
+    return f"{faster}; target {SPEEDUP_TARGET}: {verdict(peer)}"
 
 
 def _comparison_row(pair: Comparison) -> list[str]:

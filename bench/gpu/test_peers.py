@@ -1,8 +1,9 @@
-"""Other ways to run the workloads, given the same limits. They are reported, and have no target."""
+"""Other ways to run the workloads, given the same limits. They are reported, and only oversub's
+Dask plugin has a target."""
 
 import statistics
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import pytest
@@ -25,6 +26,8 @@ class Peer:
     parts: int = 1  # how many of its steps make one of the workload's
     note: str = ""
     counts_cache: bool = False
+    ends_with_checksum: bool = False
+    rival: str | None = None  # for one that runs under oversub: the key of the peer it must beat
 
     @property
     def name(self):
@@ -32,7 +35,7 @@ class Peer:
 
 
 PINNED = "peers/all_pinned.py {programs}/"
-DASK = "peers/dask_cuda_arrays.py 1 %s {device} {host} {folder}"
+DASK = "peers/dask_cuda_arrays.py %d %s {device} {host} {folder}"
 PEERS = [
     Peer("pinned", "all pinned", "update", "cupy", PINNED + "update_in_place.py 4", steps=3),
     Peer(
@@ -65,13 +68,15 @@ PEERS = [
         note="nothing limits its page cache, which the RAM peak includes",
         counts_cache=True,
     ),
-    Peer("dask", "Dask-CUDA", "update", "dask_cuda", DASK % "update", steps=1),
-    Peer("dask", "Dask-CUDA", "repeated_sum", "dask_cuda", DASK % "sum", steps=1),
 ]
+for workload, kind, steps in (("update", "update", 5), ("repeated_sum", "sum", 3)):
+    alone = Peer("dask", "Dask-CUDA", workload, "dask_cuda", DASK % (1, kind), steps=1)
+    alone = replace(alone, ends_with_checksum=True)
+    plugin = replace(alone, key="dask_plugin", tool="Dask + oversub", rival=alone.key, steps=steps)
+    PEERS += [alone, replace(plugin, command=DASK % (steps, kind) + " plugin")]
 
 
-def command_of(peer, folder):
-    workload = next(workload for workload in WORKLOADS if workload.name == peer.workload)
+def command_of(peer, workload, folder):
     limits = {"device": workload.device_budget, "host": workload.host_budget}
     program, *arguments = (
         word.format(programs=PROGRAMS, folder=folder, **limits) for word in peer.command.split()
@@ -89,18 +94,26 @@ def test_peer(peer, report, spill_dir, time_limit, conclude):
         result.installed = False
         conclude(result)
         pytest.skip(f"{peer.needs} is not installed")
+    workload = next(workload for workload in WORKLOADS if workload.name == peer.workload)
+    # The whole cluster is under `oversub run`, so that its client and scheduler count too.
+    oversub = (workload.flags(spill_dir), report.settings) if peer.rival else ()
     peaks = watch.Peaks(cache=peer.counts_cache)
     try:
         with (
             tempfile.TemporaryDirectory(dir=spill_dir, ignore_cleanup_errors=True) as folder,
-            Run(command_of(peer, folder), result.record, time_limit) as run,
+            Run(command_of(peer, workload, folder), result.record, time_limit, *oversub) as run,
         ):
             run.step()
             with peaks:  # only now: what a peer takes to set up is not held against it
                 for _ in range(peer.steps):
                     run.step()
-        result.seconds = peer.parts * statistics.median(result.record.seconds[1:])
+            if peer.ends_with_checksum:
+                run.allow(time_limit)
+                run.step()
+        result.seconds = peer.parts * statistics.median(result.record.seconds[1:][: peer.steps])
         result.device_peak, result.host_peak = peaks.device, peaks.host
+        if peer.rival:
+            result.judge(workload, report, f"{peer.rival}-{workload.name}")
     except Exception as error:
         result.problems.append(failure(error, result.record))
     peaks.await_release()

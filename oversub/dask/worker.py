@@ -8,17 +8,18 @@ import zict
 from distributed import Status, Worker, WorkerPlugin
 
 import oversub
-from oversub import settings, spill_dir
+from oversub import spill_dir
 from oversub.errors import OversubError, SettingError
+from oversub.settings import Settings, resolve
 
 
 class Orders(NamedTuple):
     settings: dict[str, object]
     default_name: str
 
-    def resolve(self) -> settings.Settings:
+    def resolve(self) -> Settings:
         """With this process's own flags, variables and profile, which may name a budget too."""
-        given = settings.resolve(**self.settings)
+        given = resolve(**self.settings)
         if given.observe:
             raise SettingError("observe applies no budget, so Dask must go on managing memory")
         return given

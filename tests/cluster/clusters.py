@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import dask
 import numpy as np
 from distributed import Client, LocalCluster
 from distributed.spill import SpillBuffer
@@ -25,9 +26,14 @@ QUIET = {
 
 
 @contextlib.contextmanager
-def local_client(workers, **options):
+def local_client(workers, kind=LocalCluster, **options):
     options = {"threads_per_worker": 1, "local_directory": os.getcwd(), **QUIET, **options}
-    with LocalCluster(n_workers=workers, **options) as cluster, Client(cluster) as client:
+    with (
+        # Else the cluster gives up on a worker that is between restarts at the wrong moment.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        kind(n_workers=workers, **options) as cluster,
+        Client(cluster) as client,
+    ):
         yield client
 
 
@@ -38,7 +44,8 @@ def dask_worker(client, *options, launcher=()):
     command = [sys.executable, *prefix, "-m", "dask", "worker", client.scheduler.address]
     command += ["--host", LOOPBACK, "--no-dashboard", "--dashboard-address", f"{LOOPBACK}:0"]
     command += ["--nthreads", "1", "--local-directory", os.getcwd(), *options]
-    with subprocess.Popen(command) as process:
+    path = os.pathsep.join([os.path.dirname(__file__), os.environ["PYTHONPATH"]])
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}) as process:
         try:
             yield process
         finally:

@@ -72,7 +72,7 @@ class Watch(threading.Thread):
         self.join()
 
     def run(self):
-        while not self._done.wait(0.02):
+        while not self._done.wait(0.05):
             self._samples.append(held_by(self._pids()))
         self._ran_to_the_end = True
 

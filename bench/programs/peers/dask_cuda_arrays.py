@@ -1,6 +1,7 @@
-"""update_in_place.py or repeated_sum.py on one Dask-CUDA worker, which spills by itself.
+"""update_in_place.py or repeated_sum.py on one Dask-CUDA worker, which spills by itself
+unless oversub's plugin is registered.
 
-`dask_cuda_arrays.py STEPS (update | sum) DEVICE_LIMIT HOST_LIMIT FOLDER`
+`dask_cuda_arrays.py STEPS (update | sum) DEVICE_LIMIT HOST_LIMIT FOLDER [plugin]`
 """
 
 import sys
@@ -12,6 +13,7 @@ from distributed import Client, wait
 from distributed.protocol import deserialize, serialize
 
 ELEMENTS = 2**27
+FACTOR = 1.01
 LOOPBACK = "127.0.0.1"
 
 
@@ -20,7 +22,7 @@ def fill(seed: int) -> cp.ndarray:
 
 
 def scale(array: cp.ndarray) -> cp.ndarray:
-    array *= 1.01
+    array *= FACTOR
     cp.cuda.Device().synchronize()
     return array
 
@@ -40,21 +42,27 @@ def work(client: Client, kind: str, steps: int) -> None:
     arrays = client.map(fill, range(12 if kind == "update" else 24))
     wait(arrays)
     print("ready")
+    totals = []
     for step in range(steps):
         if kind == "update":
             arrays = client.map(scale, arrays)
             wait(arrays)
-            print("step", step)
         else:
-            print("step", step, *client.gather(client.map(total, arrays, pure=False)))
+            totals = client.gather(client.map(total, arrays, pure=False))
+        print("step", step)
         if failed := [array for array in arrays if array.status != "finished"]:
             failed[0].result()  # raises what the task raised
+    if kind == "update":  # a third of the arrays, scaled back so that any number of steps agrees
+        totals = [each / FACTOR**steps for each in client.gather(client.map(total, arrays[::3]))]
+    print("checksum", *totals)
 
 
 if __name__ == "__main__":
-    steps, kind, device_limit, host_limit, folder = sys.argv[1:]
-    # The worker passes its host limit, and would be paused or killed for it.
-    dask.config.set({f"distributed.worker.memory.{act}": False for act in ("pause", "terminate")})
+    steps, kind, device_limit, host_limit, folder, *plugin = sys.argv[1:]
+    if not plugin:  # The worker passes its host limit, and would be paused or killed for it.
+        dask.config.set(
+            {f"distributed.worker.memory.{act}": False for act in ("pause", "terminate")}
+        )
     with (
         LocalCUDACluster(
             n_workers=1,
@@ -69,4 +77,8 @@ if __name__ == "__main__":
         ) as cluster,
         Client(cluster) as client,
     ):
+        if plugin:
+            from oversub.dask import Plugin
+
+            client.register_plugin(Plugin())
         work(client, kind, int(steps))
