@@ -6,8 +6,9 @@ import math
 import os
 import threading
 from collections.abc import Iterator
+from typing import Any
 
-from distributed import Nanny, NannyPlugin, Status
+from distributed import Nanny, NannyPlugin
 from distributed.utils import get_mp_context
 
 import oversub
@@ -18,7 +19,7 @@ from oversub.errors import OversubError
 _SPAWN_POLL = 0.005
 
 
-class NannyPart(NannyPlugin):
+class NannyPart(NannyPlugin):  # type: ignore[misc]
     """Without `orders` it only prepares for a restart, and Dask stays in charge."""
 
     def __init__(self, orders: Orders | None) -> None:
@@ -32,8 +33,7 @@ class NannyPart(NannyPlugin):
                 "distributed.worker.multiprocessing-method to spawn, or use `oversub run`"
             )
         if not isinstance(nanny.instantiate, _Starter):
-            starter = nanny.handlers["instantiate"] = _Starter(nanny)
-            nanny.instantiate = starter  # type: ignore[method-assign]
+            nanny.instantiate = nanny.handlers["instantiate"] = _Starter(nanny)
         if self._orders:
             if is_under_oversub:  # Else this launch would have its budget, and its workers another.
                 oversub.start(budget_name=self._orders.budget_name())
@@ -50,7 +50,7 @@ class _Starter:
         self._instantiate = nanny.instantiate
         self._terminate_fraction = nanny.memory_manager.memory_terminate_fraction
 
-    async def __call__(self) -> Status:
+    async def __call__(self) -> Any:
         nanny = self._nanny
         if not any(isinstance(each, NannyPart) for each in nanny.plugins.values()):
             # Only now, since the worker that ran when the plugin was removed kept oversub.

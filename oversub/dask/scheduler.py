@@ -20,7 +20,7 @@ _RESTART_TIMEOUT = 120
 _WORKERS_NAMED = 3
 
 
-class Plugin(SchedulerPlugin):
+class Plugin(SchedulerPlugin):  # type: ignore[misc]
     """`client.register_plugin(Plugin(host_budget="12G"))` runs every worker, now and later, under
     oversub. Those on one host share its budgets, and Dask stops spilling, pausing and killing them.
 
@@ -135,7 +135,8 @@ async def _ask(
 async def _send(
     scheduler: Scheduler, message: dict[str, Any], workers: Collection[str], *, nanny: bool = False
 ) -> dict[str, Any]:
-    return await scheduler.broadcast(msg=message, workers=workers, nanny=nanny, on_error="return")
+    replies = scheduler.broadcast(msg=message, workers=workers, nanny=nanny, on_error="return")
+    return dict(await replies)
 
 
 def _unpacked(value: Any) -> Any:

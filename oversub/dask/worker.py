@@ -56,7 +56,7 @@ def start_oversub(orders: Orders) -> None:
     oversub.start(**orders.settings | {"budget_name": orders.budget_name()})
 
 
-class WorkerPart(WorkerPlugin):
+class WorkerPart(WorkerPlugin):  # type: ignore[misc]
     """It has no teardown: oversub cannot leave a process, so Dask's spilling stays off in it."""
 
     def __init__(self, orders: Orders) -> None:
