@@ -232,7 +232,7 @@ void Residence::set_home(Chunk& chunk, Tier tier) {
   homed_[index(chunk.home)] -= chunk.size;
   homed_[index(tier)] += chunk.size;
   chunk.home = chunk.heading = tier;
-  if (std::exchange(announced_[index(tier)], true)) return;
+  if (announced_[index(tier)] || announced_[index(tier)].exchange(true)) return;
   if (tier == Tier::kHost) notice("spilling GPU data to host memory");
   if (tier == Tier::kSpill) notice("spilling GPU data to disk, in " + spill_.folder());
 }

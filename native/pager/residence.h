@@ -100,7 +100,7 @@ class Residence {
   Bytes allocated_ = 0;
   std::array<Bytes, 4> homed_{};
   std::array<Bytes, 4> being_freed_{};
-  std::array<bool, 4> announced_{};
+  static inline std::array<std::atomic<bool>, 4> announced_{};  // For all GPUs.
 
   std::deque<Move> queue_;
   std::array<int, kLaneDepth.size()> in_lane_{};
