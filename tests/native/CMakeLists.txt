@@ -1,4 +1,4 @@
-# The stress test and the replay. SIM_FOLDER holds the simulated driver. They run CORE_LIBRARY, an installed
+# The stress test. SIM_FOLDER holds the simulated driver. It runs CORE_LIBRARY, an installed
 # liboversub.so, or else a build of its own, which can be sanitized.
 cmake_minimum_required(VERSION 3.20)
 project(oversub_stress LANGUAGES CXX)
@@ -13,6 +13,3 @@ endif()
 add_executable(stress stress.cpp worker.cpp)
 set_target_properties(stress PROPERTIES UNITY_BUILD ON)
 target_link_libraries(stress PRIVATE oversub_options "${CORE_LIBRARY}" "${SIM_FOLDER}/libcuda.so")
-
-add_executable(replay replay.cpp)
-target_link_libraries(replay PRIVATE oversub_options "${CORE_LIBRARY}" "${SIM_FOLDER}/libcuda.so")

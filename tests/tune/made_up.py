@@ -50,6 +50,9 @@ class MadeUp(Trace):
         self._block(format.Kind.ALLOCATED, address, size, False)
         return address
 
+    def free(self, address, size):
+        self._block(format.Kind.FREED, address, size, False)
+
     def filled(self, count, size):
         arrays = [self.allocate(size) for _ in range(count)]
         for array in arrays:
