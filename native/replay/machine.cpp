@@ -7,8 +7,8 @@ namespace {
 
 // Those who share the bus take turns of this size.
 constexpr Bytes kSlice = 8 * kMiB;
-// Of a remap, which is an unmapping and a mapping.
-constexpr double kUnmappingShare = 0.35;
+// What unmapping host memory costs, as a share of what mapping it does.
+constexpr double kUnmappingShare = 0.18;
 
 }  // namespace
 
@@ -52,20 +52,24 @@ void Machine::map(CUdeviceptr address, Bytes size, std::shared_ptr<Memory> memor
 void Machine::grant_access(CUdeviceptr address, bool to_cpu) {
   Mapping& mapping = mappings_.at(address);
   mapping.for_cpu = to_cpu;
-  remap(mapping, 1 - kUnmappingShare);
+  // The new entries travel over the bus too, behind whatever is on it.
+  const Instant now = fibers::now();
+  const Duration usual = outbound_.is_busy_at(now)  ? costs.map_while_storing
+                         : inbound_.is_busy_at(now) ? costs.map_while_loading
+                                                    : costs.map;
+  change_page_tables(mapping, usual, 1);
 }
 
 void Machine::unmap(CUdeviceptr address) {
-  remap(mappings_.at(address), kUnmappingShare);
+  change_page_tables(mappings_.at(address), costs.unmap, kUnmappingShare);
   mappings_.erase(address);
 }
 
-void Machine::remap(const Mapping& mapping, double share) {
-  const bool loaded = !mapping.for_cpu &&
-                      (inbound_.is_busy_at(fibers::now()) || outbound_.is_busy_at(fibers::now()));
-  Duration whole = loaded ? costs.remap : costs.idle_remap;
-  if (mapping.memory->on_host) whole += time_for(mapping.size, costs.host_mapping);
-  fibers::sleep_until(page_tables_.book(std::chrono::duration_cast<Duration>(whole * share)));
+void Machine::change_page_tables(const Mapping& mapping, Duration usual, double host_share) {
+  Duration span = usual;
+  if (mapping.memory->on_host) span += time_for(mapping.size * host_share, costs.host_mapping);
+  if (mapping.for_cpu) span = time_for(mapping.size, costs.cpu_mapping);
+  fibers::sleep_until(page_tables_.book(span));
 }
 
 Memory* Machine::memory_at(CUdeviceptr address) {

@@ -16,8 +16,8 @@ namespace oversub::replay {
 // oversub/tune/speeds.py describes these, and has their values. Rates are in bytes a second.
 struct Costs {
   double bus, bus_both_ways, kernel_read, kernel_write, gpu_memory, pinning, disk_read, disk_write;
-  double host_mapping;
-  Duration remap, idle_remap, wake_up, transfer_start, launch_delay;
+  double host_mapping, cpu_mapping;
+  Duration map, map_while_loading, map_while_storing, unmap, wake_up, transfer_start, launch_delay;
 };
 
 // Serves one request at a time, in order.
@@ -98,7 +98,7 @@ class Machine {
   template <class Visit>
   void for_each_part(CUdeviceptr address, Bytes size, Visit visit);
   void carry(Bytes inbound, Bytes outbound, double inbound_share, double outbound_share);
-  void remap(const Mapping& mapping, double share);
+  void change_page_tables(const Mapping& mapping, Duration usual, double host_share);
 
   std::map<CUdeviceptr, Mapping> mappings_;
   std::map<Bytes, std::uint64_t> file_;  // The contents of each block.

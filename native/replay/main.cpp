@@ -37,8 +37,11 @@ Costs costs_from(const Numbers& given) {
           .disk_read = given.at("disk_read"),
           .disk_write = given.at("disk_write"),
           .host_mapping = given.at("host_mapping"),
-          .remap = span("remap"),
-          .idle_remap = span("idle_remap"),
+          .cpu_mapping = given.at("cpu_mapping"),
+          .map = span("map"),
+          .map_while_loading = span("map_while_loading"),
+          .map_while_storing = span("map_while_storing"),
+          .unmap = span("unmap"),
           .wake_up = span("wake_up"),
           .transfer_start = span("transfer_start"),
           .launch_delay = span("launch_delay")};

@@ -20,7 +20,7 @@ void Player::play(char letter, std::span<const std::int64_t> numbers) {
   const auto block = [&] { return Extent{place(0), static_cast<Bytes>(numbers[2])}; };
   switch (letter) {
     case 'a':
-      return allocate(numbers[0], numbers[1]);
+      return allocate(numbers[0], numbers[1], numbers[2]);
     case 'f':
       return free(numbers[0], numbers[1]);
     case 'r':
@@ -48,8 +48,9 @@ CUdeviceptr Player::address_of(std::int64_t name, Bytes offset) const {
   return name < 0 ? 0 : allocations_.at(name) + offset;
 }
 
-void Player::allocate(std::int64_t name, Bytes size) try {
+void Player::allocate(std::int64_t name, Bytes size, bool counted) try {
   allocations_[name] = pager_.allocate(size);
+  if (counted) pager_.count_blocks(allocations_[name]);
 } catch (const PagingError& error) {
   throw Refusal{error.what()};
 }

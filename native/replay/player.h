@@ -25,7 +25,7 @@ class Player {
   void play(char letter, std::span<const std::int64_t> numbers);
 
  private:
-  void allocate(std::int64_t name, Bytes size);
+  void allocate(std::int64_t name, Bytes size, bool counted);
   void free(std::int64_t name, bool in_order);
   void launch(std::span<const std::int64_t> numbers);
   void copy(CUdeviceptr target, CUdeviceptr source, Bytes size);

@@ -97,6 +97,8 @@ class Program:
     device: int
     calls: list[Call] = field(default_factory=list)
     moves: list[Move] = field(default_factory=list)
+    slabs: set[int] = field(default_factory=set)
+    """The allocations that hold small arrays, whose pools tell the pager nothing."""
     peak: int = 0
     """The most paged memory that was allocated, the pools' caches included."""
     end: int = 0
@@ -214,7 +216,11 @@ class _Reader:
             self._tell_pager("d", self._heap.take_back(address))
 
     def _tell_pager(self, letter: str, array: Block | None) -> None:
-        if array and array.name >= 0 and array.size > _LARGEST_UNREPORTED:
+        if not array or array.name < 0:
+            return
+        if array.size <= _LARGEST_UNREPORTED:
+            self._program.slabs.add(array.name)
+        else:
             self._calls.append(Change(letter, (array.name, array.offset, array.size)))
 
     def _moved(self, time: int, payload: bytes) -> None:

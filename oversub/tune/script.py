@@ -3,7 +3,7 @@
 Each line is a letter, the nanoseconds that the program spends by itself first, and some numbers.
 Memory is named by its allocation's number, or by -1 if it is the program's own host memory.
 
-    a NAME SIZE                      allocate
+    a NAME SIZE COUNTED              allocate; if counted, it has r and d for all its arrays
     f NAME IN_ORDER                  free
     r NAME OFFSET SIZE               a pool hands out an array
     d NAME OFFSET SIZE               and takes it back
@@ -23,7 +23,7 @@ from oversub.sizes import MIB
 from oversub.tune import records
 from oversub.tune.heap import Operand
 from oversub.tune.kernels import KernelCosts
-from oversub.tune.program import HOST, Change, Copy, Kernel, Launch, Program, Stall, Wait
+from oversub.tune.program import HOST, Call, Change, Copy, Kernel, Launch, Program, Stall, Wait
 from oversub.tune.speeds import Speeds
 
 # In nanoseconds, for a call that found the GPU idle.
@@ -65,11 +65,7 @@ class _Writer:
                 yield from self._step(call.time, 0, "l", numbers)
                 self._add_work(call.stream, call.time, time)
             elif isinstance(call, Change):
-                numbers = _spelled(call.numbers)
-                if call.letter == "f":
-                    waits = any(isinstance(near, Wait) for near in calls[index - 1 : index + 2])
-                    numbers += f" {int(not waits)}"
-                yield f"{call.letter} 0{numbers}\n"
+                yield from self._change(call, calls[index - 1 : index + 2])
             elif isinstance(call, Stall):
                 self._stalled += call.duration
             elif isinstance(call, Copy):
@@ -89,6 +85,17 @@ class _Writer:
             own, self._time = own - before, self._time + before
         yield f"{letter} {own}{numbers}\n"
         self._time, self._stalled, self._owed = time, 0, 0
+
+    def _change(self, change: Change, neighbours: list[Call]) -> Iterator[str]:
+        letter, numbers = change
+        is_slab = numbers[0] in self._program.slabs
+        if letter == "a":
+            numbers += (not is_slab,)
+        elif letter == "f":
+            numbers += (not any(isinstance(each, Wait) for each in neighbours),)
+        elif is_slab:
+            return
+        yield f"{letter} 0{_spelled(numbers)}\n"
 
     def _add_work(self, stream: int, issued: int, duration: int) -> None:
         self._work += 1

@@ -30,11 +30,15 @@ class Speeds:
     kernel_write: float = 0.95
     pinning: float = 2.5 * _GB
     """For the first use of each host frame."""
-    host_mapping: float = 55 * _GB
+    host_mapping: float = 67 * _GB
     """Mapping host memory costs more, in proportion to its size."""
-    remap: float = 400e-6
-    """To unmap a chunk and map another, while the bus is busy."""
-    idle_remap: float = 70e-6
+    cpu_mapping: float = 6.7 * _GB
+    """To map a host frame for the disk, and again to unmap it."""
+    map: float = 50e-6
+    map_while_loading: float = 300e-6
+    """While data crosses the bus to the GPU."""
+    map_while_storing: float = 1000e-6
+    unmap: float = 50e-6
     wake_up: float = 30e-6
     """From when a thread is woken until it runs."""
     transfer_start: float = 10e-6

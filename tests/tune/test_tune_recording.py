@@ -21,13 +21,13 @@ MODES = {
 
 def traced(bare_cuda, work, **settings):
     oversub.start(trace="run.trace", spill_dir=".", **settings)
-    work(bare_cuda.start())
+    globals()[work](bare_cuda.start())
 
 
 @pytest.fixture
 def record(run, tmp_path):
     def program_of(work, **settings):
-        run(traced, keywords={"work": work, **settings})
+        run(traced, keywords={"work": work.__name__, **settings})
         return read_program(trace.read(tmp_path / "run.trace"), 0)
 
     return program_of
