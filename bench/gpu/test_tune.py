@@ -71,10 +71,10 @@ class Traced:
 
     def start(self, workload, spill_dir, folder, settings, time_limit):
         given = {name: value for name, value in vars(self.choice).items() if value is not None}
-        flags = ["--trace", str(folder / self.file), "--spill-dir", str(spill_dir)]
-        flags += ["--memory", "paged"]
+        given |= {"spill_dir": spill_dir}
+        flags = ["--trace", str(folder / self.file), "--memory", "paged"]
         if self.observed:
-            given, flags = {}, [*flags, "--observe"]
+            given, settings, flags = {}, {}, [*flags[:2], "--observe"]
         variables = {f"OVERSUB_{name.upper()}": str(value) for name, value in given.items()}
         return Run(workload.command, self.record, time_limit, flags, settings | variables)
 

@@ -17,7 +17,7 @@ void write_record(std::uint8_t kind, std::span<const std::byte> head,
                   std::span<const std::byte> rest) {
   if (!is_recording()) return;
   // Launches far outnumber other events, and must leave room for them.
-  static const End end{trace::limit() / 2};
+  static const End end{trace::limit() / 3};
   const Bytes size = sizeof(trace::format::Record) + head.size() + rest.size();
   if (g_written.fetch_add(size, std::memory_order_relaxed) + size <= end.share) {
     trace::event(kind, head, rest);

@@ -173,7 +173,7 @@ class _Reader:
         for count, (kind, time, payload) in enumerate(trace.events()):
             program.end = time
             if kind == records.Kind.END:
-                program.cut_by = "its calls filled their half of trace_limit"
+                program.cut_by = "its calls filled their third of trace_limit"
                 break
             if count == MOST_EVENTS:
                 program.cut_by = f"at most {MOST_EVENTS:,} events are replayed"

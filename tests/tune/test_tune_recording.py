@@ -14,13 +14,13 @@ from oversub.tune.program import HOST, Copy, Launch, Wait, read_program
 SIZE = 8 * MiB
 MODES = {
     "fitted": {"device_budget": "256M"},
-    "paged": {"device_budget": "20M"},
+    "paged": {"device_budget": "20M", "spill_dir": "."},
     "observed": {"observe": True},
 }
 
 
 def traced(bare_cuda, work, **settings):
-    oversub.start(trace="run.trace", spill_dir=".", **settings)
+    oversub.start(trace="run.trace", **settings)
     globals()[work](bare_cuda.start())
 
 
