@@ -1,13 +1,15 @@
-"""The summary at exit. The process that started the others says it, once for all of them."""
+"""What is said at exit. The process that started the others sums up for all of them."""
 
 from dataclasses import replace
 
 from oversub import statistics
-from oversub._native import family, gpu, host
+from oversub._native import family, gpu, host, insight
 from oversub.settings import Settings
 
 
 def last_words(settings: Settings) -> str | None:
+    if settings.observe:
+        return insight.closing_report()
     return _summary(budget_is_named=settings.budget_name is not None)
 
 

@@ -117,6 +117,9 @@ void start_paging(const InheritedSettings& settings) {
 
 void start_observing(const InheritedSettings& settings) {
   observe(settings.text("cupti"), Moment::kInsideCuInit);
+  std::atexit([] {
+    if (const std::string report = insight::closing_report(); !report.empty()) notice(report);
+  });
 }
 
 void start_trace(const InheritedSettings& settings) {

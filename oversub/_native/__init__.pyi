@@ -3,6 +3,8 @@ from . import family as family
 from . import gates as gates
 from . import gpu as gpu
 from . import host as host
+from . import insight as insight
+from . import notebook as notebook
 from . import status as status
 from . import trace as trace
 
