@@ -56,7 +56,6 @@ def test_forked_and_spawned_children_page(run, tmp_path):
         "        print(child.exitcode)\n"
     )
     outcome = run([*RUN, "--device-budget", "256M", "--host-budget", "4G", "parent.py"])
-    assert outcome.stdout == "0\n0\n", outcome.stderr
-    assert outcome.stderr.count("peak use") == outcome.stderr.count("2 processes") == 1, (
-        outcome.stderr
-    )
+    print(outcome.stderr)
+    assert outcome.stdout == "0\n0\n"
+    assert outcome.stderr.count("peak use") == outcome.stderr.count("2 processes") == 1
