@@ -18,7 +18,7 @@ def held_by(pids):
     """Their share of anonymous and shared pages, and what is cached of their nameless files."""
     total = 0
     for pid in pids:
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):  # ended
             rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
             total += 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem):\s+(\d+)", rollup)))
             total += sum(map(_cached, _nameless_files(pid)))
