@@ -221,6 +221,7 @@ def test_dask(kitchen, run):
     [command] = recipes("Dask", "sh", host_budget="448M")
     [registration] = recipes("Dask", "python", host_budget="448M")
     local = "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0 --local-directory ."
+    command = f"{command.strip()} {local}"
     options = {"driver": "real", "env": kitchen.variables, "timeout": 280}
     stats = run(compute_with_dask, command, registration, **options).value
     assert [each.host.limit for each in stats] == [448 * MIB] * 2
