@@ -16,7 +16,6 @@ constexpr Duration kWritePeriod = 25ms;
 constexpr Duration kReadingPeriod = 10ms;
 constexpr Duration kSnapshotPeriod = 1s;
 // Each chore rests this many times as long as it ran.
-constexpr int kRestAfterReading = 50;
 constexpr int kRestAfterSnapshot = 200;
 constexpr int kRestAfterCheapFlush = 500;
 // The rest that cheap flushes may owe: they can take 4 ms in a burst.
@@ -199,12 +198,10 @@ void Recorder::sample(bool is_last) {
 
 void Recorder::keep_sampling() {
   Instant next_snapshot = Clock::now() + kSnapshotPeriod / 10;
-  for (Duration pause{}; rest(pause);) {
+  for (Duration pause{}; rest(pause); pause = kReadingPeriod) {
     try {
       const Instant start = Clock::now();
-      pause = kReadingPeriod;
       sample(false);
-      pause = std::clamp(kRestAfterReading * since(start), kReadingPeriod, 5 * kReadingPeriod);
       const auto take = take_snapshot.load();
       if (!take || start < next_snapshot) continue;
       take();

@@ -119,7 +119,11 @@ def _messages(traces: Sequence[Trace], grid: Grid) -> list[Json]:
     """A message that repeats is given once, at its first time."""
     rows: dict[tuple[int, str, str], Json] = {}
     for trace in traces:
+        # An error that is also printed arrives a second time, as an alert.
+        errors = {each.text for each in trace.messages if each.level == "out_of_memory"}
         for message in trace.messages:
+            if message.level == "alert" and message.text in errors:
+                continue
             row = {
                 "seconds": grid.seconds(trace, message.time),
                 "pid": trace.header.pid,

@@ -23,7 +23,7 @@ def findings(view: Json, traces: Sequence[Trace]) -> list[Json]:
         *_growth(view),
         *_pool_caches(view),
         *_swap(view),
-        *_largest_holder(view),
+        *_largest_holder(view, len(traces) > 1),
     ]
     tones = ["error", "warning", "plain"]
     return sorted(found, key=lambda finding: tones.index(finding["tone"]))[:_MOST]
@@ -70,7 +70,7 @@ def _fit(view: Json, traces: Sequence[Trace]) -> Iterator[Json]:
     )
     arrays = totals["gpu_arrays"]["peak"]
     budget = sum(gpu["limit"] for gpu in totals["gpus"])
-    overflowed = on_bus or any(view["timeline"]["host"]["gpu_data"])
+    overflowed = on_bus or any(map(_outgrew_the_gpus, traces))
     if not overflowed and not spill:
         yield _all_fitted(totals)
         return
@@ -97,6 +97,14 @@ def _fit(view: Json, traces: Sequence[Trace]) -> Iterator[Json]:
         title = f"Data spilled to {'disk' if reached_disk else 'RAM'}, with little waiting"
         waited = f"Calls waited {duration(stalled / 1e9)} for it."
         yield _finding("spilled", "plain", title, " ".join([*facts, waited]))
+
+
+def _outgrew_the_gpus(trace: Trace) -> bool:
+    """Under static placement, that moves nothing."""
+    return any(
+        sample.tiers.allocated > sum(gpu.limit for gpu in sample.gpus.values()) > 0
+        for sample in trace.samples
+    )
 
 
 def _all_fitted(totals: Json) -> Json:
@@ -148,16 +156,16 @@ def _swap(view: Json) -> Iterator[Json]:
         yield _finding("swap", "warning", f"Up to {size(peak)} was swapped out", text)
 
 
-def _largest_holder(view: Json) -> Iterator[Json]:
+def _largest_holder(view: Json, is_merged: bool) -> Iterator[Json]:
     kinds = [each for each in view["holders"].items() if each[1]["at_peak"]["bytes"]]
     if not kinds:
         return
     name, kind = max(kinds, key=lambda each: each[1]["at_peak"]["bytes"])
     line, whole = kind["lines"][0], kind["at_peak"]["bytes"]
-    held = line["at_peak"]
+    held, whose = line["at_peak"], "each process's" if is_merged else "the"
     title = f"{line['label']} held {held['bytes'] / whole:.0%} of the {_MEMORY_NAMES[name]}"
     text = (
         f"That is {size(held['bytes'])} in {counted(held['blocks'], 'block')}, "
-        f"of {size(whole)} that was live at the peak."
+        f"of {size(whole)} that was live at {whose} peak."
     )
     yield _finding("largest_holder", "plain", title, text)

@@ -81,7 +81,7 @@ def test_it_shows_every_part_and_loads_nothing(show):
     ]
     assert shown.texts("#holders .name") == ["train.py:12", "train.py:31", "train.py:27"]
     assert shown.texts("#left .name") == ["train.py:12", "train.py:31", "train.py:40"]
-    assert shown.texts("#breakdown .badge") == ["estimated", "remainder"]
+    assert shown.texts("#breakdown .badge") == ["estimated"]
     assert shown.texts("#findings h3")[0] == "Memory ran out at train.py:31, after 10.0 s"
     shown.find("#holders .controls button:last-child").click()
     assert shown.texts("#holders .name") == ["train.py:40"]

@@ -178,7 +178,12 @@ class Chart {
 
     const shapes = drawn.map(({ shape, color, below, roof }) => {
       const outline = [...this.corners(roof), ...(below ? this.corners(below).reverse() : [])];
-      return svg("path", { class: shape, color, d: `M${outline.join("L")}` });
+      // A limit of zero is one that has not been set, so the pen lifts there.
+      const lifts = (corner) => shape === "limit" && (corner ?? "").endsWith(`,${this.y(0)}`);
+      const strokes = outline.map(
+        (corner, index) => (index === 0 || lifts(corner) || lifts(outline[index - 1]) ? "M" : "L") + corner,
+      );
+      return svg("path", { class: shape, color, d: strokes.join("") });
     });
     this.overlay = svg("g");
     this.picture.replaceChildren(...this.rules(), ...shapes, ...this.markers(), this.overlay);

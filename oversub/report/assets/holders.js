@@ -53,6 +53,7 @@ function holdersChart(view, kind, name, axis) {
     ...charted.map(({ line, color }) => ({ label: line.label.slice(0, 48), color, values: line.over_time })),
     { label: "other lines", color: "grey", values: others },
     { label: "pool cache", color: "pale", values: kind.pools?.cached_over_time ?? [] },
+    { label: "with temporaries", color: "soft", values: name === "gpu" ? view.timeline.gpu_arrays : [], shape: "line" },
   ];
   const marks = [...errorMarks(view), { seconds: kind.peak_seconds, color: "ink" }];
   return new Chart(axis, MEMORY_NAMES[name], series, { height: 170, ticks: true, marks }).element;

@@ -31,7 +31,7 @@ function breakdownColumn({ title, used, source, parts, seconds }, whose) {
     .map((part) => html("div", { style: `flex: ${part.size} 0 0`, title: part.label, color: colorOfPart(part) }));
   const rows = parts.map((part) => [
     [swatch(colorOfPart(part)), part.label, part.detail && html("div.soft.detail", {}, part.detail)],
-    part.basis !== "measured" && html("span.badge", {}, part.basis),
+    ![part.label, "measured"].includes(part.basis) && html("span.badge", {}, part.basis),
     size(part.size),
   ]);
   const footer = [[source ? `Total, by ${source}` : "Total", null, size(used)]];
