@@ -1,9 +1,8 @@
-"""`oversub.stats()` as tables, in HTML for a notebook and in text for a terminal."""
+"""`oversub.stats()` as tables for a notebook."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -11,33 +10,30 @@ from oversub.sizes import format_size
 from oversub.wording import printable
 
 if TYPE_CHECKING:
-    from oversub.statistics import Stats, Tier
+    from oversub.insight.breakdown import Breakdown, Holder
+    from oversub.statistics import Stats
 
-
-@dataclass(frozen=True)
-class _Table:
-    """The first column holds names, and the others figures."""
-
-    heading: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+_MOST_HOLDERS = 10
+_ALIGNMENTS = {"<": "left", ">": "right"}
 
 
 def as_html(stats: Stats) -> str:
-    # The class keeps MathJax from reading the dollars in a name as a formula.
-    tables = "".join(map(_html, _tables(stats)))
-    return f'<div class="tex2jax_ignore mathjax_ignore">{tables}</div>'
+    # The classes keep MathJax from reading the dollars in a name as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(_tables(stats))}</div>'
 
 
 def as_text(stats: Stats) -> str:
-    return "\n\n".join(map(_text, _tables(stats)))
+    return str(stats)
 
 
-def _tables(stats: Stats) -> Iterator[_Table]:
+def _tables(stats: Stats) -> Iterator[str]:
     tiers = {"GPU": stats.device, "host": stats.host, "spill file": stats.spill}
-    yield _Table(
-        ("Tier", "Used", "Peak", "Limit", "Full"),
-        [_tier_row(name, tier) for name, tier in tiers.items() if tier.limit or tier.peak],
-    )
+    rows = [
+        (name, *map(format_size, (tier.used, tier.peak, tier.limit)))
+        for name, tier in tiers.items()
+        if tier.limit or tier.peak
+    ]
+    yield _table("<>>>", ("Budgets", "Used", "Peak", "Limit"), rows)
     moved = {
         "moved to the GPU": stats.moved.to_device,
         "moved to the host": stats.moved.to_host,
@@ -45,32 +41,47 @@ def _tables(stats: Stats) -> Iterator[_Table]:
         "read from the spill file": stats.moved.from_spill,
     }
     if any(moved.values()) or stats.stalled_seconds:
-        rows: list[tuple[str, ...]] = [(name, format_size(size)) for name, size in moved.items()]
-        yield _Table(("Paging", "Total"), [*rows, ("stalled", f"{stats.stalled_seconds:.2f} s")])
+        totals = [(name, format_size(size)) for name, size in moved.items()]
+        totals.append(("stalled", f"{stats.stalled_seconds:.2f} s"))
+        yield _table("<>", ("Paging", "Total"), totals)
+    yield from map(_breakdown, stats.breakdown)
+    yield _holders(stats.holders[:_MOST_HOLDERS])
 
 
-def _tier_row(name: str, tier: Tier) -> tuple[str, ...]:
-    full = f"{tier.used / tier.limit:.0%}" if tier.limit else ""
-    return (name, *map(format_size, (tier.used, tier.peak, tier.limit)), full)
+def _breakdown(whole: Breakdown) -> str:
+    heading = (whole.title, format_size(whole.used), f"of {format_size(whole.total)}", whole.source)
+    rows = [
+        (part.name, "-" * (part.size < 0) + format_size(abs(part.size)), part.basis, part.detail)
+        for part in whole.parts
+        if part.size
+    ]
+    return _table("<><<", heading, rows)
 
 
-def _html(table: _Table) -> str:
-    def row(tag: str, cells: tuple[str, ...]) -> str:
+def _holders(holders: Sequence[Holder]) -> str:
+    rows = [
+        (
+            holder.where,
+            format_size(holder.size),
+            str(holder.count),
+            holder.what,
+            "host" if holder.device is None else f"GPU {holder.device}",
+        )
+        for holder in holders
+    ]
+    return _table("<>><<", ("Largest holders", "Size", "Count", "Kind", "On"), rows)
+
+
+def _table(alignments: str, heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Nothing if there are no rows."""
+
+    def row(tag: str, cells: Sequence[str]) -> str:
         shown = (
-            f'<{tag} style="text-align: {"right" if column else "left"}">'
-            f"{escape(printable(cell))}</{tag}>"
-            for column, cell in enumerate(cells)
+            f'<{tag} style="text-align: {_ALIGNMENTS[side]}">{escape(printable(cell))}</{tag}>'
+            for side, cell in zip(alignments, cells, strict=True)
         )
         return f"<tr>{''.join(shown)}</tr>"
 
-    body = "".join(row("td", cells) for cells in table.rows)
-    return f"<table><thead>{row('th', table.heading)}</thead><tbody>{body}</tbody></table>"
-
-
-def _text(table: _Table) -> str:
-    rows = [list(map(printable, row)) for row in (table.heading, *table.rows)]
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, figures, others)]).rstrip()
-        for name, *figures in rows
-    )
+    body = "".join(row("td", cells) for cells in rows)
+    table = f"<thead>{row('th', heading)}</thead><tbody>{body}</tbody>"
+    return f'<table style="margin: 0 0 1em">{table}</table>' if rows else ""

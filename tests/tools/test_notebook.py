@@ -209,11 +209,13 @@ def test_running_cells_again_is_harmless(tmp_path):
         assert kernel.value(count) == before
         assert kernel.value("cupy.get_default_memory_pool().used_bytes()") == 4 << 20
 
+        kernel.run(r"exec(compile('mine = cuda.alloc(64 << 20)', '<img src=x>\x1b.py', 'exec'))")
         shown = kernel.run("%oversub")
-        assert "<td" in shown.html
-        for table in (shown.html, shown.text):
-            assert "16 MiB" in table
-            assert "moved to the GPU" in table
+        for table in (shown.html, shown.result):
+            assert all(text in table for text in ("16 MiB", "to the GPU", "Simulated GPU"))
+            assert "\x1b" not in table
+        assert "&lt;img src=x&gt;" in shown.html
+        assert "<img" not in shown.html
 
 
 @pytest.mark.parametrize(
