@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from html import escape
 from typing import TYPE_CHECKING
@@ -49,7 +50,8 @@ def _tables(stats: Stats) -> Iterator[str]:
 
 
 def _breakdown(whole: Breakdown) -> str:
-    heading = (whole.title, format_size(whole.used), f"of {format_size(whole.total)}", whole.source)
+    used, total = format_size(whole.used), format_size(whole.total)
+    heading = (whole.title, used, f"of {total}", f"by {whole.source}")
     rows = [
         (part.name, "-" * (part.size < 0) + format_size(abs(part.size)), part.basis, part.detail)
         for part in whole.parts
@@ -61,7 +63,7 @@ def _breakdown(whole: Breakdown) -> str:
 def _holders(holders: Sequence[Holder]) -> str:
     rows = [
         (
-            holder.where,
+            _where(holder),
             format_size(holder.size),
             str(holder.count),
             holder.what,
@@ -70,6 +72,15 @@ def _holders(holders: Sequence[Holder]) -> str:
         for holder in holders
     ]
     return _table("<>><<", ("Largest holders", "Size", "Count", "Kind", "On"), rows)
+
+
+def _where(holder: Holder) -> str:
+    """A cell's code is in a file that is named by its hash."""
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    name_of_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    if name_of_cell and holder.stack and (name := name_of_cell(holder.stack[0].file)):
+        return f"{' '.join(name)}, line {holder.stack[0].line}"
+    return holder.where
 
 
 def _table(alignments: str, heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -198,24 +199,26 @@ def test_running_cells_again_is_harmless(tmp_path):
         kernel.run(first)
         kernel.run("cuda = cuda.Cuda().start(); cupy = fake_cupy.install(cuda)")
         first += "\ncupy.cuda.set_allocator(oversub.allocator())"
+        before = kernel.value(count)
         kernel.run(first)
+        assert kernel.value(count) == before
         kernel.run("arrays = paging.Arrays(cuda, 8, 4 << 20)")
         kernel.run("live = cupy.cuda.get_allocator()(4 << 20)")
-        kernel.run("arrays.update_all(); arrays.check_all()")
-        before = kernel.value(count)
         for _ in range(2):
             kernel.run(first)
             kernel.run("arrays.update_all(); arrays.check_all()")
-        assert kernel.value(count) == before
         assert kernel.value("cupy.get_default_memory_pool().used_bytes()") == 4 << 20
 
-        kernel.run(r"exec(compile('mine = cuda.alloc(64 << 20)', '<img src=x>\x1b.py', 'exec'))")
+        allocate = "from ctypes import *\ncuda.library.cuMemAlloc_v2(byref(c_long()), 8 << 20)"
+        kernel.run(allocate)
+        kernel.run(f"exec(compile({allocate!r}, '<img src=x>\\x1b.py', 'exec'))")
         shown = kernel.run("%oversub")
         for table in (shown.html, shown.result):
             assert all(text in table for text in ("16 MiB", "to the GPU", "Simulated GPU"))
             assert "\x1b" not in table
         assert "&lt;img src=x&gt;" in shown.html
         assert "<img" not in shown.html
+        assert re.search(r">Cell In\[\d+\], line 2<", shown.html)
 
 
 @pytest.mark.parametrize(

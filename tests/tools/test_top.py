@@ -24,6 +24,13 @@ from oversub.top import jobs, pages
 
 OVERSUB = [sys.executable, "-m", "oversub"]
 SLEEP = "import time; time.sleep(100)"
+COMPILED = """
+extern "C" int cuInit(int), cuCtxCreate_v2(void*, int, int), cuMemAlloc_v2(void*, long), sleep(int);
+int main() {
+  long context, array;
+  return cuInit(0) || cuCtxCreate_v2(&context, 0, 0) || cuMemAlloc_v2(&array, 4 << 20) || sleep(99);
+}
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -176,6 +183,16 @@ def test_processes_are_grouped_by_the_budget_that_they_share(start):
     assert (sweep.budget.name, sweep.budget.host.limit) == ("sweep", 400 * MiB)
     assert held[first.pid] < 99 * MiB < held[second.pid]
     assert [each.report.pid == parent.pid for each in tree.processes] == [True, False]
+
+
+def test_a_compiled_program_is_shown(env, sim_folder, tmp_path):
+    build = ["c++", "-xc++", "-", "-xnone", sim_folder / "libcuda.so", "-o", tmp_path / "program"]
+    subprocess.run(build, input=COMPILED, text=True, check=True)
+    command = [*OVERSUB, "run", "--device-budget", "16M", "--", "./program"]
+    with processes.Process(command, env=env, cwd=tmp_path):
+        [job] = watch_until(lambda found: any(each.report.gpus for each in found))
+    [program] = [each.report for each in job.processes if each.report.gpus]
+    assert (program.command, program.gpus[0].limit) == (("./program",), 16 * MiB)
 
 
 def test_dead_pages_go_even_if_nobody_looks(start):
