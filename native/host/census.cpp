@@ -49,9 +49,11 @@ struct Count {
   std::optional<Resident> resident;
   Proportional share;
 
-  // The pages of one that is exiting already count in those that were read after it.
+  // What it has let go of since it last looked, by exit or exec too, may already count in those
+  // that were read after it.
   Bytes anonymous_elsewhere() const {
-    return resident ? share.anonymous_elsewhere : seat->anonymous.load();
+    if (!resident) return seat->anonymous;
+    return std::max(share.anonymous_elsewhere, excess(seat->anonymous, share.anonymous));
   }
   Bytes shared() const { return resident ? resident->shared : seat->shared.load(); }
   Bytes shared_elsewhere() const { return excess(shared(), resident ? share.shared : 0); }

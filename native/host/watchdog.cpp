@@ -164,7 +164,7 @@ class Watchdog {
         "out of host memory: %s, and nothing more can move to disk%s. Raise --host-budget, or "
         "free some memory",
         describe_use(state).c_str(),
-        malloc_is_hooked() ? "" : " (host arrays can move only under `oversub run`)");
+        malloc_is_hooked() ? "" : " (host arrays can move only under `oversub run`, in Python)");
     const int signal = signal_to_end_with();
     if (!signal) end_program(Message("%s. Ending the program", problem.c_str()), kExitOutOfMemory);
     alert(Message("%s. Sending %s: the program has %g s to save its work", problem.c_str(),

@@ -39,6 +39,9 @@ bool Account::charge(Bytes bytes) {
     if (!add_if_room(bytes)) {
       if (attempt > 0 || others() == 0 || !budget_of(shares_)) return false;
       budget_of(shares_)->sweep(true);
+    } else if (Overseer* overseer = overseer_; overseer && !overseer->approve(own())) {
+      refund(bytes);
+      return false;
     } else if (!recount_others() || used() <= limit()) {
       note_peaks();
       return true;
@@ -74,6 +77,7 @@ bool Account::recount_others() {
 
 void Account::refund(Bytes bytes) {
   charged_ -= bytes;
+  if (Overseer* overseer = overseer_) overseer->note(own());
   publish();
 }
 

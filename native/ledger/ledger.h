@@ -25,6 +25,16 @@ class Account {
     Bytes due_if_busy = 0;
   };
 
+  // Hears of all that an account holds, from any thread, and may refuse a charge.
+  class Overseer {
+   public:
+    virtual bool approve(Bytes held) = 0;
+    virtual void note(Bytes held) = 0;
+
+   protected:
+    ~Overseer() = default;
+  };
+
   constexpr Account() = default;
   constexpr explicit Account(Shares shares) : shares_(shares) {}
 
@@ -41,6 +51,7 @@ class Account {
   void set_others(const Others&);
   // The part of the limit that another process has yet to give up.
   void set_withheld(Bytes bytes) { withheld_ = bytes; }
+  void set_overseer(Overseer* overseer) { overseer_ = overseer; }
   // Tells the other processes what is charged.
   void publish();
   // For a forked child: the charges stay its parent's.
@@ -76,6 +87,7 @@ class Account {
   void note_peaks();
 
   const Shares shares_ = Shares::kNothing;
+  std::atomic<Overseer*> overseer_{nullptr};
   std::atomic<Bytes> limit_{0};
   std::atomic<const char*> cause_{""};
   std::atomic<Bytes> charged_{0};

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import processes
+from support.puppets import stage  # noqa: F401  (a fixture)
 
 from oversub import _native
 

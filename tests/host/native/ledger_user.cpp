@@ -60,5 +60,20 @@ void touch_inside_hook(char* start, Bytes size) {
   std::fill_n(start, size, 1);
 }
 
+// Takes most of a spill budget of 10 MiB, `turns` times, while `holders` counts who has it.
+int most_holders_at_once(std::atomic<int>* holders, int turns) {
+  Account& spill = Ledger::instance().spill;
+  int most = 0;
+  while (turns > 0) {
+    if (!spill.charge(6 * kMiB)) continue;
+    most = std::max(most, ++*holders);
+    std::this_thread::sleep_for(std::chrono::microseconds(20));
+    --*holders;
+    spill.refund(6 * kMiB);
+    --turns;
+  }
+  return most;
+}
+
 bool pin(const void* start, Bytes size) { return prepare_to_pin(start, size); }
 }
