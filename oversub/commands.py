@@ -59,12 +59,12 @@ def _with_flags(*names: str) -> Callable[[_Command], _Command]:
     return decorate
 
 
-@app.command(options_metavar="[OPTIONS] (script.py | -m module | -c code | -)")
+@app.command(options_metavar="[OPTIONS] (script.py | -m module | -c code | - | -- program)")
 @_with_flags(*settings.FLAGS)
 def run(words: Annotated[list[str] | None, _PROGRAM] = None, **_: object) -> None:
-    """Run a Python program inside memory budgets.
+    """Run a program inside memory budgets.
 
-    The program is given as to python, and everything after it is its own.
+    Give it as to python, or give any other program after --. Everything after it is its own.
 
     In a SIZE, 12G and 12GiB are binary, 12GB is decimal, and 75% is a share of what there is.
     """
