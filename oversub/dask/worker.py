@@ -66,7 +66,7 @@ class WorkerPart(WorkerPlugin):  # type: ignore[misc]
         try:
             start_oversub(self._orders)
             _stand_down(worker)
-        except OversubError as error:
+        except Exception as error:
             # Dask would only log this, and let a worker that has just joined run with no budget.
             if not worker.state.tasks:
                 reason = f"oversub: the worker {worker.address} is closing: {error}"

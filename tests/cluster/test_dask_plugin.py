@@ -4,6 +4,8 @@ import functools
 import os
 import signal
 import subprocess
+import sys
+import textwrap
 import warnings
 
 import pytest
@@ -198,6 +200,55 @@ def workers_under_oversub_run():
 
 def test_separate_launches_join_one_budget_and_keep_their_data(play):
     play(workers_under_oversub_run)
+
+
+SCRIPT = f"""
+import os, sys
+sys.path.append({os.path.dirname(__file__)!r})
+from clusters import MIB, ask, block, bounds, local_client, pauses, wait_until
+from oversub import OversubError
+from oversub.dask import Plugin
+"""
+
+
+def under_oversub_run(play, code):
+    play([sys.executable, "-m", "oversub", "run", "-c", SCRIPT + textwrap.dedent(code)])
+
+
+def test_a_script_under_oversub_run_shares_the_budget_with_its_local_cluster(play):
+    code = """
+        import oversub
+        with local_client(1) as client:
+            pids = ask(client, "pid")
+            client.register_plugin(Plugin(host_budget="500M"))
+            assert ask(client, "pid") == pids
+            client.restart(timeout=120)
+            assert ask(client, "budget") == [os.environ["_OVERSUB_BUDGET"]]
+            assert ask(client, "limit") == [oversub.stats().host.limit] == [500 * MIB]
+    """
+    under_oversub_run(play, code)
+
+
+def test_a_paused_worker_resumes_and_an_unknown_store_is_refused(play):
+    code = """
+        class Store(dict):
+            def evict(self): ...
+
+        with local_client(1, processes=False, data=Store) as client:
+            try:
+                client.register_plugin(Plugin())
+                sys.exit("it was not refused")
+            except OversubError as error:
+                assert "its data in a Store" in str(error), error
+
+        with local_client(2, processes=False, memory_limit="10MiB") as client:
+            wait_until(lambda: len(pauses(client)) == 2)
+            client.register_plugin(Plugin(host_budget="256M"))
+            blocks = client.map(block, range(12))
+            assert client.submit(bounds, *blocks).result(120) == [(i, i) for i in range(12)]
+            assert min(ask(client, "spilled")) and ask(client, "dask_spilled") == [0, 0]
+    """
+    under_oversub_run(play, code)
 
 
 @pytest.mark.parametrize(
