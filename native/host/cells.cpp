@@ -11,6 +11,7 @@
 #include "host/gauge.h"
 #include "host/preload/shim.h"
 #include "host/watchdog.h"
+#include "insight/holders.h"
 
 namespace oversub::host {
 namespace {
@@ -62,7 +63,9 @@ bool is_spared(Bytes size) {
   return std::ranges::any_of(g_kernel_threads, [&](const auto& each) { return each == thread; });
 }
 
-void report_refusal(std::string_view explanation) {
+void report_refusal(std::string_view reason) {
+  const Message text = insight::with_host_holders(reason);
+  const std::string_view explanation = text;
   if (!runs_cells()) return alert(explanation);
   if (g_failure_taken.test_and_set()) return;
   g_failure[explanation.copy(g_failure.data(), g_failure.size() - 1)] = '\0';

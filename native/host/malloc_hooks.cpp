@@ -16,6 +16,7 @@
 #include "host/refusal.h"
 #include "host/standing.h"
 #include "host/watchdog.h"
+#include "insight/holders.h"
 #include "ledger/budget.h"
 #include "ledger/host_room.h"
 #include "ledger/ledger.h"
@@ -121,10 +122,11 @@ Message why_no_file(int error) {
   if (!*folder && runs_cells()) return Message("host arrays cannot go to disk in this kernel");
   if (!*folder) return Message("there is no local disk to spill to. Name one with --spill-dir");
   if (error == ExtentStore::kOverBudget) {
-    return Message(
-        "%s is used of the %s that --spill-budget and the free space in %s allow. Raise "
-        "--spill-budget or --host-budget, or choose another disk with --spill-dir",
-        format_bytes(spill.used()).c_str(), format_bytes(spill.limit()).c_str(), folder);
+    const bool is_budget = std::strstr(spill.cause(), "budget");
+    return Message("%s is used of the %s that %s allows in %s. %s, or %s",
+                   format_bytes(spill.used()).c_str(), format_bytes(spill.limit()).c_str(),
+                   spill.cause(), folder, insight::host_cure(),
+                   is_budget ? "raise --spill-budget" : "choose another disk with --spill-dir");
   }
   if (rlimit cap; error == ENOMEM && !getrlimit(RLIMIT_AS, &cap) && cap.rlim_cur != RLIM_INFINITY) {
     return Message("ulimit -v caps the address space, files included, at %s. Raise it",
@@ -139,9 +141,17 @@ Message why_no_file(int error) {
 void explain_refusal(Bytes size, int file_error) {
   if (!runs_cells() && Clock::now() < g_next_explanation.load()) return;
   g_next_explanation = Clock::now() + 1s;
-  report_refusal(Message("cannot allocate %s of host memory: %s, and %s",
-                         format_bytes(size).c_str(), describe_use(read_state()).c_str(),
-                         why_no_file(file_error).c_str()));
+  const State state = read_state();
+  // Handling the error takes a little.
+  const Bytes in_ram =
+      excess(state.own_room(), Arrays::instance().untouched + state.slack + 4 * kMiB);
+  const Bytes in_file = file_error == ExtentStore::kOverBudget
+                            ? excess(Ledger::instance().spill.room(), 2 * segment_size(state.limit))
+                            : 0;
+  report_refusal(Message("cannot allocate %s of host memory: %s, and %s. Up to %s would fit",
+                         format_bytes(size).c_str(), describe_use(state).c_str(),
+                         why_no_file(file_error).c_str(),
+                         insight::format_at_most(std::max(in_ram, in_file)).c_str()));
 }
 
 void* allocate_array(const Request& request) {
@@ -158,6 +168,11 @@ void* allocate_array(const Request& request) {
   return nullptr;
 }
 
+void* listed(void* block, Bytes size) {
+  if (block && size >= kSmallestArray) insight::host_array_made(block, size);
+  return block;
+}
+
 // errno is the program's, unless the allocation fails.
 template <class Allocate>
 void* setting_errno(Allocate allocate) {
@@ -170,7 +185,7 @@ void* setting_errno(Allocate allocate) {
 void* allocate(const Request& request) {
   if (this_thread_is_exempt() || request.size > PTRDIFF_MAX / 2) return allocate_plainly(request);
   return setting_errno([&] {
-    if (request.size >= kSmallestArray) return allocate_array(request);
+    if (request.size >= kSmallestArray) return listed(allocate_array(request), request.size);
     return admit_small(request.size, request.caller) ? allocate_plainly(request) : nullptr;
   });
 }
@@ -179,6 +194,7 @@ void* allocate(const Request& request) {
 bool forget(void* block) {
   if (Arrays::Lock::is_held()) return true;
   const int before = errno;
+  insight::host_array_gone(block);
   const Arrays::Lock lock;
   const bool is_allocators = Arrays::instance().remove(static_cast<char*>(block));
   errno = before;
@@ -225,9 +241,11 @@ void* reallocate_ordinary(void* block, Bytes old_size, Bytes size) {
     if (arrays.size_in_file(static_cast<char*>(block))) return nullptr;
     arrays.remove(static_cast<char*>(block));
   }
+  insight::host_array_gone(block);
   void* resized = next().realloc(block, size);
   if (const Bytes now = resized ? size : old_size; now >= kSmallestArray) {
     note_ordinary(resized ? resized : block, now);
+    if (!this_thread_is_exempt()) listed(resized ? resized : block, now);
   }
   return resized;
 }
@@ -250,7 +268,8 @@ void* reallocate(void* block, const Request& request) {
         if (void* resized = reallocate_ordinary(block, old_size, request.size)) return resized;
       }
     } else if (void* resized = resize_in_file(block, request.size)) {
-      return resized;
+      insight::host_array_gone(block);
+      return listed(resized, request.size);
     }
     return reallocate_by_copying(block, usable_size(block), request);
   });

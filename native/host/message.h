@@ -22,7 +22,7 @@ class Message {
   const char* c_str() const { return text_; }
 
  private:
-  char text_[1024];
+  char text_[2048];
 };
 
 }  // namespace oversub::host

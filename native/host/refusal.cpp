@@ -10,6 +10,7 @@
 #include "host/gauge.h"
 #include "host/malloc_hooks.h"
 #include "host/watchdog.h"
+#include "insight/holders.h"
 
 namespace oversub::host {
 namespace {
@@ -73,8 +74,8 @@ bool admit_small(std::size_t size, const void* caller) {
   g_granted = state.own_held() + std::min(kLargestGrant, state.limit / 16);
   report_refusal(
       Message("refusing memory: %s, mostly in blocks that cannot move to disk, such as Python "
-              "objects. Raise --host-budget, or keep the data in arrays",
-              describe_use(state).c_str()));
+              "objects. %s, or keep the data in arrays",
+              describe_use(state).c_str(), insight::host_cure()));
   return false;
 }
 

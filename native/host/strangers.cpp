@@ -8,6 +8,7 @@
 #include "host/gauge.h"
 #include "host/thresholds.h"
 #include "host/watchdog.h"
+#include "insight/holders.h"
 
 namespace oversub::host {
 
@@ -64,10 +65,10 @@ void Strangers::end_one_if_to_blame(BudgetHeader& header) {
 
   alert(Message(
       "out of host memory: %s, and nothing more can move to disk. Process %d (%s), which does not "
-      "run oversub, has grown most, to %s. Raise --host-budget, or free some memory. Sending it "
+      "run oversub, has grown most, to %s. %s, or free some memory. Sending it "
       "SIGTERM: it has %g s to save its work",
       describe_use(state).c_str(), process.pid, name_of(process.pid).c_str(),
-      format_bytes(worst.held).c_str(), seconds(resorts.grace_period)));
+      format_bytes(worst.held).c_str(), insight::host_cure(), seconds(resorts.grace_period)));
   intolerable_since_.reset();
   asked_to_end_ = process;
   deadline_ = now + resorts.grace_period;

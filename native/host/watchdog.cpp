@@ -21,6 +21,7 @@
 #include "host/standing.h"
 #include "host/threads.h"
 #include "host/thresholds.h"
+#include "insight/holders.h"
 #include "ledger/budget.h"
 #include "ledger/ledger.h"
 #include "ledger/members.h"
@@ -161,14 +162,17 @@ class Watchdog {
 
   static void begin_grace_period(const State& state) {
     const Message problem(
-        "out of host memory: %s, and nothing more can move to disk%s. Raise --host-budget, or "
-        "free some memory",
+        "out of host memory: %s, and nothing more can move to disk%s. %s, or free some memory",
         describe_use(state).c_str(),
-        malloc_is_hooked() ? "" : " (host arrays can move only under `oversub run`, in Python)");
+        malloc_is_hooked() ? "" : " (host arrays can move only under `oversub run`, in Python)",
+        insight::host_cure());
     const int signal = signal_to_end_with();
-    if (!signal) end_program(Message("%s. Ending the program", problem.c_str()), kExitOutOfMemory);
-    alert(Message("%s. Sending %s: the program has %g s to save its work", problem.c_str(),
-                  signal == SIGTERM ? "SIGTERM" : "SIGINT", seconds(last_resorts().grace_period)));
+    if (!signal)
+      end_program(insight::with_host_holders(Message("%s. Ending the program", problem.c_str())),
+                  kExitOutOfMemory);
+    alert(insight::with_host_holders(
+        Message("%s. Sending %s: the program has %g s to save its work", problem.c_str(),
+                signal == SIGTERM ? "SIGTERM" : "SIGINT", seconds(last_resorts().grace_period))));
     ask_program_to_end(signal);
   }
 
