@@ -43,6 +43,9 @@ def pages_in_a_kernel_that_started_late():
         numpy.ones(8192 * MIB, "u1")
 
     def multiply():
+        # Left alone, the pager reads what does not fit over the bus, and moves nothing.
+        oversub.evict(square)
+        oversub.prefetch(square)
         assert (square @ square)[0, 0].item() == 2048
         for array in arrays:
             assert cupy.dot(array[: 16 * MIB], array[16 * MIB :]).item() == 16 * MIB
