@@ -7,6 +7,7 @@
 #include "hook/ipc_sender.h"
 #include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
+#include "insight/out_of_memory.h"
 #include "ledger/host_room.h"
 #include "managed/charges.h"
 
@@ -230,10 +231,7 @@ void add_device_memory(Handlers& handlers) {
 
 template <class Params>
 void refuse_to_pin(Call& call, Params& params) {
-  const Account& host = Ledger::instance().host;
-  Session::instance().refuse("cannot pin " + format_bytes(params.bytesize) + " of host memory: " +
-                             format_bytes(host.used()) + " of " + format_bytes(host.limit()) +
-                             " is in use. Raise --host-budget, or pin less at a time.");
+  Session::instance().refuse(insight::explain_refusal_to_pin(params.bytesize));
   params.bytesize = 0;
   call.answer(CUDA_ERROR_OUT_OF_MEMORY);
 }

@@ -6,6 +6,7 @@
 
 #include "common/notice.h"
 #include "hook/crossing.h"
+#include "insight/holders.h"
 #include "ledger/exemption.h"
 #include "managed/charges.h"
 
@@ -305,8 +306,10 @@ CUdeviceptr Session::allocate(Pager& pager, Bytes size) {
 }
 
 void Session::refuse(const std::string& reason) {
+  const bool lists_holders = reason.find('\n') != reason.npos;
+  const std::string holders = lists_holders ? "" : insight::describe_gpu_holders();
   std::lock_guard lock(refusal_mutex_);
-  refusal_ = reason;
+  refusal_ = reason + holders;
 }
 
 std::string Session::take_refusal() {
@@ -319,7 +322,9 @@ void Session::poison(const std::string& reason, CUresult status) {
   CUresult healthy = CUDA_SUCCESS;
   if (!poison_.compare_exchange_strong(healthy, status) || status == CUDA_ERROR_DEINITIALIZED)
     return;
-  alert(reason + " The operation was cancelled, so all further GPU work fails.");
+  // Before the lines that list the holders.
+  alert(std::string(reason).insert(std::min(reason.find('\n'), reason.size()),
+                                   " The operation was cancelled, so all further GPU work fails."));
 }
 
 void Session::explain_fault() {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "insight/holders.h"
 #include "ledger/host_room.h"
 #include "ledger/ledger.h"
 #include "tiers/gpu.h"
@@ -77,7 +78,12 @@ std::string Charges::explain_refusal(Bytes size) {
   return "cannot allocate " + format_bytes(size) +
          " of managed memory, which takes its whole size in RAM and cannot go to disk: " +
          format_bytes(host.used()) + " of the host budget of " + format_bytes(limit()) +
-         " is in use, " + format_bytes(total_) + " of it as managed memory. Raise --host-budget";
+         " is in use, " + format_bytes(total_) + " of it as managed memory. The limit is " +
+         insight::host_limit_name() + ". Up to " +
+         insight::format_at_most(
+             round_down(excess(limit(), host.used() + Ledger::instance().host_slack + 2 * kGranule),
+                        kGranule)) +
+         " would fit. " + insight::host_cure();
 }
 
 void Charges::attach(CUdeviceptr address, Entry entry) {

@@ -254,6 +254,7 @@ void Pager::schedule() {
     residence_.pool(Tier::kHost).set_slack(Ledger::instance().host_slack);
     share_host_tier();
     update_pressure();
+    if (pressured_) watch_for_thrashing();
     if (is_watching()) poll_fences(lock);
     reap(lock);
     shed_frames(lock, false);

@@ -18,11 +18,10 @@ Bytes Pager::spill_needed(Bytes data, Bytes HostNeed::* of_others) const {
 
 // Promises `size` bytes in some tier, so that running out is an error here and not in a kernel.
 void Pager::reserve_room(Lock& lock, Bytes size) {
-  const std::string problem = "cannot allocate " + format_bytes(size);
   const Bytes largest = std::max(room_for_operands(), movable_capacity(Tier::kDevice));
   if (!options_.allow_oversized && size > largest) {
-    throw no_room(problem + ": one array must fit in GPU and host memory together",
-                  "Raise --host-budget or --device-budget");
+    throw cannot_allocate(size, Lack::kMemory,
+                          "one array must fit in GPU and host memory together");
   }
   const auto fits = [&] {
     if (allocated_ + size <= capacity(Tier::kDevice)) return true;
@@ -36,17 +35,12 @@ void Pager::reserve_room(Lock& lock, Bytes size) {
   if (!fits()) await_reaping(lock, nullptr);
   if (!fits()) {
     share_host_tier();
-    throw no_room(
-        problem,
-        !options_.moves ? "Static placement uses no disk: raise --host-budget or --device-budget"
-        : spill_.folder().empty()
-            ? "Give a --spill-dir on a local disk, or raise --host-budget"
-            : "Raise --spill-budget or --host-budget, or give a --spill-dir with more space");
+    throw cannot_allocate(size, Lack::kSpill);
   }
   const bool overflows = live_bytes() + size > capacity(Tier::kDevice);
   if (overflows &&
       Ledger::instance().host.charged() + residence_.pool(Tier::kHost).available() < host_spare()) {
-    throw no_room(problem + ": no host memory is left to page through", "Raise --host-budget");
+    throw cannot_allocate(size, Lack::kHost, "no host memory is left to page through");
   }
   allocated_ += size;
   // What lies in a pool counts against the budgets, so that a refusal makes the pool release it,
@@ -60,8 +54,7 @@ void Pager::reserve_room(Lock& lock, Bytes size) {
   } catch (const std::system_error& error) {
     lock.lock();
     allocated_ -= size;
-    throw no_room(problem + ": " + error.what(),
-                  "Give a --spill-dir with more space, or raise --host-budget");
+    throw cannot_allocate(size, Lack::kDisk, error.what());
   }
   lock.lock();
 }
@@ -94,8 +87,7 @@ CUdeviceptr Pager::allocate(Bytes size) {
   const std::shared_ptr<Allocation> allocation = table_.make(size, chunk_size_);
   if (!allocation) {
     allocated_ -= rounded;
-    throw no_room("cannot allocate " + format_bytes(size) + ": no GPU addresses are left",
-                  "Free some arrays, or raise `ulimit -v`");
+    throw cannot_allocate(size, Lack::kAddresses, "no GPU addresses are left");
   }
 
   // A chunk that gets no frame here waits for its first use.
@@ -113,8 +105,7 @@ CUdeviceptr Pager::allocate(Bytes size) {
   if (!complete && !options_.moves) {
     freed_.push_back(allocation);
     reap(lock);
-    throw no_room("cannot allocate " + format_bytes(size),
-                  "Raise --host-budget or --device-budget");
+    throw cannot_allocate(size, Lack::kMemory);
   }
   allocation->ticket = ++tickets_;
   table_.publish(allocation);

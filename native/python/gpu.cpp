@@ -7,6 +7,7 @@
 #include "hook/call.h"
 #include "hook/crossing.h"
 #include "hook/pointer_tables.h"
+#include "insight/out_of_memory.h"
 #include "ledger/exemption.h"
 #include "managed/charges.h"
 #include "python/bindings.h"
@@ -147,6 +148,7 @@ void bind_reports(nb::module_& gpu) {
           [] { return with_pager<std::string>("", std::mem_fn(&Pager::access_log)); });
   gpu.def("take_refusal", [] {
     const std::string reason = Session::instance().take_refusal();
+    insight::trace_out_of_memory(reason);
     return nb::steal(PyUnicode_DecodeFSDefault(reason.c_str()));  // It may hold a path.
   });
 }

@@ -13,6 +13,7 @@ from cupy.cuda import Memory, MemoryPointer, MemoryPool, UnownedMemory, runtime
 from cupy.cuda.memory import OutOfMemoryError
 
 from oversub._native import gpu
+from oversub.insight import pools
 from oversub.sizes import MIB
 
 _LARGE = 2 * MIB
@@ -66,10 +67,12 @@ class Pool(MemoryPool):  # type: ignore[misc]
         self._large = MemoryPool(_allocate)
         self._parts = (self._small, self._large, replaced)
         self._choosing = threading.RLock()
-        self.allocator = gpu.small_first(_LARGE, self._small.malloc, self.malloc)
+        self.malloc = pools.watched(self._malloc_any)
+        small_malloc = pools.watched_if_tracing(self._small.malloc)
+        self.allocator = gpu.small_first(_LARGE, small_malloc, self.malloc)
         """The same as `malloc`, but faster."""
 
-    def malloc(self, size: int) -> Any:
+    def _malloc_any(self, size: int) -> Any:
         try:
             if size >= _LARGE:
                 return self._malloc_large(size)
@@ -87,7 +90,7 @@ class Pool(MemoryPool):  # type: ignore[misc]
             self.free_all_blocks()
             if self.total_bytes() == before:
                 raise _explained(error) from None
-        return self.malloc(size)
+        return self._malloc_any(size)
 
     def _malloc_large(self, size: int) -> Any:
         set_aside = []

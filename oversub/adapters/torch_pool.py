@@ -7,6 +7,7 @@ from typing import Any
 
 from oversub import _native
 from oversub._native import gpu
+from oversub.insight import pools
 from oversub.settings import Settings
 from oversub.sizes import MIB
 
@@ -21,6 +22,7 @@ def install(settings: Settings) -> bool:
     if not getattr(getattr(torch, "version", None), "cuda", None):
         return False
     gpu.watch_torch_pool()
+    pools.lend_line_to_backward(torch)
     _amend_allocator_settings(torch, _smallest_unsplit_mib(settings))
     _explain_out_of_memory(torch.cuda.OutOfMemoryError)
     return True

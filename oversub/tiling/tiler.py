@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from oversub.insight.errors import host_cure, with_holders
 from oversub.sizes import format_size
 from oversub.tiling import planner
 from oversub.tiling.call import Array, Call
@@ -156,9 +157,11 @@ class Tiler(ABC):
         enough = math.ceil((self.pager.budgets()[1] + max(0, need - capacity)) * 1.05 / _GIB)
         return self.out_of_memory(
             need,
-            f"oversub: {name} cannot be split into tiles, and needs about {format_size(need)} in "
-            f"GPU memory and RAM at once, where the budgets leave {format_size(capacity)}. "
-            f"Apply it to slices, or raise --host-budget to at least {enough}G.",
+            with_holders(
+                f"oversub: {name} cannot be split into tiles, and needs about {format_size(need)} in "
+                f"GPU memory and RAM at once, where the budgets leave {format_size(capacity)}. "
+                f"Apply it to slices, or {host_cure(f'{enough}G')}."
+            ),
         )
 
     def _declare(self, declared: dict[Range, list[Range]] | None) -> None:

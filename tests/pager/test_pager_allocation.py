@@ -112,7 +112,7 @@ def test_a_refusal_explains_itself_and_the_program_goes_on(cuda, spill_budget):
     arrays = allocate_until_refused(cuda, 4 * MiB)
     assert re.fullmatch(
         r"cannot allocate 4 MiB\. \d+ MiB is allocated; GPU \d+ MiB of 16 MiB, host .* of .*, "
-        r"spill file .*\. .*--host-budget.*",
+        r"spill file .*\. .*--host-budget.*(\n.*)+",
         gpu.take_refusal(),
     )
     assert gpu.take_refusal() == ""

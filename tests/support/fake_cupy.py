@@ -43,6 +43,8 @@ class MemoryPointer:
 
 
 class PooledMemory:
+    device_id = 0
+
     def __init__(self, taken, ptr, size):
         self._taken, self.ptr, self.size = taken, ptr, size
         taken[ptr] = size
