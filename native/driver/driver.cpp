@@ -68,6 +68,12 @@ CUdevice device_of(CUcontext context) {
   return now == context && driver().cuCtxGetDevice(&device) == CUDA_SUCCESS ? device : -1;
 }
 
+std::string uuid_of(CUdevice device) {
+  CUuuid uuid;
+  if (driver().cuDeviceGetUuid(&uuid, device) != CUDA_SUCCESS) return "";
+  return {uuid.bytes, sizeof uuid.bytes};
+}
+
 CUcontext primary_context(CUdevice device) {
   unsigned flags;
   int active = 0;

@@ -141,6 +141,8 @@ class InContext {
 
 // -1 if it is not a context.
 CUdevice device_of(CUcontext context);
+// Its 16 bytes, or none if there is no such device.
+std::string uuid_of(CUdevice device);
 // Null unless it is active.
 CUcontext primary_context(CUdevice device);
 

@@ -140,6 +140,7 @@ void add_launch_handlers(Handlers& handlers);
 void add_copy_handlers(Handlers& handlers);
 void add_graph_handlers(Handlers& handlers);
 void add_stream_handlers(Handlers& handlers);
+void add_context_handlers(Handlers& handlers);
 // Last.
 void add_managed_handlers(Handlers& handlers);
 

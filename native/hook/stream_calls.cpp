@@ -113,6 +113,7 @@ void add_stream_handlers(Handlers& handlers) {
   };
   OVERSUB_ON_BOTH(kWork, cuLaunchHostFunc, _ptsz, host_function);
   add_captures(handlers);
+  add_context_handlers(handlers);
   add_memory_operations(handlers);
   add_contexts(handlers);
 }

@@ -106,14 +106,14 @@ CUresult Pager::refresh_device_limit(Lock& lock) {
   lock.lock();
   if (status != CUDA_SUCCESS) return status;
 
+  std::optional<Bytes> budget = GpuShare::agreed_budget(total);
+  if (!budget && options_.device_budget) budget = options_.device_budget->of(total);
   // Headroom is for what the driver allocates out of our sight: code, stacks and graphs.
-  const Bytes usual =
-      options_.device_budget ? 0 : std::max(total / 64, std::min(total / 8, 256 * kMiB));
+  const Bytes usual = budget ? 0 : std::max(total / 64, std::min(total / 8, 256 * kMiB));
   const Bytes headroom = options_.device_headroom ? options_.device_headroom->of(total) : usual;
   const Bytes held = std::min(held_before, device_account_.used());
-  const Bytes asked = options_.device_budget ? options_.device_budget->of(total) : total;
-  device_account_.set_limit(std::min(asked, excess(held + unused, headroom)));
-  is_at_device_budget_ = options_.device_budget && device_limit() >= asked;
+  is_at_device_budget_ =
+      gpu_share_.divide({total, held + unused, headroom, budget.value_or(total)}, load()) && budget;
   forecaster_.set_capacity(std::max(device_limit(), kGranule));
   return status;
 }
@@ -250,7 +250,9 @@ void Pager::schedule() {
   Instant last_news{};
   const auto is_watching = [&] { return pressured_ || !freed_.empty(); };
   while (!stopping_) {
-    if (since(device_limit_read_) > 500ms) refresh_device_limit(lock);
+    if (gpu_share_.is_out_of_date(load()) || since(device_limit_read_) > 500ms) {
+      refresh_device_limit(lock);
+    }
     residence_.pool(Tier::kHost).set_slack(Ledger::instance().host_slack);
     share_host_tier();
     update_pressure();

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "common/clock.h"
+#include "ledger/gpu_share.h"
 #include "pager/access_log.h"
 #include "pager/commons.h"
 #include "pager/mover.h"
@@ -203,6 +204,7 @@ class Pager {
   // pager_sharing.cpp
   Bytes overflow_of(Bytes data) const;
   HostNeed host_need();
+  GpuShare::Load load() const;
   void share_host_tier();
 
   // pager_reports.cpp
@@ -221,6 +223,7 @@ class Pager {
 
   Gpu gpu_;
   Account device_account_;
+  GpuShare gpu_share_{uuid_of(gpu_.device()), device_account_};
   Seat seat_;
   SpillFile& spill_;
   Fences fences_;

@@ -257,7 +257,7 @@ void Pager::wait_until_met(Lock& lock, Demand& demand) {
     }
     // With nothing running and nothing moving, only the limits can still change.
     const bool at_rest = served && !moving && !fences_.outstanding() && waited > patience() / 8 &&
-                         !seat_.is_owed_memory();
+                         !seat_.is_owed_memory() && !gpu_share_.is_owed_memory();
     if (!demand.fits && waited > patience() / 8) {
       PagingError error = fail("they must all be in memory at once");
       error.oversized = demand.required_bytes();

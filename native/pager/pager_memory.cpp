@@ -39,7 +39,8 @@ void Pager::reserve_room(Lock& lock, Bytes size) {
   }
   const bool overflows = live_bytes() + size > capacity(Tier::kDevice);
   if (overflows &&
-      Ledger::instance().host.charged() + residence_.pool(Tier::kHost).available() < host_spare()) {
+      Ledger::instance().host.charged() + residence_.pool(Tier::kHost).available() < host_spare() &&
+      !gpu_share_.is_owed_memory()) {
     throw cannot_allocate(size, Lack::kHost, "no host memory is left to page through");
   }
   allocated_ += size;
@@ -264,6 +265,7 @@ bool Pager::give_way(Bytes size) {
   device_account_.set_limit(excess(before, size + kGranule));
   await_background(lock, [&] {
     device_limit_read_ = Clock::now();
+    gpu_share_.keep_limit_for(100ms);
     return device_account_.overdraft() == 0;
   });
   return device_account_.used() < before;

@@ -41,6 +41,11 @@ HostNeed Pager::host_need() {
   return need;
 }
 
+GpuShare::Load Pager::load() const {
+  const Bytes unmovable = options_.moves ? kept_on_device_ : device_account_.charged();
+  return {allocated_, unmovable, calls_, !demands_.empty()};
+}
+
 void Pager::share_host_tier() {
   FramePool& host = residence_.pool(Tier::kHost);
   const Bytes allowance = seat_.post(host_need(), host.capacity_of_account());

@@ -5,6 +5,7 @@
 #include "model/handles.h"
 #include "model/memory.h"
 #include "model/options.h"
+#include "model/physical.h"
 #include "model/stream.h"
 
 namespace sim {
@@ -65,6 +66,8 @@ Context& primary_context(CUdevice device) {
 void activate(Context& context) {
   static uint32_t last_uid;
   if (context.active) return;
+  require(options().context_memory <= free_bytes(context.device), CUDA_ERROR_OUT_OF_MEMORY);
+  charge_physical(context.device, options().context_memory);
   context.active = true;
   context.uid = ++last_uid;
   context.fault = CUDA_SUCCESS;
@@ -74,6 +77,7 @@ void activate(Context& context) {
 void deactivate(Context& context) {
   if (!context.active) return;
   context.active = false;
+  charge_physical(context.device, -int64_t(options().context_memory));
   drain(context);
   context.legacy_stream.reset();
   context.thread_streams.clear();

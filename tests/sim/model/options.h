@@ -11,6 +11,7 @@ uint64_t number_from_environment(const char* name, uint64_t fallback);
 struct Options {
   uint64_t device_memory = number_from_environment("SIM_DEVICE_MEMORY", 1ull << 30);
   uint64_t host_memory = number_from_environment("SIM_HOST_MEMORY", 2ull << 30);
+  uint64_t context_memory = number_from_environment("SIM_CONTEXT_MEMORY", 0);
   int device_count = number_from_environment("SIM_DEVICE_COUNT", 1);
   int driver_version = number_from_environment("SIM_DRIVER_VERSION", 13000);
   uint64_t seed = number_from_environment("SIM_SEED", 0);

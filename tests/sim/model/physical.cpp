@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "model/counters.h"
+#include "model/machine.h"
 #include "model/managed.h"
 #include "model/options.h"
 
@@ -35,6 +36,7 @@ struct Garbage : std::vector<uint64_t> {
 void charge_physical(int location, int64_t bytes) {
   if (location == kUnplaced) return;
   used_bytes(location) += bytes;
+  if (location != kHost) publish_device_use(location, used_bytes(location));
   Counters& all = counters();
   (location == kHost ? all.host_bytes : all.device_bytes) += bytes;
   all.host_peak = std::max(all.host_peak, all.host_bytes);
@@ -43,7 +45,8 @@ void charge_physical(int location, int64_t bytes) {
 
 uint64_t free_bytes(int location) {
   uint64_t capacity = location == kHost ? options().host_memory : options().device_memory;
-  return capacity - used_bytes(location);
+  const uint64_t others = location == kHost ? 0 : device_use_of_others(location);
+  return capacity - std::min(capacity, used_bytes(location) + others);
 }
 
 Physical::Physical(int where, size_t bytes) : location(where), size(bytes) {
