@@ -158,8 +158,8 @@ class Tiler(ABC):
         return self.out_of_memory(
             need,
             with_holders(
-                f"oversub: {name} cannot be split into tiles, and needs about {format_size(need)} in "
-                f"GPU memory and RAM at once, where the budgets leave {format_size(capacity)}. "
+                f"oversub: {name} cannot be split into tiles, and needs about {format_size(need)} "
+                f"in GPU memory and RAM at once, where the budgets leave {format_size(capacity)}. "
                 f"Apply it to slices, or {host_cure(f'{enough}G')}."
             ),
         )
