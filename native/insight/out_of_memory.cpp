@@ -54,6 +54,7 @@ void alert_now_and_then(const std::string& text) {
   static std::atomic<Instant> next{};
   if (Clock::now() < next.load()) return;
   next = Clock::now() + kBetweenAlerts;
+  trace_out_of_memory(text);
   alert(text);
 }
 
@@ -105,8 +106,7 @@ std::string describe_other_processes(CUdevice device) {
 void trace_out_of_memory(const std::string& explanation) {
   if (!trace::on() || explanation.empty()) return;
   const Exemption exemption;
-  const Site* site = python_site();
-  trace::message(trace::Level::kOutOfMemory, explanation, site ? site->traced() : 0);
+  trace::message(trace::Level::kOutOfMemory, explanation, find_origin().site->traced());
 }
 
 }  // namespace oversub::insight

@@ -117,8 +117,10 @@ std::string bytes_of(PyObject* text) {
 std::vector<insight::SourceLine> read() {
   std::vector<insight::SourceLine> stack;
   for_each_frame([&](PyCodeObject& code, int offset) {
+    std::string file = bytes_of(code.co_filename);
+    if (file == "<shim>") return;  // Python 3.12's, wherever C calls Python.
     const int line = PyCode_Addr2Line(&code, offset);
-    stack.push_back({bytes_of(code.co_filename), bytes_of(code.co_name),
+    stack.push_back({std::move(file), bytes_of(code.co_name),
                      static_cast<std::uint32_t>(line > 0 ? line : code.co_firstlineno)});
   });
   return stack;
