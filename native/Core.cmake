@@ -13,8 +13,6 @@ add_library(oversub SHARED ${core_sources} ${host_sources})
 # A layer is compiled as one unit, which makes installing three times faster.
 set_target_properties(oversub PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_link_libraries(oversub PUBLIC oversub_options)
-# For the launch path. malloc's hooks put our thread-locals in the static block in any case, where
-# a library that is loaded late has only a few hundred bytes: keep them small.
-target_compile_options(oversub PRIVATE -fno-semantic-interposition -fno-plt -ftls-model=initial-exec)
+target_compile_options(oversub PRIVATE -fno-semantic-interposition -fno-plt)
 # Callbacks into the library outlive any dlclose.
 target_link_options(oversub PRIVATE -Wl,-z,nodelete -Wl,-z,defs -Wl,-Bsymbolic-functions)
