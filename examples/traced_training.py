@@ -1,13 +1,13 @@
 """Training that outgrows small budgets, with a leak to find in its report.
 
-oversub run --device-budget 2G --host-budget 6G --trace job.trace examples/traced_training.py
+oversub run --device-budget 2G --host-budget 5G --trace job.trace examples/traced_training.py
 oversub report job.trace
 """
 
 import torch
 from torch import nn
 
-WIDTH, DEPTH, BATCH, STEPS = 4096, 14, 4096, 36
+WIDTH, DEPTH, BATCH, STEPS = 4096, 14, 4096, 40
 
 layers = [nn.Linear(WIDTH, WIDTH, device="cuda") for _ in range(DEPTH)]
 model = nn.Sequential(*(part for layer in layers for part in (layer, nn.GELU())))

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from bisect import bisect_left
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import NamedTuple
@@ -15,10 +16,11 @@ from oversub.report.places import place_of
 from oversub.report.tiers import Json
 from oversub.sizes import format_size
 from oversub.trace import Trace, TraceError
-from oversub.trace.model import NO_DEVICE, Breakdown
+from oversub.trace.model import MEMORIES, NO_DEVICE, Breakdown
 
 VERSION = 1
 
+_ON_GPUS = MEMORIES.index("gpu"), MEMORIES.index("pool")
 _STEPS = 1000
 _STEPS_OF_ALL_PROCESSES = 6000
 _FEWEST_STEPS = 100
@@ -150,11 +152,23 @@ def _breakdowns(traces: Sequence[Trace], grid: Grid) -> list[Json]:
             {
                 "device": None if device == NO_DEVICE else device,
                 "pid": trace.header.pid,
-                "highest": _breakdown(max(reversed(taken), key=_used), trace, grid),
+                "near_peak": _breakdown(_near_the_peak(taken, trace), trace, grid),
                 "last": _breakdown(taken[-1], trace, grid),
             }
         )
     return rows
+
+
+def _near_the_peak(taken: Sequence[Breakdown], trace: Trace) -> Breakdown:
+    """By this process's own use, since the totals count other processes too."""
+    times = [sample.time for sample in trace.samples]
+
+    def own_use(breakdown: Breakdown) -> tuple[int, int]:
+        sample = trace.samples[min(bisect_left(times, breakdown.time), len(times) - 1)]
+        on_gpus = sum(use.low for memory, use in sample.uses.items() if memory in _ON_GPUS)
+        return sample.tiers.host if breakdown.device == NO_DEVICE else on_gpus, _used(breakdown)
+
+    return max(taken, key=own_use)
 
 
 def _used(breakdown: Breakdown) -> int:

@@ -10,8 +10,14 @@ from oversub.trace import Trace
 
 _MOST = 5
 _NOTABLE_STALL = 0.1
+_DISK_SLOWER = 10  # Than the bus, roughly.
 _NOTABLE_SIZE = 64 * MIB
-_MEMORY_NAMES = {"gpu": "GPU memory", "pinned": "pinned memory", "host": "host memory"}
+_MEMORY_NAMES = {
+    "gpu": "GPU memory",
+    "pool": "pool memory",
+    "pinned": "pinned memory",
+    "host": "host memory",
+}
 
 
 def findings(view: Json, traces: Sequence[Trace]) -> list[Json]:
@@ -31,6 +37,11 @@ def findings(view: Json, traces: Sequence[Trace]) -> list[Json]:
 
 def _finding(kind: str, tone: str, title: str, text: str) -> Json:
     return {"kind": kind, "tone": tone, "title": title, "text": text}
+
+
+def _live_kinds(view: Json) -> Json:
+    """A pool's blocks stand in for its arrays where those could not be seen."""
+    return {name: kind for name, kind in view["holders"].items() if not kind.get("has_arrays")}
 
 
 def _out_of_memory(view: Json) -> Iterator[Json]:
@@ -68,7 +79,7 @@ def _fit(view: Json, traces: Sequence[Trace]) -> Iterator[Json]:
         moved["to_device"] + moved["to_host"],
         moved["to_spill"] + moved["from_spill"],
     )
-    arrays = totals["gpu_arrays"]["peak"]
+    arrays = 0 if "pool" in _live_kinds(view) else totals["gpu_arrays"]["peak"]
     budget = sum(gpu["limit"] for gpu in totals["gpus"])
     overflowed = on_bus or any(map(_outgrew_the_gpus, traces))
     if not overflowed and not spill:
@@ -84,7 +95,8 @@ def _fit(view: Json, traces: Sequence[Trace]) -> Iterator[Json]:
     if spill and not on_disk:
         facts.append(f"Up to {size(spill)} of disk space was set aside.")
     reached_disk = on_disk or not overflowed
-    cure = "--host-budget" if reached_disk else "--device-budget"
+    bound_by_disk = on_disk * _DISK_SLOWER > on_bus or not overflowed
+    cure = "--host-budget" if bound_by_disk else "--device-budget"
     worst = max(traces, key=lambda trace: trace.samples[-1].tiers.stalled_ns)
     stalled = worst.samples[-1].tiers.stalled_ns
     share = min(stalled / max(worst.duration_ns, 1), 1)
@@ -119,7 +131,7 @@ def _all_fitted(totals: Json) -> Json:
 
 
 def _growth(view: Json) -> Iterator[Json]:
-    lines = [(line, name) for name, kind in view["holders"].items() for line in kind["lines"]]
+    lines = [(line, name) for name, kind in _live_kinds(view).items() for line in kind["lines"]]
     for line, name in sorted(lines, key=lambda each: -each[0]["growth"])[:2]:
         if not line["growth"]:
             return
@@ -129,17 +141,17 @@ def _growth(view: Json) -> Iterator[Json]:
             if end["bytes"]
             else "It was freed only at the end."
         )
-        text = (
-            f"Its {_MEMORY_NAMES[name]} rose all through the run. {left} "
-            "These are live arrays, not a cache or fragmentation."
-        )
+        text = f"Its {_MEMORY_NAMES[name]} rose all through the run. {left}"
+        if name == "gpu":
+            text += " These are live arrays, not a cache or fragmentation."
         yield _finding("growth", "warning", f"{line['label']} keeps growing: is it a leak?", text)
 
 
 def _pool_caches(view: Json) -> Iterator[Json]:
-    if not (gpu := view["holders"].get("gpu")):
+    holders = view["holders"]
+    if not holders.get("pool", {}).get("has_arrays") or "gpu" not in holders:
         return
-    taken, needed = gpu["pools"]["peak"], gpu["at_peak"]["bytes"]
+    taken, needed = (holders[name]["at_peak"]["bytes"] for name in ("pool", "gpu"))
     if taken - needed >= max(_NOTABLE_SIZE, taken // 4):
         text = (
             f"They reached {size(taken)}, and live arrays never passed {size(needed)}. The rest "
@@ -157,7 +169,7 @@ def _swap(view: Json) -> Iterator[Json]:
 
 
 def _largest_holder(view: Json, is_merged: bool) -> Iterator[Json]:
-    kinds = [each for each in view["holders"].items() if each[1]["at_peak"]["bytes"]]
+    kinds = [each for each in _live_kinds(view).items() if each[1]["at_peak"]["bytes"]]
     if not kinds:
         return
     name, kind = max(kinds, key=lambda each: each[1]["at_peak"]["bytes"])

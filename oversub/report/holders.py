@@ -55,7 +55,7 @@ class _History:
 
 
 def holders(traces: Sequence[Trace], grid: Grid, most_lines: int | None) -> Json:
-    """For each kind of memory that was used. What the pools took shows as their cache."""
+    """For each kind of memory that was used."""
     histories = [_History(trace, grid) for trace in traces]
     kinds = {}
     for memory, name in enumerate(MEMORIES):
@@ -64,10 +64,10 @@ def holders(traces: Sequence[Trace], grid: Grid, most_lines: int | None) -> Json
             for owner in history.trace.holders:
                 if owner.memory == memory:
                     lines[place_of(history.trace, owner.site)].owners.append((history, owner))
-        if lines and memory != _POOL:
+        if lines:
             kinds[name] = _of_kind(lines, grid, most_lines) | _peak_of(traces, grid, memory)
-    if "gpu" in kinds:
-        kinds["gpu"]["pools"] = _pools(histories, grid)
+    if "pool" in kinds:
+        kinds["pool"] |= _caches(histories, grid)
     return kinds
 
 
@@ -154,17 +154,19 @@ def _growth(values: Sequence[int], whole: Sequence[int]) -> int:
     return rise if steady and rise >= max(_LEAST_GROWTH, max(whole) // 50) else 0
 
 
-def _pools(histories: Sequence[_History], grid: Grid) -> Json:
-    owners = [(history, owner) for history in histories for owner in history.trace.holders]
+def _caches(histories: Sequence[_History], grid: Grid) -> Json:
+    """What the pools held and no array used, in the processes whose pools' arrays were recorded."""
+    seen = [each for each in histories if any(owner.pooled for owner in each.trace.holders)]
+    owners = [(history, owner) for history in seen for owner in history.trace.holders]
     taken = [each for each in owners if each[1].memory == _POOL]
     handed_out = [each for each in owners if each[1].pooled]
     pairs = zip(_series(taken, grid), _series(handed_out, grid), strict=True)
 
-    def total(chosen: Sequence[tuple[_History, Owner]], name: str) -> int:
-        return sum(getattr(history.trace.holders[owner], name) for history, owner in chosen)
+    def at_end(chosen: Sequence[tuple[_History, Owner]]) -> int:
+        return sum(history.trace.holders[owner].bytes for history, owner in chosen)
 
     return {
-        "peak": total(taken, "bytes_at_peak"),
-        "cached_at_end": max(total(taken, "bytes") - total(handed_out, "bytes"), 0),
+        "has_arrays": bool(seen),
+        "cached_at_end": max(at_end(taken) - at_end(handed_out), 0),
         "cached_over_time": [max(pool - arrays, 0) for pool, arrays in pairs],
     }

@@ -23,7 +23,7 @@ class Place(NamedTuple):
         name = self.file if self.file.startswith("<") else os.path.basename(self.file)
         if name and self.line:
             return f"{name}:{self.line}"
-        return name or self.function or "unknown"
+        return name or self.function or "an unknown line"
 
     def as_json(self) -> Json:
         return {"label": self.label, **self._asdict()}

@@ -51,10 +51,10 @@ def test_totals_holders_and_findings_of_a_paging_job(report):
         ("train.py:27", 0),
     ]
     assert gpu["lines"][0]["stacks"][0]["callers"][0]["label"] == "train.py:40"
-    assert gpu["pools"]["cached_at_end"] == 400 * MIB
+    assert content["job"]["holders"]["pool"]["cached_at_end"] == 400 * MIB
     found = findings(content)
     assert list(found) == ["out_of_memory", "stalled", "growth", "largest_holder"]
-    assert "25% of the time" in found["stalled"] and "--host-budget" in found["stalled"]
+    assert "25% of the time" in found["stalled"] and "--device-budget" in found["stalled"]
     assert found["growth"].startswith("train.py:31 keeps growing")
 
 
@@ -83,6 +83,19 @@ def test_a_growing_pool_under_steady_arrays_is_called_fragmentation(report):
         job.sample()
     found = findings(report(job))
     assert "growth" not in found and "796 MiB more than the arrays needed" in found["pool_caches"]
+
+
+def test_a_pool_whose_arrays_were_not_seen_is_not_called_fragmented(report):
+    job = one_line([1])
+    job.hold(job.site(9), GIB, POOL)
+    found = findings(report(job))
+    assert "pool_caches" not in found and found["largest_holder"].startswith("train.py:9 held")
+
+
+def test_the_advice_names_the_budget_of_the_link_that_took_the_time(report):
+    job = Script()
+    job.sample(1, to_device=4 * GIB, from_spill=GIB, stalled=500_000_000)
+    assert "A larger --host-budget" in findings(report(job))["stalled"]
 
 
 def test_a_spike_of_one_sample_in_a_long_run_shows(report):

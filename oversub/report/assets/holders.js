@@ -1,6 +1,6 @@
 // Who held the memory, and who still did at the end.
 
-const MEMORY_NAMES = { gpu: "GPU arrays", pinned: "Pinned", host: "Host arrays" };
+const MEMORY_NAMES = { gpu: "GPU arrays", pool: "GPU pools", pinned: "Pinned", host: "Host arrays" };
 const COLORS = ["blue", "teal", "amber", "violet", "rose", "lime", "sky"];
 
 function fullName({ file, line, function: name }) {
@@ -52,7 +52,7 @@ function holdersChart(view, kind, name, axis) {
   const series = [
     ...charted.map(({ line, color }) => ({ label: line.label.slice(0, 48), color, values: line.over_time })),
     { label: "other lines", color: "grey", values: others },
-    { label: "pool cache", color: "pale", values: kind.pools?.cached_over_time ?? [] },
+    { label: "pool cache", color: "pale", values: (name === "gpu" && view.holders.pool?.cached_over_time) || [] },
     { label: "with temporaries", color: "soft", values: name === "gpu" ? view.timeline.gpu_arrays : [], shape: "line" },
   ];
   const marks = [...errorMarks(view), { seconds: kind.peak_seconds, color: "ink" }];
@@ -100,14 +100,16 @@ function holdersCard(view, axis, isMerged) {
   const choice = tabs(Object.fromEntries(names.map((name) => [name, MEMORY_NAMES[name]])), (name) => {
     const kind = view.holders[name];
     const peak = isMerged ? "Each process at its own peak." : `Peak at ${moment(kind.peak_seconds)}.`;
-    remark.textContent = `${peak} A band that keeps rising is a leak.`;
+    remark.textContent = `${peak} ${
+      name === "pool" ? "These lines made a pool grow." : "A band that keeps rising may be a leak."
+    }`;
     body.replaceChildren(holdersChart(view, kind, name, axis), peakTable(kind));
   });
   return card("holders", title, remark, choice, body);
 }
 
 function leftCard(view) {
-  const kinds = Object.entries(view.holders);
+  const kinds = Object.entries(view.holders).filter(([, kind]) => !kind.has_arrays);
   if (kinds.length === 0) return null;
   const title = view.ending === "exited" ? "Still live at exit" : "Live when the trace ends";
   const held = kinds.flatMap(([name, kind]) => [
@@ -116,7 +118,7 @@ function leftCard(view) {
       .map((line) => ({ ...line.at_end, name, cell: placeCell(line, colorOf(kind, line), "at_end") })),
     ...remainder(kind, kind.lines, "at_end").map((rest) => ({ ...rest, name, cell: "Other lines" })),
   ]);
-  const cached = view.holders.gpu?.pools.cached_at_end;
+  const cached = view.holders.pool?.cached_at_end;
   const cache = cached ? ` The pools also kept ${size(cached)} of freed blocks.` : "";
   if (held.length === 0) return card("left", title, `Everything had been freed.${cache}`);
   const rows = held

@@ -47,7 +47,7 @@ function breakdownColumn({ title, used, source, parts, seconds }, whose) {
 function breakdownCard({ breakdowns }, isMerged) {
   if (breakdowns.length === 0) return null;
   const body = html("div.columns");
-  const choice = tabs({ highest: "Highest", last: "Last" }, (when) => {
+  const choice = tabs({ near_peak: "Near the peak", last: "Last" }, (when) => {
     const whose = (each) => (isMerged ? `, seen from process ${each.pid}` : "");
     body.replaceChildren(...breakdowns.map((each) => breakdownColumn(each[when], whose(each))));
   });
