@@ -25,10 +25,8 @@ constexpr std::string_view kConduits[] = {"liboversub", "libcuda.",   "libcudart
                                           "libc.",      "libstdc++.", "libpthread"};
 // Python's ways to call C, on behalf of the program.
 constexpr std::string_view kForeignCalls[] = {"libffi", "_ctypes", "_cffi"};
-// A statically linked runtime's functions.
-constexpr std::string_view kRuntimeSymbols[] = {"__cudart",   "libcudart_static_",
-                                                "cudaMalloc", "cudaHostAlloc",
-                                                "_ZN6cudart", "_ZL10cudaMalloc"};
+// In the names of a statically linked runtime's functions, and of its templates.
+constexpr std::string_view kRuntimeWords[] = {"cudart", "cudaMalloc", "cudaHostAlloc"};
 constexpr std::pair<std::string_view, std::string_view> kLibraries[] = {
     {"libc10", kTorchName},      {"libtorch", kTorchName}, {"libcublas", "cuBLAS"},
     {"libcudnn", "cuDNN"},       {"libcufft", "cuFFT"},    {"libcusolver", "cuSOLVER"},
@@ -122,7 +120,10 @@ const Site* native_site(std::span<void*> frames) {
     CodePoint& point = code_point(address);
     if (point.library.empty() || point.is_vendors) continue;
     const std::string symbol = symbol_of(point);
-    if (starts_with_any(symbol, kRuntimeSymbols)) {
+    const auto is_in_symbol = [&](std::string_view word) {
+      return symbol.find(word) != symbol.npos;
+    };
+    if (std::ranges::any_of(kRuntimeWords, is_in_symbol)) {
       stack.clear();  // What it called is the runtime's too.
     } else if (symbol != "_start" && stack.size() < kNativeLines) {
       stack.push_back(native_line(point, symbol));
