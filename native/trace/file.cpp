@@ -22,6 +22,8 @@ namespace {
 
 // "<run>:<path>": tells a descendant that the trace in that file is of its own run.
 constexpr const char* kRunVariable = "OVERSUB_TRACE_RUN";
+// Enough for most programs. The rest of a slot is a hole, since a job may have many processes.
+constexpr Bytes kReservedInASlot = 64 * kKiB;
 constexpr Bytes kCacheStep = 4 * kMiB;
 
 [[noreturn]] void refuse(const std::string& path, const std::string& reason) {
@@ -176,8 +178,11 @@ File::File(const std::string& path, Bytes limit, Instant zero)
   std::ranges::copy(format::kMagic, header.magic);
   header.checksum = format::checksum(format::bytes_of(header).first(sizeof header - 4));
   int error = write_at(0, format::bytes_of(header));
-  // With the slots' blocks in hand, the totals stay current on a disk that fills up.
-  if (!error) error = posix_fallocate(descriptor_, 0, size_);
+  if (!error && ftruncate(descriptor_, size_) != 0) error = errno;
+  // With these blocks in hand, the totals stay current on a disk that fills up.
+  for (int slot = 0; slot < 2 && !error; ++slot) {
+    error = posix_fallocate(descriptor_, sizeof header + slot * slot_size_, kReservedInASlot);
+  }
   if (error) refuse(path, std::strerror(error));
   pass_on(run, path);
   file.release();
@@ -215,8 +220,9 @@ bool File::append(format::Piece frame) {
   return !error_;
 }
 
-void File::replace_state(format::Piece frame, std::uint64_t sequence) {
-  const int error = write_at(sizeof(format::Header) + sequence % 2 * slot_size_, frame);
+void File::replace_state(format::Piece frame) {
+  const int error = write_at(sizeof(format::Header) + next_slot_ * slot_size_, frame);
+  if (!error) next_slot_ ^= 1;
   if (!error_) error_ = error;
 }
 

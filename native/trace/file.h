@@ -27,8 +27,8 @@ class File {
 
   // False if the log has ended, because this or an earlier write failed.
   bool append(format::Piece frame);
-  // The slots take turns, so one is whole whenever the process dies.
-  void replace_state(format::Piece frame, std::uint64_t sequence);
+  // The slots take turns, so one is whole whenever the process dies or a write fails.
+  void replace_state(format::Piece frame);
   // Keeps the log, up to `end`, out of the page cache, which a cgroup would count. It may wait for
   // the disk, so one thread can call it while another writes.
   void shed_cache(Bytes end);
@@ -46,6 +46,7 @@ class File {
   Bytes slot_size_;
   Bytes size_;
   Bytes written_back_ = 0;
+  int next_slot_ = 0;
   int error_ = 0;
 };
 

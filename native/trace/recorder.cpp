@@ -155,7 +155,7 @@ void Recorder::write(std::unique_lock<std::mutex>& journal_lock) {
   progress.ended = written_.ended;
   progress.write_error = file_->error();
   batch_.state.add(format::kProgress, batch_.time, format::bytes_of(progress));
-  file_->replace_state(batch_.state.seal(), progress.sequence);
+  file_->replace_state(batch_.state.seal());
   errno = errno_before;
 }
 

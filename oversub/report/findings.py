@@ -25,6 +25,7 @@ def findings(view: Json, traces: Sequence[Trace]) -> list[Json]:
     found = [
         *_out_of_memory(view),
         *_ending(view, traces[0]),
+        *_alert(view),
         *_fit(view, traces),
         *_growth(view),
         *_pool_caches(view),
@@ -66,10 +67,16 @@ def _ending(view: Json, first: Trace) -> Iterator[Json]:
             "It was killed or crashed, or left by _exit or exec. "
             f"It was using {size(last.host)}{budget} of RAM then."
         )
-        alerts = [each for each in first.messages if each.level == "alert"]
-        if alerts and alerts[-1].time > first.duration_ns - 1e9:
-            text += f" oversub's last words: {alerts[-1].text}"
         yield _finding("cut_off", "error", f"The program stopped abruptly after {after}", text)
+
+
+def _alert(view: Json) -> Iterator[Json]:
+    alerts = [each for each in view["messages"] if each["level"] == "alert"]
+    if alerts:
+        last = alerts[-1]
+        what = "a warning" if len(alerts) == 1 else f"{len(alerts):,} warnings, the last"
+        title = f"oversub gave {what} after {duration(last['seconds'])}"
+        yield _finding("alert", "warning", title, last["text"])
 
 
 def _fit(view: Json, traces: Sequence[Trace]) -> Iterator[Json]:
@@ -107,7 +114,7 @@ def _fit(view: Json, traces: Sequence[Trace]) -> Iterator[Json]:
         yield _finding("stalled", "warning", title, " ".join([*facts, advice]))
     else:
         title = f"Data spilled to {'disk' if reached_disk else 'RAM'}, with little waiting"
-        waited = f"Calls waited {duration(stalled / 1e9)} for it."
+        waited = f"The program waited {duration(stalled / 1e9)} for it."
         yield _finding("spilled", "plain", title, " ".join([*facts, waited]))
 
 

@@ -111,6 +111,15 @@ def test_a_killed_program_is_said_to_be(report):
     assert list(findings(report(one_line([1])))) == ["fitted", "largest_holder"]
 
 
+def test_a_warning_is_a_finding_unless_it_repeats_an_error(report):
+    job = one_line([1])
+    job.message("no room", level=2)
+    job.message("no room", level=1)
+    assert "alert" not in findings(report(job))
+    job.message("refusing memory", level=1)
+    assert findings(report(job))["alert"] == "oversub gave a warning after 10 ms refusing memory"
+
+
 def test_processes_add_up_where_they_overlap_and_share_one_limit(report):
     parent, child, stale = one_line([10] * 300), one_line([20] * 100), one_line([99])
     child.pid, child.start = 101, 1.0
