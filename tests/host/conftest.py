@@ -30,8 +30,14 @@ def is_all(x, value):
     return x.min() == x.max() == value
 
 def spill_files():
-    links = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd") if int(fd) > 2]
-    return [link for link in links if os.path.isfile(link) and os.stat(link).st_nlink == 0]
+    links = []
+    for fd in os.listdir("/proc/self/fd"):
+        # Our threads open and close files of /proc meanwhile.
+        with contextlib.suppress(FileNotFoundError):
+            target = os.readlink(link := f"/proc/self/fd/{fd}")
+            if int(fd) > 2 and target.endswith(" (deleted)") and not target.startswith("/memfd:"):
+                links.append(link)
+    return links
 
 def wait_until(condition):
     deadline = time.monotonic() + 30

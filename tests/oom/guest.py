@@ -16,6 +16,8 @@ mount -t proc proc /host/proc
 mount -t sysfs sys /host/sys
 mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
 mount -t devtmpfs dev /host/dev
+mkdir /host/dev/shm
+mount -t tmpfs shm /host/dev/shm
 mount -t ext4 /host/dev/vda /host/var/tmp
 chroot /host {command}
 poweroff -f

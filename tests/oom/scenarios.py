@@ -1,4 +1,4 @@
-"""Runs inside the guest: each scenario under plain Python, then under `oversub run`."""
+"""Runs inside the guest: each scenario that is named, under plain Python, then under `oversub run`."""
 
 import contextlib
 import json
@@ -40,11 +40,11 @@ def ask(process, line):
     return process.stdout.readline().strip()
 
 
-def run(launcher, mib, neighbour_mib=0, **options):
+def run(launcher, mib, neighbour_mib=0, program=JOB, **options):
     before, started = oom_kills(), time.monotonic()
     with start([sys.executable, "-S", "-c", NEIGHBOUR]) as bystander:
         ask(bystander, 16)
-        with start([*launcher, JOB, str(mib)], **options) as job:
+        with start([*launcher, program, str(mib)], **options) as job:
             job.stdout.readline()
             ask(bystander, neighbour_mib)
             answer = ask(job, "")
@@ -80,7 +80,11 @@ def growing_neighbour(launcher):
     return run(launcher, 256, neighbour_mib=208)
 
 
+def three_workers(launcher):
+    return run(launcher, 576, program=JOB.with_name("workers_job.py"))
+
+
 if __name__ == "__main__":
-    for scenario in (whole_machine, container, growing_neighbour):
+    for scenario in (globals()[name] for name in sys.argv[1:]):
         for name, launcher in LAUNCHERS.items():
             print("RESULT", json.dumps([scenario.__name__, name, scenario(launcher)]), flush=True)
