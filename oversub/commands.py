@@ -107,8 +107,8 @@ def top(
     command.run(once=once, as_json=as_json)
 
 
-app.command(options_metavar="[OPTIONS] TRACE")(report)
-app.command(options_metavar="[OPTIONS] TRACE")(tune)
+app.command()(report)
+app.command()(tune)
 
 
 @profile_app.command("list")
