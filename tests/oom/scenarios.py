@@ -1,4 +1,4 @@
-"""Runs inside the guest: each scenario that is named, under plain Python, then under `oversub run`."""
+"""Runs in the guest: each scenario that is named, under plain Python and under `oversub run`."""
 
 import contextlib
 import json
