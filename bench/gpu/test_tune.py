@@ -47,6 +47,15 @@ OTHER_CHOICES = {
 }
 
 
+OBSERVED_TOO = {"update", "adamw_foreach", "llama", "changing_shapes", "convnet"}
+# The runs of a batch are alive together, in up to 60 GiB of RAM and 65 GiB of GPU memory.
+BATCHES = {
+    "small": list(OTHER_CHOICES)[6:],
+    "torch": ["llama", "adamw_foreach", "adamw_fused"],
+    "cupy": ["update", "matmul", "repeated_sum"],
+}
+
+
 @dataclasses.dataclass
 class Traced:
     """One run. `span` is its timed steps on the monotonic clock, pauses between them included."""
@@ -107,13 +116,10 @@ def predict(workload, source, folder, choices):
 
 def errors_of(workload, runs, folder):
     """Rows of: the trace, the run that is predicted, its seconds, and the predicted seconds."""
-    fitted, observed, paged, *others = runs
+    roomy = [each for each in runs if each.choice == ROOMY]
+    paged = runs[len(roomy) :]
     rows = []
-    for source, targets in (
-        (fitted, [paged, *others]),
-        (observed, [paged, *others]),
-        (paged, [fitted, *others]),
-    ):
+    for source, targets in [*((each, paged) for each in roomy), (paged[0], [roomy[0], *paged[1:]])]:
         predicted = predict(workload, source, folder, [each.choice for each in targets])
         for target, seconds in zip(targets, predicted, strict=True):
             rows.append((source.label, target.label, target.seconds(workload), seconds))
@@ -128,33 +134,43 @@ def table(name, rows):
     )
 
 
-def run_all(workload, spill_dir, folder, settings, time_limit):
-    """Set-up overlaps, and ends before anything is timed."""
-    name = workload.name
-    choices = [ROOMY, ROOMY, own_budgets(name), *OTHER_CHOICES[name]]
-    runs = [
-        Traced(choice, f"{name}-{index}.trace", observed=index == 1)
-        for index, choice in enumerate(choices)
-    ]
-    try:
-        with contextlib.ExitStack() as stack:
-            started = [
-                stack.enter_context(each.start(workload, spill_dir, folder, settings, time_limit))
-                for each in runs
-            ]
-            for run in started:
-                run.step()
-            for each, run in zip(runs, started, strict=True):
-                each.measure(workload, run, time_limit)
-            for run in started:
-                run.step()  # by when the last timed step is over in all of them
-            time.sleep(0.3)  # for the traces to be written
-            for run in started:
-                run.kill()  # so that they end together
-    except RunError as error:
-        pytest.fail(failure(error, *(each.record for each in runs)), pytrace=False)
-    (folder / f"{name}.json").write_text(json.dumps([dataclasses.asdict(each) for each in runs]))
+def runs_of(name):
+    runs = [Traced(ROOMY, f"{name}-fitted.trace")]
+    if name in OBSERVED_TOO:
+        runs.append(Traced(ROOMY, f"{name}-observed.trace", observed=True))
+    for index, choice in enumerate([own_budgets(name), *OTHER_CHOICES[name]]):
+        runs.append(Traced(choice, f"{name}-paged-{index}.trace"))
     return runs
+
+
+def record_all(names, spill_dir, folder, settings, time_limit):
+    """Set-up overlaps, and ends before anything is timed."""
+    runs = {name: runs_of(name) for name in names}
+    with contextlib.ExitStack() as stack:
+        started = []
+        for name in names:
+            for each in runs[name]:
+                run = each.start(BY_NAME[name], spill_dir, folder, settings, time_limit)
+                started.append((name, each, stack.enter_context(run)))
+        failed = {}
+
+        def for_each_run(action):
+            for name, each, run in started:
+                try:
+                    if name not in failed:
+                        action(name, each, run)
+                except RunError as error:
+                    failed[name] = error, each.record
+
+        for_each_run(lambda name, each, run: run.step())
+        for_each_run(lambda name, each, run: each.measure(BY_NAME[name], run, time_limit))
+        time.sleep(0.3)  # for the traces to be written
+        for *_, run in started:
+            run.kill()  # so that they end together
+    for name in runs.keys() - failed:
+        saved = [dataclasses.asdict(each) for each in runs[name]]
+        (folder / f"{name}.json").write_text(json.dumps(saved))
+    return [failure(*each) for each in failed.values()]
 
 
 def load_runs(name, folder):
@@ -174,21 +190,20 @@ def folder(tmp_path_factory):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_record(batch, report, spill_dir, folder, time_limit):
+    if problems := record_all(BATCHES[batch], spill_dir, folder, report.settings, 2 * time_limit):
+        pytest.fail("\n".join(problems), pytrace=False)
+
+
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", OTHER_CHOICES)
-def test_tune(name, report, spill_dir, folder, time_limit, capsys):
-    workload = BY_NAME[name]
-    rows = errors_of(
-        workload, run_all(workload, spill_dir, folder, report.settings, time_limit), folder
-    )
+def test_error(name, folder, capsys):
+    """Needs no GPU, if TUNE_TRACES has what `test_record` left on one."""
+    if not (folder / f"{name}.json").exists():
+        pytest.skip("it has not been recorded")
+    rows = errors_of(BY_NAME[name], load_runs(name, folder), folder)
     with capsys.disabled():
         print("\n" + table(name, rows))
     if any(abs(predicted / measured - 1) > TARGET for *_, measured, predicted in rows):
         pytest.fail("missed its target", pytrace=False)
-
-
-if __name__ == "__main__":
-    # Replays the traces in TUNE_TRACES again, with no GPU.
-    kept = Path(os.environ["TUNE_TRACES"])
-    for name in OTHER_CHOICES:
-        if (kept / f"{name}.json").exists():
-            print(table(name, errors_of(BY_NAME[name], load_runs(name, kept), kept)), flush=True)

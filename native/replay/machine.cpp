@@ -1,5 +1,7 @@
 #include "replay/machine.h"
 
+#include <cmath>
+
 #include "tiers/gpu.h"
 
 namespace oversub::replay {
@@ -7,6 +9,8 @@ namespace {
 
 // Those who share the bus take turns of this size.
 constexpr Bytes kSlice = 8 * kMiB;
+// Nothing waits behind more than this of one transfer.
+constexpr Bytes kLongestTransfer = 64 * kMiB;
 // What unmapping host memory costs, as a share of what mapping it does.
 constexpr double kUnmappingShare = 0.18;
 
@@ -54,9 +58,8 @@ void Machine::grant_access(CUdeviceptr address, bool to_cpu) {
   mapping.for_cpu = to_cpu;
   // The new entries travel over the bus too, behind whatever is on it.
   const Instant now = fibers::now();
-  const Duration usual = outbound_.is_busy_at(now)  ? costs.map_while_storing
-                         : inbound_.is_busy_at(now) ? costs.map_while_loading
-                                                    : costs.map;
+  Duration usual = inbound_.is_busy_at(now) ? costs.map_under_load : costs.map;
+  if (outbound_.is_busy_at(now)) usual = costs.map_under_load + outbound_transfer_ / 2;
   change_page_tables(mapping, usual, 1);
 }
 
@@ -69,6 +72,9 @@ void Machine::change_page_tables(const Mapping& mapping, Duration usual, double 
   Duration span = usual;
   if (mapping.memory->on_host) span += time_for(mapping.size * host_share, costs.host_mapping);
   if (mapping.for_cpu) span = time_for(mapping.size, costs.cpu_mapping);
+  const Instant start = page_tables_.next_start();
+  while (!locked_.empty() && locked_.front().second <= fibers::now()) locked_.pop_front();
+  locked_.emplace_back(start, start + std::min(span, costs.driver_lock));
   fibers::sleep_until(page_tables_.book(span));
 }
 
@@ -89,18 +95,20 @@ void Machine::for_each_part(CUdeviceptr address, Bytes size, Visit visit) {
   }
 }
 
-// The shares are how much of the bus's speed this kind of traffic reaches.
-void Machine::carry(Bytes inbound, Bytes outbound, double inbound_share, double outbound_share) {
+// The share is how much of the bus's speed this kind of traffic reaches.
+void Machine::carry(Bytes inbound, Bytes outbound, double share) {
+  if (outbound > 0)
+    outbound_transfer_ = time_for(std::min(outbound, kLongestTransfer), costs.bus_both_ways);
   const Bytes slices = (std::max(inbound, outbound) + kSlice - 1) / kSlice;
-  const auto book = [&](Link& link, const Link& opposite, Bytes bytes, double share) {
+  const auto book = [&](Link& link, const Link& opposite, Bytes bytes) {
     if (bytes == 0) return fibers::now();
     const bool both_ways = (inbound > 0 && outbound > 0) || opposite.is_busy_at(link.next_start());
     const double rate = std::min(costs.bus * share, both_ways ? costs.bus_both_ways : costs.bus);
     return link.book(time_for(static_cast<double>(bytes) / slices, rate));
   };
   for (Bytes slice = 0; slice < slices; ++slice) {
-    const Instant arrived = book(inbound_, outbound_, inbound, inbound_share);
-    fibers::sleep_until(std::max(arrived, book(outbound_, inbound_, outbound, outbound_share)));
+    const Instant arrived = book(inbound_, outbound_, inbound);
+    fibers::sleep_until(std::max(arrived, book(outbound_, inbound_, outbound)));
   }
 }
 
@@ -117,7 +125,8 @@ void Machine::compute(Duration resident, const std::vector<Touch>& touches) {
     });
   }
   read_over_the_bus_ += read;
-  carry(read, written, costs.kernel_read, costs.kernel_write);
+  const double both_ways = std::min(read, written) / std::max<double>(std::max(read, written), 1);
+  carry(read, written, std::lerp(costs.kernel_one_way, costs.kernel_both_ways, both_ways));
   fibers::sleep_until(end);
 }
 
@@ -134,12 +143,15 @@ void Machine::copy(CUdeviceptr target, CUdeviceptr source, Bytes size) {
     memory.contents = contents;
   });
   if (inbound + outbound > 0) fibers::sleep_for(costs.transfer_start);
-  carry(inbound, outbound, 1, 1);
+  carry(inbound, outbound, 1);
   fibers::sleep_until(end);
 }
 
 void Machine::submit() {
-  if (page_tables_.is_busy_at(fibers::now())) fibers::sleep_for(costs.launch_delay);
+  const Instant now = fibers::now();
+  for (const auto& [from, to] : locked_) {
+    if (from <= now && now < to) return fibers::sleep_until(to);
+  }
 }
 
 void Machine::write_file(Bytes offset, CUdeviceptr source, Bytes size) {

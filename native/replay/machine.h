@@ -15,9 +15,10 @@ namespace oversub::replay {
 
 // oversub/tune/speeds.py describes these, and has their values. Rates are in bytes a second.
 struct Costs {
-  double bus, bus_both_ways, kernel_read, kernel_write, gpu_memory, pinning, disk_read, disk_write;
+  double bus, bus_both_ways, kernel_one_way, kernel_both_ways, gpu_memory, pinning, disk_read,
+      disk_write;
   double host_mapping, cpu_mapping;
-  Duration map, map_while_loading, map_while_storing, unmap, wake_up, transfer_start, launch_delay;
+  Duration map, map_under_load, unmap, driver_lock, paging_call, wake_up, transfer_start;
 };
 
 // Serves one request at a time, in order.
@@ -78,7 +79,7 @@ class Machine {
   void compute(Duration resident, const std::vector<Touch>& touches);
   // An address that is not mapped stands for the program's own host memory.
   void copy(CUdeviceptr target, CUdeviceptr source, Bytes size);
-  // The driver takes longer over a launch while it remaps.
+  // A call of the program's has to wait for the driver's lock, which a remap holds for a time.
   void submit();
 
   void write_file(Bytes offset, CUdeviceptr source, Bytes size);
@@ -97,7 +98,7 @@ class Machine {
   // Calls `visit(memory, bytes)` for each mapping in the range.
   template <class Visit>
   void for_each_part(CUdeviceptr address, Bytes size, Visit visit);
-  void carry(Bytes inbound, Bytes outbound, double inbound_share, double outbound_share);
+  void carry(Bytes inbound, Bytes outbound, double share);
   void change_page_tables(const Mapping& mapping, Duration usual, double host_share);
 
   std::map<CUdeviceptr, Mapping> mappings_;
@@ -105,6 +106,8 @@ class Machine {
   std::uint64_t writes_ = 0;
   Bytes read_over_the_bus_ = 0;
   Bytes largest_frame_ = 0;
+  Duration outbound_transfer_{};                    // How long the latest takes.
+  std::deque<std::pair<Instant, Instant>> locked_;  // From when to when.
   Link inbound_, outbound_, disk_, page_tables_, pinner_;
 };
 

@@ -30,8 +30,8 @@ Costs costs_from(const Numbers& given) {
   const auto span = [&](const char* name) { return time_for(given.at(name), 1); };
   return {.bus = given.at("bus"),
           .bus_both_ways = given.at("bus_both_ways"),
-          .kernel_read = given.at("kernel_read"),
-          .kernel_write = given.at("kernel_write"),
+          .kernel_one_way = given.at("kernel_one_way"),
+          .kernel_both_ways = given.at("kernel_both_ways"),
           .gpu_memory = given.at("gpu_memory"),
           .pinning = given.at("pinning"),
           .disk_read = given.at("disk_read"),
@@ -39,12 +39,12 @@ Costs costs_from(const Numbers& given) {
           .host_mapping = given.at("host_mapping"),
           .cpu_mapping = given.at("cpu_mapping"),
           .map = span("map"),
-          .map_while_loading = span("map_while_loading"),
-          .map_while_storing = span("map_while_storing"),
+          .map_under_load = span("map_under_load"),
           .unmap = span("unmap"),
+          .driver_lock = span("driver_lock"),
+          .paging_call = span("paging_call"),
           .wake_up = span("wake_up"),
-          .transfer_start = span("transfer_start"),
-          .launch_delay = span("launch_delay")};
+          .transfer_start = span("transfer_start")};
 }
 
 Pager& open_pager(const Numbers& given, const char* spill_folder) {

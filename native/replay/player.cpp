@@ -66,9 +66,10 @@ void Player::free(std::int64_t name, bool in_order) {
 template <class Issue>
 void Player::make_call(Issue issue) {
   WorkQueue& queue = queue_of(nullptr);
+  if (pager_.has_left_unmapped()) fibers::sleep_for(machine().costs.paging_call);
+  machine().submit();
   call_.enter(kContext, false);
   issue();
-  machine().submit();
   queue.await(excess(queue.added(), kQueueDepth));
   CUresult result = CUDA_SUCCESS;
   call_.leave(result);

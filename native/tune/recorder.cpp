@@ -15,6 +15,15 @@ using hook::ObservedCall;
 constinit std::atomic<int> g_captures{0};
 constinit thread_local bool t_was_capturing = false;
 
+void describe_memory(CUdevice device) {
+  int kilohertz = 0, bits = 0;
+  driver().cuDeviceGetAttribute(&kilohertz, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, device);
+  driver().cuDeviceGetAttribute(&bits, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, device);
+  // Two transfers a cycle.
+  trace::describe("gpu." + std::to_string(device) + ".memory_speed",
+                  std::to_string(std::int64_t{kilohertz} * 1000 * 2 * bits / 8));
+}
+
 void observe_captures() {
   const auto begin = [](const ObservedCall&, const auto&) { ++g_captures; };
   const auto begun = [](const ObservedCall& call, const auto&) {
@@ -59,6 +68,9 @@ bool is_captured(CUstream stream) {
 int current_device() {
   CUdevice device = 0;
   driver().cuCtxGetDevice(&device);
+  static std::atomic<std::uint64_t> described{0};
+  const std::uint64_t bit = std::uint64_t{1} << device % 64;
+  if (!(described & bit) && !(described.fetch_or(bit) & bit)) describe_memory(device);
   return device;
 }
 

@@ -1,18 +1,20 @@
 """How fast the machine in a replay is, and where each figure comes from."""
 
 import dataclasses
-import statistics
 from dataclasses import dataclass, field
 
 from oversub.sizes import MIB
-from oversub.tune import records
-from oversub.tune.program import Launch, Move, Program
+from oversub.tune.program import Move, Program
 
 _GB = 1e9
 # Of each direction's speed, what is left while the other is busy too.
 _BOTH_WAYS = 0.86
-_LEAST_MOVES = 32
-_LEAST_STREAMED = 32 * MIB
+# What kernels reach of the speed of the GPU's memory.
+_OF_PEAK = 0.85
+_LEAST_MOVES = 16
+_SMALLEST_TIMED_MOVE = 16 * MIB
+# In nanoseconds: what a move takes beside its copy, at best.
+_LEAST_MOVE_TIME = 200_000
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,9 @@ class Speeds:
     disk_write: float = 2.8 * _GB
     gpu_memory: float = 4000 * _GB
     """At which a kernel goes through data that is on the GPU."""
-    kernel_read: float = 0.75
-    """The share of the bus's speed at which a kernel reads host memory."""
-    kernel_write: float = 0.95
+    kernel_one_way: float = 0.92
+    """The share of the bus's speed at which a kernel reads or writes host memory."""
+    kernel_both_ways: float = 0.75
     pinning: float = 2.5 * _GB
     """For the first use of each host frame."""
     host_mapping: float = 67 * _GB
@@ -35,15 +37,16 @@ class Speeds:
     cpu_mapping: float = 6.7 * _GB
     """To map a host frame for the disk, and again to unmap it."""
     map: float = 50e-6
-    map_while_loading: float = 300e-6
-    """While data crosses the bus to the GPU."""
-    map_while_storing: float = 1000e-6
-    unmap: float = 50e-6
+    map_under_load: float = 300e-6
+    """While the bus is busy. Behind a transfer to the host, it also waits for half of that."""
+    unmap: float = 80e-6
+    driver_lock: float = 120e-6
+    """For how much of a remap the program's calls are held up."""
+    paging_call: float = 10e-6
+    """What each call takes longer once data has left the GPU."""
     wake_up: float = 30e-6
     """From when a thread is woken until it runs."""
     transfer_start: float = 10e-6
-    launch_delay: float = 4e-6
-    """What a launch takes longer while the driver remaps."""
     origins: dict[str, str] = field(default_factory=dict, compare=False)
     """For each rate that is no default: "trace" or "option"."""
 
@@ -71,19 +74,24 @@ def choose_speeds(program: Program, bus: float | None, disk: float | None) -> Sp
 
 
 def _bus_speed(moves: list[Move]) -> float | None:
-    """The pace of the best stretches: in others, the bus waited for the driver or the program."""
+    """The best pace of single moves or of a stretch: the others waited for something else too."""
     inbound = [move for move in moves if move.route == "to_device"]
-    outbound = [move for move in moves if move.route == "to_host"]
-    stretch = _LEAST_MOVES // 2
-    rates = []
-    for first in range(0, len(inbound) - stretch, stretch // 4):
-        span = inbound[first + stretch].end - inbound[first].end
-        size = sum(move.size for move in inbound[first + 1 : first + stretch + 1])
-        rates.append(size * 1e9 / max(span, 1))
-    if len(inbound) < _LEAST_MOVES:
+    alone = [
+        move.size
+        * 1e9
+        / max(move.end - move.start - _LEAST_MOVE_TIME, (move.end - move.start) / 2, 1)
+        for move in inbound
+        if move.size >= _SMALLEST_TIMED_MOVE
+    ]
+    in_stretches = [
+        sum(move.size for move in inbound[first + 1 : first + _LEAST_MOVES + 1])
+        * 1e9
+        / max(inbound[first + _LEAST_MOVES].end - inbound[first].end, 1)
+        for first in range(0, len(inbound) - _LEAST_MOVES, _LEAST_MOVES // 4)
+    ]
+    if len(alone) < _LEAST_MOVES:
         return None
-    best = statistics.quantiles(rates, n=20, method="inclusive")[-1]
-    return best / _BOTH_WAYS if len(outbound) > 0.9 * len(inbound) else best
+    return max(sorted(rates)[len(rates) * 19 // 20] for rates in (alone, in_stretches) if rates)
 
 
 def _disk_speed(moves: list[Move], route: str) -> float | None:
@@ -105,12 +113,5 @@ def _disk_speed(moves: list[Move], route: str) -> float | None:
 
 
 def _gpu_memory_speed(program: Program) -> float | None:
-    rates = []
-    for call in program.calls:
-        if not isinstance(call, Launch) or not call.kernel.flags & records.Flag.SINGLE_PASS:
-            continue
-        if call.timing and call.timing.elapsed and not call.timing.operands_on_host:
-            size = sum(each.size * (each.is_read + each.is_written) for each in call.operands)
-            if size >= _LEAST_STREAMED:
-                rates.append(size * 1e9 / call.timing.elapsed)
-    return statistics.median(rates) if rates else None
+    peak = program.trace.facts.get(f"gpu.{program.device}.memory_speed", "")
+    return int(peak) * _OF_PEAK if peak.isdecimal() and len(peak) < 20 else None

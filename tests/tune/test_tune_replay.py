@@ -49,7 +49,7 @@ def test_prefetching_hides_the_bus_behind_long_kernels():
 def test_a_slow_remap_limits_small_chunks():
     trace = reading(count=12, size=32 * MiB)
     choice = Choice(128 * MiB, chunk_size=2 * MiB)
-    step = trace.per_step(choice, map=1e-3, map_while_loading=1e-3, unmap=0)
+    step = trace.per_step(choice, map=1e-3, map_under_load=1e-3, unmap=0)
     assert step.seconds == approx(step.to_device / (2 * MiB) * 1e-3, rel=0.15)
 
 
