@@ -88,6 +88,7 @@ void Session::apply_options() {
 
 PagerOptions Session::pager_options() {
   PagerOptions options = *options_;
+  options.beside_managed = overflowed_;
   if (overflowed_) options.device_budget = Amount{managed_.load()->share_gpu()};
   return options;
 }

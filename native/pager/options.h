@@ -44,6 +44,8 @@ struct PagerOptions {
   bool allow_oversized = false;
   MemGetInfo mem_get_info = MemGetInfo::kReal;
   Ipc ipc = Ipc::kPaged;
+  // `device_budget` is what managed memory leaves of it, whatever other processes have agreed on.
+  bool beside_managed = false;
 };
 
 }  // namespace oversub

@@ -107,7 +107,8 @@ CUresult Pager::refresh_device_limit(Lock& lock) {
   if (status != CUDA_SUCCESS) return status;
 
   std::optional<Bytes> budget = GpuShare::agreed_budget(total);
-  if (!budget && options_.device_budget) budget = options_.device_budget->of(total);
+  if ((!budget || options_.beside_managed) && options_.device_budget)
+    budget = options_.device_budget->of(total);
   // Headroom is for what the driver allocates out of our sight: code, stacks and graphs.
   const Bytes usual = budget ? 0 : std::max(total / 64, std::min(total / 8, 256 * kMiB));
   const Bytes headroom = options_.device_headroom ? options_.device_headroom->of(total) : usual;

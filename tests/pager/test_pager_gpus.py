@@ -279,8 +279,7 @@ def test_two_gpus_are_not_promised_the_same_host_memory_or_disk(bare_cuda, spill
             made.append((context, pointer.value))
     assert "--host-budget" in gpu.take_refusal()
     assert 32 * MiB + spill <= len(made) * 4 * MiB <= (32 + 40) * MiB + spill
-    # The process may grow a little meanwhile.
-    del made[:1]
+    cuda.free(made.pop(0)[1])  # The process may grow a little meanwhile.
     arrays = [on(cuda, context, Array, pointer=at, seed=at % 997) for context, at in made]
     for (context, _), array in zip(made, arrays, strict=True):
         cuda.cuCtxSetCurrent(context)
