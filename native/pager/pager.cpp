@@ -32,7 +32,6 @@ Pager::Pager(const PagerOptions& options)
   FramePool& host = residence_.pool(Tier::kHost);
   chunk_size_ = options.chunk_size.value_or(
       default_chunk_size(device_limit(), host.capacity() / seat_.pagers()));
-  if (AccessLog::wanted) access_log_.emplace(chunk_size_, capacity(Tier::kDevice));
   // Two spare frames let any two chunks trade places. They are charged now and allocated on use.
   for (Bytes spare = 0; spare < host_spare(); spare += chunk_size_)
     host.put(host.grow(chunk_size_));

@@ -11,7 +11,6 @@
 
 #include "common/clock.h"
 #include "ledger/gpu_share.h"
-#include "pager/access_log.h"
 #include "pager/commons.h"
 #include "pager/mover.h"
 #include "pager/options.h"
@@ -156,7 +155,6 @@ class Pager {
   Bytes largest_allocation() const { return largest_allocation_; }
   // Whether some live chunk has ever been unmapped, so that a missed pointer could have faulted.
   bool has_left_unmapped() const { return has_left_unmapped_; }
-  std::string access_log();
   // The first broken invariant, or "" if all hold.
   std::string audit();
 
@@ -237,7 +235,6 @@ class Pager {
   Forecaster forecaster_;
   Planner planner_;
   ThrashMeter thrash_meter_;
-  std::optional<AccessLog> access_log_;
 
   std::atomic<std::uint64_t> calls_{0};             // Calm ones count too, and take no lock.
   static std::atomic<std::uint64_t> tickets_;       // One operation may use several GPUs.

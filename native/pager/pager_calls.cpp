@@ -150,7 +150,6 @@ void Pager::acquire(std::span<const Operand> operands, Lease& lease) {
   const auto nobody_starves = [&] { return demands_.empty() || !demands_.front()->starved; };
   if (!nobody_starves()) changed_.wait_for(lock, kCourtesy, nobody_starves);
   collect(operands, lease);
-  if (access_log_) access_log_->used(lease.wants);
   const bool time_moved = forecaster_.observe([&](auto visit) {
     for (const Want& want : lease.wants) {
       if (want.on_device) visit(want.chunk->history, want.chunk->size);

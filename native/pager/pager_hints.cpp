@@ -112,7 +112,6 @@ void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
     return;
   }
   set_pooled(*allocation, true);
-  if (access_log_) access_log_->died(allocation->chunks);
   // Even work whose pointer to it the hook missed must be over before the contents go. The end of a
   // calm sees to that for every chunk.
   const FenceSet users = calm_ ? FenceSet() : fences_.everything_issued();
@@ -145,7 +144,6 @@ std::uint64_t Pager::block_reused(Extent block) {
   });
   Allocation* allocation = table_.find(block.address);
   if (!allocation) return 0;
-  if (access_log_ && allocation->pooled) access_log_->reused(allocation->chunks);
   if (allocation->handed_out) *allocation->handed_out += block.size;
   set_pooled(*allocation, false);
   for (Chunk& chunk : allocation->overlapping(block.address, block.size)) {

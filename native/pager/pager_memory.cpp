@@ -122,7 +122,6 @@ bool Pager::free(CUdeviceptr address, std::optional<Fence> after) {
   if (stopping_) return true;
 
   const std::shared_ptr<Allocation> allocation = table_.withdraw(*found);
-  if (access_log_) access_log_->freed(allocation->chunks);
   // Like the driver's, a plain free outwaits all earlier work, whatever that seemed to name.
   FenceSet users;
   after ? users.add(*after) : users.add(fences_.everything_issued());

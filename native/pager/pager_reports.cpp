@@ -47,11 +47,6 @@ Pager::Frames Pager::frames() {
           .spare_on_host = residence_.pool(Tier::kHost).cached()};
 }
 
-std::string Pager::access_log() {
-  Lock lock(mutex_);
-  return access_log_ ? access_log_->text() : "";
-}
-
 std::string Pager::audit() {
   Lock lock(mutex_);
   std::string broken;

@@ -143,9 +143,6 @@ void bind_reports(nb::module_& gpu) {
       .def_ro("stalled_seconds", &PagerStats::stalled_seconds);
   gpu.def("stats", [] { return Session::instance().stats(); }, WithoutGil());
   gpu.def("audit", &audit, WithoutGil());
-  gpu.def("log_accesses", [] { AccessLog::wanted = true; });
-  gpu.def("access_log",
-          [] { return with_pager<std::string>("", std::mem_fn(&Pager::access_log)); });
   gpu.def("take_refusal", [] {
     const std::string reason = Session::instance().take_refusal();
     insight::trace_out_of_memory(reason);
