@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from oversub._native import gpu, host
+from oversub._native.insight import devices
 from oversub.sizes import format_size
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ class Stats:
     moved: Moved
     stalled_seconds: float
     """How long GPU calls have waited for their operands, and the program for the disk."""
+    devices: dict[int, Tier] = field(default_factory=dict, hash=False)
+    """By CUDA's number, each GPU whose memory is paged. `device` is their total."""
 
     @cached_property
     def breakdown(self) -> tuple[Breakdown, ...]:
@@ -89,11 +92,17 @@ def read() -> Stats:
         allocated=pager.allocated,
         moved=Moved(moved.to_device, moved.to_host, moved.to_spill, moved.from_spill),
         stalled_seconds=pager.stalled_seconds + ledger.paused_seconds,
+        devices={number: Tier(*figures) for number, *figures in devices()},
     )
 
 
 def _describe_tiers(now: Stats) -> str:
-    tiers = {"GPU": now.device, "host": now.host, "spill file": now.spill}
+    gpus = {f"GPU {number}": tier for number, tier in now.devices.items()}
+    tiers = {
+        **(gpus if len(gpus) > 1 else {"GPU": now.device}),
+        "host": now.host,
+        "spill file": now.spill,
+    }
     lines = [
         f"{name:>12}  {format_size(tier.used)} of {format_size(tier.limit)}, "
         f"at most {format_size(tier.peak)}"

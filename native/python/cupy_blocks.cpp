@@ -56,13 +56,15 @@ void record(nb::handle pointer) {
                          address, number(memory, g_names->size));
 }
 
-PyObject* allocate_watched(PyObject* allocator, PyObject* size) {
+PyObject* allocate_watched(PyObject* allocator, PyObject* const* arguments, Py_ssize_t count,
+                           PyObject* keywords) {
   PyObject* pointer;
-  if (const insight::InCupyPool scope; true) pointer = PyObject_CallOneArg(allocator, size);
+  if (const insight::InCupyPool scope; true)
+    pointer = PyObject_Vectorcall(allocator, arguments, count, keywords);
   if (!pointer) return nullptr;
   try {
     if (insight::records_every_block() ||
-        nb::cast<Bytes>(nb::handle(size)) >= insight::kSmallestCupyBlock) {
+        nb::cast<Bytes>(nb::handle(arguments[0])) >= insight::kSmallestCupyBlock) {
       record(pointer);
     }
   } catch (const std::exception&) {
@@ -82,7 +84,9 @@ void bind_cupy_blocks(nb::module_ module) {
 
   module.def("records_every_block", &insight::records_every_block);
   module.def("watched", [](nb::callable allocator) {
-    static PyMethodDef definition = {"malloc", allocate_watched, METH_O, nullptr};
+    static PyMethodDef definition = {
+        "malloc", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(allocate_watched)),
+        METH_FASTCALL | METH_KEYWORDS, nullptr};
     return nb::steal(PyCFunction_New(&definition, allocator.ptr()));
   });
   module.def("has_cupy_segments", [] {

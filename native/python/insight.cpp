@@ -1,8 +1,9 @@
 #include "insight/insight.h"
 
-#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "hook/session.h"
 #include "insight/breakdown.h"
 #include "insight/holders.h"
 #include "insight/out_of_memory.h"
@@ -59,6 +60,18 @@ nb::list read_holders(std::size_t count) {
   return all;
 }
 
+using DeviceUse = std::tuple<int, Bytes, Bytes, Bytes>;
+
+std::vector<DeviceUse> read_devices() {
+  std::vector<DeviceUse> devices;
+  Session::instance().for_each_pager([&](Pager& pager) {
+    const PagerStats stats = pager.stats();
+    devices.emplace_back(pager.gpu().device(), stats.device_used, stats.device_peak,
+                         stats.device_limit);
+  });
+  return devices;
+}
+
 // In C, so that tracebacks do not show it.
 PyObject* call_lending_site(PyObject* function, PyObject* arguments, PyObject* keywords) {
   std::optional<LentSite> lent;
@@ -77,6 +90,7 @@ void bind_insight(nb::module_ module) {
   });
   module.def("stop_reading_stacks", &stop_reading_stacks);
   module.def("breakdowns", &read_breakdowns);
+  module.def("devices", [] { return without_gil(read_devices); });
   module.def("holders", &read_holders);
   module.def("closing_report", [] { return text_of(without_gil(closing_report)); });
   module.def("describe_gpu_holders",

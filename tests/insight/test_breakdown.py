@@ -147,6 +147,18 @@ def test_a_stray_context_is_found_and_none_is_made(cuda, nvml):
     assert cuda.cuDevicePrimaryCtxGetState(1, OUT, OUT)[1] == 0
 
 
+@pytest.mark.environment(SIM_DEVICE_COUNT=2)
+def test_each_gpu_has_its_own_figures_and_holders(cuda):
+    start(device="64M")
+    cuda.alloc(4 * MiB)
+    cuda.start(device=1).alloc(10 * MiB)
+    stats = oversub.stats()
+    assert {number: tier.used // MiB for number, tier in stats.devices.items()} == {0: 6, 1: 12}
+    assert [sizes_of(each)["live arrays"] for each in stats.breakdown[:2]] == [4 * MiB, 10 * MiB]
+    assert [(each.device, each.size) for each in stats.holders] == [(1, 10 * MiB), (0, 4 * MiB)]
+    assert "GPU 1  12 MiB of 64 MiB" in str(stats)
+
+
 def test_stats_neither_starts_cuda_nor_nvml_until_it_must(bare_cuda, nvml):
     starts = load_nvml(nvml)
     start(device="64M")

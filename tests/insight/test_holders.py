@@ -135,6 +135,7 @@ def test_cupys_blocks_are_held_by_the_line_that_took_them_last(cuda, observing):
         importlib.import_module("oversub.adapters.cupy_pool").install()
     allocate = cupy.cuda.get_allocator()
     allocate(8 * MiB)
+    cupy.get_default_memory_pool().malloc(size=8 * MiB)
     assert held() == []
     _again, at_again = allocate(8 * MiB), here()
     assert held() == [(at_again, "CuPy arrays", 1, 8 * MiB)]
