@@ -8,6 +8,7 @@
 #include "common/notice.h"
 #include "insight/holders.h"
 #include "insight/out_of_memory.h"
+#include "insight/thrash_warning.h"
 #include "pager/pager.h"
 
 namespace oversub {
@@ -121,15 +122,14 @@ PagingError Pager::cannot_allocate(Bytes size, Lack lack, const std::string& why
 }
 
 void Pager::watch_for_thrashing() {
-  static std::atomic<bool> has_warned{false};
-  if (has_warned || options_.torture) return;
+  if (options_.torture) return;
   const Traffic& moved = residence_.traffic();
   const PagingTotals now{Clock::now(),
                          stalled_ + (demands_.empty() ? Duration{} : since(stalled_since_)),
                          forecaster_.now(), moved.to_device, moved.from_spill};
   const auto verdict =
       thrash_meter_.judge(now, live_bytes(), residence_.bytes_in(Tier::kSpill), patience());
-  if (!verdict || has_warned.exchange(true)) return;
+  if (!verdict || !insight::claim_thrash_warning()) return;
 
   const PagingTotals& then = verdict->since;
   const double span = seconds(now.at - then.at);

@@ -50,7 +50,7 @@ class ThrashMeter {
     if (now.at - lasting_->at >= patience && (in_file == 0 || waited_share(*lasting_) < 0.8)) {
       lasting_ = now;
     }
-    const bool is_endless = now.at - lasting_->at >= kLongerOnDisk * patience &&
+    const bool is_endless = in_file > 0 && now.at - lasting_->at >= kLongerOnDisk * patience &&
                             now.from_spill - lasting_->from_spill >= kEndlessPasses * in_file;
     return is_endless ? std::optional(Thrashing{*lasting_, true, false}) : std::nullopt;
   }

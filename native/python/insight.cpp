@@ -7,6 +7,7 @@
 #include "insight/breakdown.h"
 #include "insight/holders.h"
 #include "insight/out_of_memory.h"
+#include "insight/thrash_warning.h"
 #include "ledger/exemption.h"
 #include "python/bindings.h"
 #include "python/cupy_blocks.h"
@@ -87,6 +88,9 @@ void bind_insight(nb::module_ module) {
     for (const nb::bytes& folder : plumbing) folders.emplace_back(folder.c_str(), folder.size());
     read_python_stacks_with(own_stack_reader(), std::move(folders));
     insight::start();
+  });
+  module.def("set_host_patience", [](double seconds) {
+    set_host_patience(std::chrono::duration_cast<Duration>(std::min(seconds, 1e7) * 1s));
   });
   module.def("stop_reading_stacks", &stop_reading_stacks);
   module.def("breakdowns", &read_breakdowns);

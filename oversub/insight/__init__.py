@@ -9,8 +9,9 @@ from oversub.settings import Settings
 
 
 def start(settings: Settings) -> None:
-    """Call it before the hook starts. Later calls do nothing."""
+    """Call it before the hook starts."""
     _start(settings.observe)
+    native.set_host_patience(settings.stall_timeout / 12)
 
 
 @functools.cache
