@@ -74,7 +74,7 @@ void Player::make_call(Issue issue) {
   CUresult result = CUDA_SUCCESS;
   call_.leave(result);
   if (call_.refused_bytes > 0) throw Refusal{"", call_.refused_bytes};
-  if (result != CUDA_SUCCESS) throw Refusal{"the pager could not make room for an operation"};
+  if (result != CUDA_SUCCESS) throw Refusal{"cannot make room for an operation"};
   queued_after_.push_back(queue.added());
 }
 

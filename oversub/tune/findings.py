@@ -9,7 +9,7 @@ from oversub.errors import SettingError
 from oversub.trace import Trace, TraceError
 from oversub.tune.advice import Advice, Question, advise
 from oversub.tune.kernels import KernelCosts
-from oversub.tune.program import Launch, Program, gpu_use, read_program
+from oversub.tune.program import Copy, Launch, Program, Wait, gpu_use, read_program
 from oversub.tune.replay import replayer_for
 from oversub.tune.speeds import Speeds, choose_speeds
 from oversub.wording import printable
@@ -40,14 +40,10 @@ def examine(
     unreadable: list[TraceError] = []
     traces = trace.read_run(path, unreadable.append)
     program = largest_program(traces)
-    start = int(skip * 1e9)
-    if start >= program.end:
-        raise SettingError(
-            f"--skip {skip:g} leaves nothing: the replay covers {program.end / 1e9:.3g} s"
-        )
+    start, end = _counted_span(program, skip)
     speeds = choose_speeds(program, bus_speed, disk_speed)
-    question = Question(start, program.end, tolerance, device_budgets, host_budgets)
-    with replayer_for(program, speeds, [start]) as replayer:
+    question = Question(start, end, tolerance, device_budgets, host_budgets)
+    with replayer_for(program, speeds, [start, end]) as replayer:
         advice = advise(replayer, program.peak, question)
     notes = [f"{error}; it is left out." for error in unreadable]
     notes += _about_the_run(traces, program) + _about_the_kernels(program, speeds)
@@ -64,6 +60,20 @@ def largest_program(traces: list[Trace]) -> Program:
             largest.path, "has no GPU allocation of 2 MiB or more, so there is nothing to tune"
         )
     return program
+
+
+def _counted_span(program: Program, skip: float) -> tuple[int, int]:
+    """From the first GPU work to the last: imports and exit would make any loss look small."""
+    work = [call.time for call in program.calls if isinstance(call, Launch | Copy)]
+    if not work:
+        raise TraceError(program.trace.path, "has no GPU work, so there is nothing to tune")
+    wait = (call.time for call in program.calls if isinstance(call, Wait) and call.time > work[-1])
+    end = min(next(wait, work[-1]) + 1, program.end)
+    if skip * 1e9 >= work[-1]:
+        raise SettingError(
+            f"--skip {skip:g} leaves nothing: the GPU work ends at {work[-1] / 1e9:.3g} s"
+        )
+    return max(int(skip * 1e9), work[0]), end
 
 
 def _about_the_run(traces: list[Trace], program: Program) -> list[str]:

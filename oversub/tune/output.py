@@ -125,12 +125,10 @@ def as_profile(findings: Findings, recommended: Prediction) -> str:
 
 def _subject(findings: Findings) -> str:
     program, question = findings.program, findings.advice.question
-    span = f"{_seconds(question.end / 1e9)} traced"
-    if question.start:
-        span += f", of which the first {_seconds(question.start / 1e9)} do not count"
+    span = f"the GPU work from {_seconds(question.start / 1e9)} to {_seconds(question.end / 1e9)}"
     return (
         f"{printable(program.trace.path.name)}: {span}; up to {format_size(program.peak)} "
-        f"allocated on the GPU, and {format_size(findings.own_host_memory)} of host memory."
+        f"allocated on the GPU, and {format_size(findings.own_host_memory)} of its own in RAM."
     )
 
 

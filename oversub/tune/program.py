@@ -113,6 +113,10 @@ class Program:
         )
 
     @property
+    def call_times(self) -> list[int]:
+        return [call.time for call in self.calls if isinstance(call, Launch | Copy | Wait)]
+
+    @property
     def own_host_memory(self) -> list[tuple[int, int]]:
         """Over time, without the GPU data that was kept there."""
         return [

@@ -1,5 +1,6 @@
 """Predicts a program's time under some settings, by running oversub-replay."""
 
+import bisect
 import contextlib
 import os
 import subprocess
@@ -13,7 +14,7 @@ from typing import Literal, NamedTuple
 from oversub import _native
 from oversub.errors import OversubError
 from oversub.sizes import format_size
-from oversub.tune.program import Change, Program
+from oversub.tune.program import Program
 from oversub.tune.script import script_of
 from oversub.tune.speeds import Speeds
 from oversub.wording import printable
@@ -52,6 +53,9 @@ class Progress(NamedTuple):
     def plus(self, other: "Progress", times: float) -> "Progress":
         return Progress(*(a + b * times for a, b in zip(self, other, strict=True)))
 
+    def later(self, seconds: float) -> "Progress":
+        return self._replace(seconds=self.seconds + seconds)
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -74,7 +78,8 @@ class Replayer:
         self._speeds = speeds
         self._folder = folder
         self._own_memory = max((size for _, size in program.own_host_memory), default=0)
-        self._marks = sorted({*_spread_over_calls(program), *marks, 0, program.end})
+        self._call_times = times = program.call_times
+        self._marks = sorted({*times[:: max(len(times) // _MARKS, 1)], *marks, 0, program.end})
         self._known: dict[Choice, Prediction] = {}
         with (folder / "script").open("w") as script:
             script.writelines(script_of(program, speeds, self._marks))
@@ -131,15 +136,25 @@ class Replayer:
         reached = [Progress(*map(float, line[1:-2])) for line in lines]
         host_chunks, chunk_size = map(int, lines[-1][-2:])
         progress = dict(zip(self._marks, reached, strict=False))
-        last = len(reached) - 1
-        if rest := self._marks[last + 1 :]:
-            # At the pace of its latter half, when the tiers had filled.
-            middle = last // 2
-            pace = reached[last].plus(reached[middle], -1)
-            span = max(self._marks[last] - self._marks[middle], 1)
-            for mark in rest:
-                progress[mark] = reached[last].plus(pace, (mark - self._marks[last]) / span)
+        rest = self._marks[len(reached) :]
+        progress |= self._extrapolate(progress, rest)
         return Prediction(choice, progress, host_chunks, chunk_size, extrapolated=bool(rest))
+
+    def _extrapolate(self, known: dict[int, Progress], marks: list[int]) -> dict[int, Progress]:
+        """Each later call adds to the traced time what one did in the latter half of the replay."""
+        middle, last = list(known)[(len(known) - 1) // 2], max(known)
+
+        def calls_between(start: int, end: int) -> int:
+            return bisect.bisect(self._call_times, end) - bisect.bisect(self._call_times, start)
+
+        pace = known[last].plus(known[middle], -1).later((middle - last) / 1e9)
+        calls = max(calls_between(middle, last), 1)
+        return {
+            mark: known[last]
+            .plus(pace, calls_between(last, mark) / calls)
+            .later((mark - last) / 1e9)
+            for mark in marks
+        }
 
 
 def _explain(oversized: int, words: list[str]) -> str:
@@ -148,12 +163,7 @@ def _explain(oversized: int, words: list[str]) -> str:
             f"one operation needs {format_size(oversized)} at once, so it would be cut into "
             "tiles, which a replay cannot do"
         )
-    return " ".join(words).partition(". ")[0]
-
-
-def _spread_over_calls(program: Program) -> list[int]:
-    times = [call.time for call in program.calls if not isinstance(call, Change)]
-    return times[:: max(len(times) // _MARKS, 1)]
+    return "it would run out of memory: " + " ".join(words).partition(". ")[0]
 
 
 @contextlib.contextmanager

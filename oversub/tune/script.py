@@ -74,7 +74,7 @@ class _Writer:
                 yield from self._copy(call)
             else:
                 yield from self._wait(call)
-        yield from self._step(self._program.end, 0, "w", " 0")
+        yield from self._step(self._program.end, 0, "w", f" {self._work}")
         yield from ("m 0\n" for _, letter, _ in self._timed if letter == "m")
 
     def _step(self, time: int, waited: int, letter: str, numbers: str) -> Iterator[str]:
