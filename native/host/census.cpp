@@ -25,10 +25,13 @@ bool has_children() {
   return waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0;
 }
 
-bool is_first_to_answer(const BudgetRoster& budget) {
+enum class Among { kAll, kVisible };
+
+bool is_first_to_answer(const BudgetRoster& budget, Among among) {
   const Instant now = Clock::now();
   for (const BudgetSeat& seat : budget.seats()) {
     if (&seat == &budget.own()) return true;
+    if (among == Among::kVisible && !seat.is_visible()) continue;
     if (seat.tenant != 0 && seat.is_responsive(now)) return false;
   }
   return false;
@@ -48,6 +51,8 @@ struct Count {
   std::uint64_t tenant = 0;
   std::optional<Resident> resident;
   Proportional share;
+  std::uint64_t faults = 0;
+  bool is_in_doubt = false;
 
   // What it has let go of since it last looked, by exit or exec too, may already count in those
   // that were read after it.
@@ -69,7 +74,9 @@ class Census {
       const auto start = thread_time();
       Duration rest = kLookForChildren;
       try {
-        if (is_first_to_answer(budget) && take(budget)) rest = rest_after(thread_time() - start);
+        if (is_first_to_answer(budget, Among::kVisible) && take(budget)) {
+          rest = rest_after(thread_time() - start);
+        }
       } catch (const std::bad_alloc&) {
       }
       // However often it is asked for.
@@ -93,41 +100,58 @@ class Census {
     for (BudgetSeat& seat : budget.seats()) {
       if (seat.tenant != 0 && seat.is_visible()) counts.push_back({{seat.pid}, &seat, seat.tenant});
     }
+    // Each PID namespace has its own census, but the file has room for the strangers of one.
+    counts_strangers_ = is_first_to_answer(budget, Among::kAll);
     if (counts.size() > 1 || !strangers_.empty() || has_children()) {
       for (ProcessId id : descendants_.find(visible_members(budget))) counts.push_back({id});
     }
     measure(counts);
     publish(budget, counts);
-    if (counts.size() > 1) strangers_.end_one_if_to_blame(budget.header());
+    if (counts_strangers_) strangers_.end_one_if_to_blame(budget.header());
     return counts.size() > 1;
   }
 
   void measure(std::vector<Count>& counts) {
-    Bytes shared = 0;
-    std::vector<ProcessId> present;
     for (Count& count : counts) {
-      present.push_back(count.process);
       if (!(count.resident = resident_in(count.process.pid))) continue;
       count.share = {count.resident->anonymous, 0, count.resident->shared};
-      shared += count.resident->shared;
+      if (counts.size() > 1) count.faults = page_faults_in(count.process.pid);
     }
-    const bool as_before =
-        present == walked_ && overlap_ < kLittleSharing && shared < shared_ + kLittleSharing;
-    if (counts.size() < 2 || as_before) return;
+    if (counts.size() < 2 || reuse_last_walk(counts)) return;
     // So that their own figures are no older than ours.
     ring_watchdogs();
     walk_page_tables(counts);
-    walked_ = present;
-    shared_ = shared;
+    walked_ = counts;
+  }
+
+  // It still holds if the processes shared next to nothing, or have done next to nothing since.
+  bool reuse_last_walk(std::vector<Count>& counts) const {
+    const auto is_same = [](const Count& now, const Count& then) {
+      return now.process == then.process && now.tenant == then.tenant && now.resident &&
+             then.resident && !then.is_in_doubt;
+    };
+    if (!std::ranges::equal(counts, walked_, is_same)) return false;
+    const auto distance = [](Bytes a, Bytes b) { return std::max(a, b) - std::min(a, b); };
+    Bytes overlap = 0, shared_change = 0, anonymous_change = 0;
+    for (std::size_t index = 0; index < counts.size(); ++index) {
+      const Count &now = counts[index], &then = walked_[index];
+      overlap += then.share.anonymous_elsewhere + then.shared_elsewhere();
+      shared_change += distance(now.resident->shared, then.resident->shared);
+      anonymous_change += distance(now.resident->anonymous, then.resident->anonymous) +
+                          (now.faults - then.faults) * getpagesize();
+    }
+    if (shared_change >= kLittleSharing) return false;
+    if (anonymous_change >= kLittleSharing) return overlap < kLittleSharing;
+    counts = walked_;
+    return true;
   }
 
   // The processes are read one after another, so a page that changes hands meanwhile could count
   // twice. What is in doubt is left to the next census.
-  void walk_page_tables(std::vector<Count>& counts) {
+  static void walk_page_tables(std::vector<Count>& counts) {
     for (Count& count : counts) {
       count.share = proportional_in(count.process.pid).value_or(count.share);
     }
-    overlap_ = 0;
     for (Count& count : counts) {
       const auto before = std::exchange(count.resident, resident_in(count.process.pid));
       if (!before || !count.resident) continue;
@@ -135,7 +159,8 @@ class Census {
       count.share.anonymous = std::min(count.share.anonymous, now.anonymous);
       count.share.shared =
           std::min(excess(count.share.shared, excess(now.shared, before->shared)), now.shared);
-      overlap_ += count.share.anonymous_elsewhere + count.shared_elsewhere();
+      count.is_in_doubt =
+          now.shared > before->shared + kMiB || before->anonymous > now.anonymous + kMiB;
     }
   }
 
@@ -154,7 +179,7 @@ class Census {
         held[count.process] = count.share.anonymous + count.share.shared + count.resident->tables;
       }
     }
-    strangers_moved_ = strangers_.publish(held, header);
+    strangers_moved_ = counts_strangers_ && strangers_.publish(held, header);
     for (const Count& count : counts) {
       if (count.is_seated()) count.seat->shared_at_census = count.shared();
     }
@@ -166,7 +191,7 @@ class Census {
     }
   }
 
-  // Between 0.5% of a core, and 11% when the budget is nearly full and someone is at work.
+  // Soon enough to see the budget fill, on 0.5% to 11% of a core.
   Duration rest_after(Duration cost) const {
     const State state = read_state();
     const bool at_work = state.is_busy || state.company.busy > 0 || strangers_moved_;
@@ -180,11 +205,9 @@ class Census {
 
   Descendants descendants_;
   Strangers strangers_;
+  bool counts_strangers_ = false;
   bool strangers_moved_ = false;
-  // As of the last walk.
-  std::vector<ProcessId> walked_;
-  Bytes shared_ = 0;
-  Bytes overlap_ = 0;
+  std::vector<Count> walked_;
 };
 
 }  // namespace

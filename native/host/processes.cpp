@@ -24,6 +24,13 @@ Bytes size_after(std::string_view key, std::string_view line) {
   return number_after(key, line).value_or(0) * kKiB;
 }
 
+// Counted from after the name, which may hold anything.
+std::optional<std::uint64_t> stat_field(std::string_view line, int index) {
+  std::size_t at = line.rfind(')');
+  while (index-- >= 0 && at != line.npos) at = line.find(' ', at + 1);
+  return at == line.npos ? std::nullopt : number_after("", line.substr(at));
+}
+
 struct Birth {
   pid_t parent;
   std::uint64_t time;
@@ -32,13 +39,7 @@ struct Birth {
 std::optional<Birth> birth_of(pid_t pid) {
   std::optional<Birth> birth;
   for_each_line_of(pid, "stat", [&](std::string_view line) {
-    // The name before these fields may hold anything.
-    const auto field = [&](int index) {
-      std::size_t at = line.rfind(')');
-      while (index-- >= 0 && at != line.npos) at = line.find(' ', at + 1);
-      return at == line.npos ? std::nullopt : number_after("", line.substr(at));
-    };
-    if (const auto parent = field(1), time = field(19); parent && time) {
+    if (const auto parent = stat_field(line, 1), time = stat_field(line, 19); parent && time) {
       birth = {static_cast<pid_t>(*parent), *time};
     }
   });
@@ -83,6 +84,13 @@ std::optional<Proportional> proportional_in(pid_t pid) {
   // Before Linux 5.3 there is only the sum, libraries included.
   const Bytes own = anonymous ? *anonymous + swap : std::min(all + swap, in_full);
   return Proportional{own, excess(in_full, own), anonymous ? shared : excess(all + swap, own)};
+}
+
+std::uint64_t page_faults_in(pid_t pid) {
+  std::uint64_t faults = 0;
+  for_each_line_of(pid, "stat",
+                   [&](std::string_view line) { faults += stat_field(line, 7).value_or(0); });
+  return faults;
 }
 
 std::string name_of(pid_t pid) {

@@ -21,8 +21,6 @@ struct Resident {
   Bytes tables = 0;
   Bytes files = 0;
   Bytes addresses = 0;
-
-  bool operator==(const Resident&) const = default;
 };
 
 // Nothing for a process that has gone, or is exiting.
@@ -36,6 +34,9 @@ struct Proportional {
 };
 
 std::optional<Proportional> proportional_in(pid_t);
+
+// Each copy of a page that a fork shared is one of these.
+std::uint64_t page_faults_in(pid_t);
 
 // Safe to print.
 std::string name_of(pid_t);
