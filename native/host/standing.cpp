@@ -73,7 +73,10 @@ void tell_offer(BudgetSeat& seat, const State& state, Instant now) {
   const Bytes held = std::min(excess(state.own_held(), g_immovable.at(now)),
                               std::min<Bytes>(arrays.ordinary, ledger.spill.room()) +
                                   (arrays.any_private ? arrays.in_files.load() : 0));
-  const Bytes chunks = g_pager_can_give ? excess(state.chunks, ledger.host_managed) : 0;
+  const Bytes with_no_disk =
+      excess(ledger.host_overflow, ledger.spill.charged() + ledger.spill.room());
+  const Bytes chunks =
+      g_pager_can_give ? excess(state.chunks, ledger.host_managed + with_no_disk) : 0;
   const Bytes kept = state.is_busy ? plan.least_window + plan.lead : 0;
   seat.movable_held = held;
   seat.movable_rest = chunks + (evictor.can_evict ? excess(state.cached, kept) : 0);

@@ -96,6 +96,15 @@ def test_a_newcomer_pages_through_a_host_budget_that_another_has_filled(stage):
     assert second(CHECK) and first(CHECK)
 
 
+def test_with_no_disk_a_newcomer_is_refused_when_it_allocates(stage):
+    flags = ["--host-budget", "256M", "--device-budget", "32M", "--spill-budget", "0"]
+    first = fill(stage.launch(*flags), 140)
+    second = fill(first.child("exec"), 4)
+    status = second("from support.cuda import OUT; cuda.status.cuMemAlloc_v2(OUT, 96 * MIB).name")
+    assert status == "OUT_OF_MEMORY"
+    assert second(CHECK) and first(CHECK)
+
+
 def test_each_gpu_has_a_budget_of_its_own(stage):
     stage.variables["SIM_DEVICE_COUNT"] = 2
     parent = stage.launch(*ROOMY_HOST, "--device-budget", "32M")
