@@ -7,6 +7,7 @@
 #include "host/read_ahead.h"
 #include "host/standing.h"
 #include "host/threads.h"
+#include "insight/thrash_warning.h"
 
 namespace oversub::host {
 namespace {
@@ -67,6 +68,7 @@ class Evictor {
     }
     const Bytes wanted = cached - plan.window + std::min(plan.lead, plan.window) / 4;
     window_.evict(std::min(wanted, 2 * plan.lead));
+    insight::note_host_eviction(std::min(wanted, 2 * plan.lead));
     // Only a paused program shows whether eviction works, and then the figure falls.
     failures_ = cached == cached_before_ ? failures_ + 1 : 0;
     cached_before_ = cached;
