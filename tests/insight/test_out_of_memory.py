@@ -77,6 +77,16 @@ def test_the_disk(cuda):
     cuda.alloc(would_fit(message))
 
 
+def test_the_address_space(cuda):
+    start(device="16M", host_room=32 * MiB)
+    gpu.allow_oversized(True)
+    cuda.fail("cuMemAddressReserve", Status.OUT_OF_MEMORY, times=14)  # Each try asks for half.
+    message = refusal(cuda, 300 * MiB)
+    assert "no GPU addresses are left" in message and "ulimit -v" in message
+    assert would_fit(message) == 254 * MiB
+    cuda.alloc(254 * MiB)
+
+
 @pytest.mark.environment(SIM_DEVICE_MEMORY="256M")
 def test_another_process(cuda, nvml):
     load_nvml(nvml, other_size=900 * MiB)
