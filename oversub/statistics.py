@@ -105,7 +105,7 @@ def _describe_tiers(now: Stats) -> str:
     }
     lines = [
         f"{name:>12}  {format_size(tier.used)} of {format_size(tier.limit)}, "
-        f"at most {format_size(tier.peak)}"
+        f"peak {format_size(tier.peak)}"
         for name, tier in tiers.items()
         if tier.limit
     ]

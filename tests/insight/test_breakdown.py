@@ -190,7 +190,7 @@ def test_printed_stats_have_the_budgets_the_breakdowns_and_the_holders(cuda, nvm
     start(device="64M")
     cuda.alloc(12 * MiB)
     budgets, device, host, holders = str(oversub.stats()).split("\n\n")
-    assert "GPU  14 MiB of 64 MiB, at most 14 MiB" in budgets
+    assert "GPU  14 MiB of 64 MiB, peak 14 MiB" in budgets
     assert device.startswith("GPU 0 (Simulated GPU): ") and host.startswith("Host: ")
     assert "      12 MiB  live arrays              measured\n" in device
     assert holders.endswith(f"12 MiB  allocations by the program (1), at {here(-5)}")
