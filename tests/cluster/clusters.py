@@ -73,6 +73,7 @@ def state(dask_worker):
     stats, data = oversub.stats(), dask_worker.data
     return {
         "pid": os.getpid(),
+        "sent": dask_worker.transfer_outgoing_count_total,
         "tasks": len(dask_worker.state.tasks),
         "limit": stats.host.limit,
         "spilled": stats.spill.used,

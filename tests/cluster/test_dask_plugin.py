@@ -54,8 +54,9 @@ def four_times_the_budget():
             assert x.nbytes == 4 * budget
             assert x.sum().compute() == x.size * (x.size - 1) // 2
             # Blocks cross between workers.
-            skew = (rows[:, None] - rows[None, :]) * (side - 1)
-            assert (x - x.T == skew)[:2048].all().compute()
+            half = side // 2
+            assert (x[half:] - x[:half] == half * side).all().compute()
+            assert sum(ask(client, "sent"))
         assert budget / 2 < watch.peak < 1.05 * budget
         assert min(ask(client, "spilled")) > 2.5 * budget
         assert len(set(ask(client, "budget"))) == 1
