@@ -16,7 +16,8 @@ import pytest
 from support import processes
 
 MIB = 1 << 20
-_PUPPET = Path(__file__).with_name("puppet.py")
+# Not in this folder, whose cuda.py would hide NVIDIA's package from it.
+_PUPPET = Path(__file__).with_name("programs") / "puppet.py"
 
 
 def wait_until(condition, describe=lambda: ""):
