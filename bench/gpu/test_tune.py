@@ -101,12 +101,13 @@ class Traced:
         return sum(self.record.seconds[workload.warmup :][: workload.steps])
 
 
-def predict(workload, source, folder, choices):
-    """The seconds of the timed steps under each choice, from the trace of `source` alone."""
+def predict(workload, source, folder, choices, links):
+    """The seconds of the timed steps under each choice, from the trace of `source`."""
     program = largest_program(trace.read_run(folder / source.file))
     start, end = (each - program.trace.header.steady_clock_ns for each in source.span)
     pauses = (end - start) / 1e9 - source.seconds(workload)
-    with replayer_for(program, choose_speeds(program, None, None), [start, end]) as replayer:
+    speeds = choose_speeds(program, links.get("to_device"), links.get("disk_read"))
+    with replayer_for(program, speeds, [start, end]) as replayer:
         predictions = replayer.predict(choices)
     return [
         float("inf") if each.refusal else each.between(start, end).seconds - pauses
@@ -115,12 +116,17 @@ def predict(workload, source, folder, choices):
 
 
 def errors_of(workload, runs, folder):
-    """Rows of: the trace, the run that is predicted, its seconds, and the predicted seconds."""
+    """Rows of: the trace, the run that is predicted, its seconds, and the predicted seconds.
+
+    A run that fitted says nothing of the links, so their speeds are given, as a user would.
+    """
+    links = json.loads((folder / "links.json").read_text())
     roomy = [each for each in runs if each.choice == ROOMY]
     paged = runs[len(roomy) :]
     rows = []
     for source, targets in [*((each, paged) for each in roomy), (paged[0], [roomy[0], *paged[1:]])]:
-        predicted = predict(workload, source, folder, [each.choice for each in targets])
+        choices = [each.choice for each in targets]
+        predicted = predict(workload, source, folder, choices, links if source in roomy else {})
         for target, seconds in zip(targets, predicted, strict=True):
             rows.append((source.label, target.label, target.seconds(workload), seconds))
     return rows
@@ -191,7 +197,8 @@ def folder(tmp_path_factory):
 @pytest.mark.gpu
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("batch", BATCHES)
-def test_record(batch, report, spill_dir, folder, time_limit):
+def test_record(batch, report, spill_dir, folder, link_speeds, time_limit):
+    (folder / "links.json").write_text(json.dumps(vars(link_speeds) if link_speeds else {}))
     if problems := record_all(BATCHES[batch], spill_dir, folder, report.settings, 2 * time_limit):
         pytest.fail("\n".join(problems), pytrace=False)
 

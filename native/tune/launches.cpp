@@ -3,6 +3,7 @@
 
 #include "hook/call.h"
 #include "hook/graph_words.h"
+#include "hook/pagers.h"
 #include "tune/observers.h"
 #include "tune/records.h"
 #include "tune/timers.h"
@@ -107,6 +108,10 @@ void record_launch(const ObservedCall& call, CUstream handle, Describe describe)
   words.clear();
   Shape shape{.stream = number_of(stream)};
   describe(shape, words);
+  // The padding in a struct holds old host addresses, which would make each launch look new.
+  if (pagers().first() && !Session::instance().managed()) {
+    std::erase_if(words, [](std::uint64_t word) { return !pagers().at(word); });
+  }
   if (words.size() > kMostWords) words.resize(kMostWords);
 
   shape.id = mixed(mixed(number_of(call.context), shape.kernel), shape.stream);

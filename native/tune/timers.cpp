@@ -9,13 +9,13 @@
 namespace oversub::tune {
 namespace {
 
-// On average one timer in this time, which is under 1% of it, and so many at once.
-constexpr Duration kPeriod = 1500us;
+// On average one timer in this time, which costs about 0.3% of it, and so many at once.
+constexpr Duration kPeriod = 4ms;
 constexpr int kBurst = 512;
 constexpr std::size_t kMostRunning = 512;
 // A kernel is timed again when it has run for about this long.
-constexpr double kMillisecondsBetween = 4;
-constexpr std::uint32_t kTimedAtFirst = 4;
+constexpr double kMillisecondsBetween = 16;
+constexpr std::uint32_t kTimedAtFirst = 3;
 constexpr std::uint32_t kLongestSkip = 4096;
 
 }  // namespace
@@ -47,7 +47,7 @@ bool Timers::take_allowance() {
 
 void Timers::note_timed(Schedule& schedule) {
   const std::uint32_t doublings =
-      std::min<Bytes>(excess(++schedule.times_timed, kTimedAtFirst), 16);
+      2 * std::min<Bytes>(excess(++schedule.times_timed + 1, kTimedAtFirst), 8);
   const std::uint32_t skip = std::min((1u << doublings) - 1, schedule.longest_skip.load());
   // Uneven, or a loop would always have the same one of its launches timed.
   const std::uint64_t scattered = timers_ * 0x9e3779b97f4a7c15 >> 32;

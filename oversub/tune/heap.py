@@ -25,6 +25,8 @@ class Block:
     born: int
     """How many launches came before it."""
     is_new: bool = True
+    is_shared: bool = False
+    """A pool has cut arrays from it."""
 
 
 class Operand(NamedTuple):
@@ -89,7 +91,7 @@ class Heap:
     def hand_out(self, address: int, size: int) -> Block | None:
         if (allocation := self._allocations.find(address)) is None:
             return None
-        allocation.is_new = False
+        allocation.is_new, allocation.is_shared = False, True
         offset = address - allocation.address
         self._arrays.add(array := Block(address, size, allocation.name, offset, self._launches))
         self._latest_birth = self._launches
@@ -137,7 +139,17 @@ class Heap:
         if is_elementwise and (in_place := [block for block in named if named[block] > 1]):
             return in_place
         young = [block for block in named if self._launches - block.born < _YOUNG_FOR]
-        return young if young or self._latest_birth == self._launches else list(named)
+        if young or self._latest_birth == self._launches:
+            return young
+        # A small operand may be the result. An optimizer's arrays come in sets of one size.
+        if any(block.size < SMALLEST_PAGED or block.is_shared for block in named):
+            sizes = Counter(block.size for block in named)
+            return [
+                block
+                for block in named
+                if block.size < SMALLEST_PAGED or block.is_shared or sizes[block.size] > 1
+            ]
+        return list(named)
 
 
 def _whole_granules(size: int) -> int:

@@ -17,6 +17,8 @@ _SLOW_LAUNCH = 50_000
 # The GPU does not cache host memory. A kernel that reads its data again and again asks for about
 # this share of what the GPU's own memory could deliver.
 _DEMAND = 0.6
+_THREADS_TO_FILL = 32768
+_MOST_PASSES = 128
 _BYTES_PER_THREAD = 32
 
 _ONE_PASS = int(records.Flag.PLAIN | records.Flag.SINGLE_PASS)
@@ -63,7 +65,9 @@ class KernelCosts:
         # A kernel that ended sooner than one pass could was given a part of each array.
         passes = working * self._speeds.gpu_memory / max(_bytes_in_one_pass(kernel, operands), 1)
         writes = min(2 * passes, 1)
-        reads = writes if kernel.flags & _ONE_PASS else max(writes, passes * _DEMAND)
+        demand = _DEMAND * min((kernel.threads or _THREADS_TO_FILL) / _THREADS_TO_FILL, 1)
+        again = 0 if kernel.flags & _ONE_PASS else min(passes * demand, _MOST_PASSES)
+        reads = max(writes, again)
         return [
             (int(size * reads) * each.is_read, max(int(size * writes), 1) * each.is_written)
             for size, each in zip(sizes, operands, strict=True)

@@ -4,7 +4,8 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from oversub.sizes import MIB
-from oversub.tune.program import Move, Program
+from oversub.tune import records
+from oversub.tune.program import Launch, Move, Program
 
 _GB = 1e9
 # Of each direction's speed, what is left while the other is busy too.
@@ -12,7 +13,7 @@ _BOTH_WAYS = 0.86
 # What kernels reach of the speed of the GPU's memory.
 _OF_PEAK = 0.85
 _LEAST_MOVES = 16
-_SMALLEST_TIMED_MOVE = 16 * MIB
+_SMALLEST_TIMED = 16 * MIB
 # In nanoseconds: what a move takes beside its copy, at best.
 _LEAST_MOVE_TIME = 200_000
 
@@ -59,7 +60,7 @@ class Speeds:
 def choose_speeds(program: Program, bus: float | None, disk: float | None) -> Speeds:
     """Options come first, then what the trace shows, then the defaults."""
     traced = {
-        "bus": _bus_speed(program.moves),
+        "bus": _bus_speed(program),
         "disk_read": _disk_speed(program.moves, "from_spill"),
         "disk_write": _disk_speed(program.moves, "to_spill"),
         "gpu_memory": _gpu_memory_speed(program),
@@ -73,15 +74,13 @@ def choose_speeds(program: Program, bus: float | None, disk: float | None) -> Sp
     return Speeds(**rates, origins=origins)
 
 
-def _bus_speed(moves: list[Move]) -> float | None:
-    """The best pace of single moves or of a stretch: the others waited for something else too."""
-    inbound = [move for move in moves if move.route == "to_device"]
+def _bus_speed(program: Program) -> float | None:
+    """From the best of each kind of transfer: the others shared the bus, or waited for a remap."""
+    inbound = [move for move in program.moves if move.route == "to_device"]
     alone = [
-        move.size
-        * 1e9
-        / max(move.end - move.start - _LEAST_MOVE_TIME, (move.end - move.start) / 2, 1)
+        move.size * 1e9 / max(time - _LEAST_MOVE_TIME, time / 2, 1)
         for move in inbound
-        if move.size >= _SMALLEST_TIMED_MOVE
+        if move.size >= _SMALLEST_TIMED and (time := move.end - move.start)
     ]
     in_stretches = [
         sum(move.size for move in inbound[first + 1 : first + _LEAST_MOVES + 1])
@@ -89,9 +88,32 @@ def _bus_speed(moves: list[Move]) -> float | None:
         / max(inbound[first + _LEAST_MOVES].end - inbound[first].end, 1)
         for first in range(0, len(inbound) - _LEAST_MOVES, _LEAST_MOVES // 4)
     ]
-    if len(alone) < _LEAST_MOVES:
+    by_moves = [
+        _quantile(rates, 0.95) for rates in (alone, in_stretches) if len(rates) >= _LEAST_MOVES
+    ]
+    launches = (call for call in program.calls if isinstance(call, Launch))
+    by_kernels = list(filter(None, map(_bus_speed_of_kernel, launches)))
+    return max([*by_moves, *([_quantile(by_kernels, 0.7)] if by_kernels[3:] else [])], default=None)
+
+
+def _bus_speed_of_kernel(launch: Launch) -> float | None:
+    """If it made one pass over large arrays, and it is clear which were in host memory."""
+    timing, kernel = launch.timing, launch.kernel
+    if not (timing and timing.elapsed and kernel.flags & records.Flag.SINGLE_PASS):
         return None
-    return max(sorted(rates)[len(rates) * 19 // 20] for rates in (alone, in_stretches) if rates)
+    large = [each for each in launch.operands if each.size >= _SMALLEST_TIMED]
+    on_host = min(timing.operands_on_host / max(sum(each.size for each in large), 1), 1)
+    if not large or timing.operands_on_host < _SMALLEST_TIMED or (large[1:] and on_host < 1):
+        return None
+    read = sum(each.size for each in large if each.is_read)
+    written = sum(each.size for each in large if each.is_written)
+    both_ways = min(read, written) / max(read, written, 1)
+    share = Speeds.kernel_one_way * (1 - both_ways) + Speeds.kernel_both_ways * both_ways
+    return max(read, written) * on_host * 1e9 / timing.elapsed / share
+
+
+def _quantile(values: list[float], share: float) -> float:
+    return sorted(values)[int(len(values) * share)]
 
 
 def _disk_speed(moves: list[Move], route: str) -> float | None:

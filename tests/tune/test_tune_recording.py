@@ -54,7 +54,7 @@ def test_launches_copies_and_waits_are_recorded(record, mode):
     program = record(loop, **MODES[mode])
     launches = calls_of(program, Launch)
     assert [[each.name for each in call.operands] for call in launches] == [[0], [1], [2], [3]] * 4
-    assert all(each.timing.elapsed > 0 for each in launches[:8])
+    assert all(each.timing.elapsed > 0 for each in launches[:3] + launches[4:7])
     assert len(calls_of(program, Wait)) == 3
     assert [(*copy[1:4], copy.waits) for copy in calls_of(program, Copy)] == [
         ((0, 64), (1, 0), MiB, False),
@@ -78,9 +78,9 @@ def test_a_loop_is_described_once_and_seldom_timed(record):
     launches = calls_of(program, Launch)
     assert len(launches) == 3001
     assert kinds[128] == 2
-    # Its first few, a burst, and then one in every 1.5 ms at most.
-    most = 512 + (launches[-1].time - launches[0].time) / 1.5e6
-    assert 4 < sum(bool(each.timing) for each in launches) <= most + 1
+    # Its first few, a burst, and then one in every 4 ms at most.
+    most = 512 + (launches[-1].time - launches[0].time) / 4e6
+    assert 3 < sum(bool(each.timing) for each in launches) <= most + 1
 
 
 def too_many_launches(cuda):

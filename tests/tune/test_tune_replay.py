@@ -211,6 +211,31 @@ def test_what_a_launch_wrote_is_guessed():
     assert written_by_last_launch(trace) == [8]
 
 
+def test_beside_a_small_operand_only_arrays_of_one_size_are_taken_to_change():
+    trace = MadeUp()
+    (weights,), (small,) = trace.filled(1, 6 * MiB), trace.filled(1, 512)
+    first, second, *_ = trace.filled(8, 4 * MiB)
+    trace.launch(weights, small, takes=US)
+    assert written_by_last_launch(trace) == []
+    trace.launch(first, second, small, takes=US)
+    assert written_by_last_launch(trace) == [1, 2]
+
+
+def test_kernels_that_read_over_the_bus_show_its_speed():
+    trace = MadeUp()
+    (array,) = trace.filled(1, 100_000_000)
+    for _ in range(8):
+        trace.launch(array, trace.result(), takes=4 * MS, flags=STREAMING, on_host=92_000_000)
+    assert choose_speeds(trace.program(), None, None).bus == approx(25e9, rel=0.01)
+
+
+def test_a_few_threads_cannot_flood_the_bus():
+    trace = MadeUp()
+    arrays = trace.filled(8, 4 * MiB)
+    trace.loop(lambda: trace.launch(arrays[-1], trace.result(), takes=100 * US, threads=256))
+    assert 0 < trace.per_step(Choice(16 * MiB, placement="static")).over_the_bus <= 4 * MiB
+
+
 def test_a_trace_of_very_many_events_is_replayed_in_part(monkeypatch):
     monkeypatch.setattr(program, "MOST_EVENTS", 200)
     trace = reading()
