@@ -6,6 +6,9 @@ namespace oversub {
 
 void Demand::assign(Bytes device_capacity, Bytes host_capacity) {
   device_capacity = excess(device_capacity, device_reserve);
+  Bytes total = 0;
+  for (const Want& want : wants) total += want.chunk->size;
+  fills_host = total > host_capacity;
   for (Want& want : wants) want.goal = want.chunk->keeps > 0 ? want.chunk->home : Tier::kNone;
 
   const auto place = [&](Tier tier, auto belongs) {

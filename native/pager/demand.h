@@ -33,6 +33,8 @@ struct Demand {
   // All earlier work has finished, and it is other threads' newer calls that keep it waiting.
   bool starved = false;
   bool fits = true;
+  // Its chunks alone could take all of host memory, on their way from the disk to the GPU.
+  bool fills_host = false;
 
   // Gives each want a goal within these capacities, moving as little as it can, and sets `fits`.
   void assign(Bytes device_capacity, Bytes host_capacity);

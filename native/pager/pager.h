@@ -214,6 +214,7 @@ class Pager {
   enum class Lack { kMemory, kHost, kSpill, kDisk, kAddresses };
   std::string describe_tiers() const;
   std::string cure_for(Lack lack) const;
+  std::string cure_for_operation() const;
   Bytes largest_request(Lack lack) const;
   PagingError cannot_allocate(Bytes size, Lack lack, const std::string& why = "") const;
   void watch_for_thrashing();

@@ -247,7 +247,7 @@ void Pager::wait_until_met(Lock& lock, Demand& demand) {
       }
       return no_room("cannot make room for the " + format_bytes(demand.required_bytes()) +
                          " that one GPU operation uses: " + problem,
-                     "Raise --host-budget or --device-budget, or work on smaller pieces");
+                     cure_for_operation());
     };
     if (stopping_) throw PagingError("the process is exiting", CUDA_ERROR_DEINITIALIZED);
     if (const CUresult failure = fences_.failure(); failure != CUDA_SUCCESS) {

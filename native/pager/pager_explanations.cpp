@@ -149,4 +149,9 @@ void Pager::watch_for_thrashing() {
                  "do more work on each array before turning to the next"}));
 }
 
+std::string Pager::cure_for_operation() const {
+  return "Up to " + insight::format_at_most(room_for_operands()) + " would fit. " +
+         cure_for(Lack::kMemory) + "; or work on smaller pieces";
+}
+
 }  // namespace oversub

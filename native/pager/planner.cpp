@@ -138,8 +138,12 @@ void Planner::tidy() {
 }
 
 void Planner::serve_demand() {
-  for (const Want& want : now_.demand->wants) {
-    if (!want.met()) fetch(*want.chunk, want.goal, 0);
+  // What must leave the GPU for the others has the first claim on host memory.
+  for (const bool from_disk : {false, true}) {
+    for (const Want& want : now_.demand->wants) {
+      if (want.met() || (want.chunk->home == Tier::kSpill) != from_disk) continue;
+      fetch(*want.chunk, want.goal, 0);
+    }
   }
 }
 
@@ -206,12 +210,16 @@ void Planner::fetch(Chunk& chunk, Tier goal, Bytes horizon) {
 }
 
 FramePtr Planner::obtain(Tier tier, Bytes size, Lane lane, Bytes horizon) {
+  // Nothing could leave the GPU if the disk's chunks took the last frame and could not be evicted.
+  const bool crowded = now_.demand && now_.demand->fills_host && !now_.demand->over_the_bus;
+  const Bytes way_out = lane == Lane::kDiskRead && crowded ? now_.chunk_size : 0;
   // Those that asked earlier in this pass come first.
-  if (residence_.is_open(lane) && residence_.available(tier) >= room(tier).owed + size) {
+  if (residence_.is_open(lane) && residence_.available(tier) >= room(tier).owed + size + way_out) {
     if (FramePtr frame = residence_.claim(tier, size)) return frame;
   }
-  room(tier).owed += size;
+  room(tier).owed += size + way_out;
   make_room(tier, horizon);
+  room(tier).owed -= way_out;
   return nullptr;
 }
 

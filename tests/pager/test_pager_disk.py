@@ -178,3 +178,14 @@ def succumb(cuda, fault, cause):
 )
 def test_a_lasting_fault_ends_in_an_error_that_names_it(on_failing_disk, fault, cause):
     on_failing_disk(succumb, fault=fault, cause=cause)
+
+
+@pytest.mark.parametrize("room_mib", [44, 48, 54])
+def test_a_call_that_takes_all_of_memory_gets_it_from_the_disk(cuda, room_mib):
+    """Each small launch holds the operands of those before it, as far as they fit."""
+    start(device="16M", host_room=room_mib * MiB, chunk_size="2M", stall_timeout=24)
+    arrays = [Array(cuda, 22 * MiB, seed=index) for index in range(4)]
+    for array in arrays * 3:
+        cuda.launch("add", array.pointer, 1, 0, grid=1, block=1)
+    for array in arrays:
+        array.check()
