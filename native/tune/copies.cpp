@@ -41,7 +41,7 @@ void record_copy(const ObservedCall& call, const Params& params, CUdeviceptr tar
       source != 0 && !on_gpu &&
       (!is_ordered || is_pageable(target) || (size > kLargestBuffered && is_pageable(source)));
   write(Copy{target, source, size, reinterpret_cast<std::uint64_t>(stream), duration, waits,
-             current_device()});
+             device_of(call.context)});
   if (waits) Timers::instance().collect();
 }
 

@@ -13,6 +13,7 @@ namespace {
 
 using hook::ObservedCall;
 
+constexpr std::size_t kFewWords = 8;
 constexpr std::size_t kMostWords = 65536;
 
 std::uint64_t mixed(std::uint64_t hash, std::uint64_t word) {
@@ -108,8 +109,8 @@ void record_launch(const ObservedCall& call, CUstream handle, Describe describe)
   words.clear();
   Shape shape{.stream = number_of(stream)};
   describe(shape, words);
-  // The padding in a struct holds old host addresses, which would make each launch look new.
-  if (pagers().first() && !Session::instance().managed()) {
+  // Large structs are full of host addresses, old and new, which would fill the trace.
+  if (words.size() > kFewWords && pagers().first() && !Session::instance().managed()) {
     std::erase_if(words, [](std::uint64_t word) { return !pagers().at(word); });
   }
   if (words.size() > kMostWords) words.resize(kMostWords);
@@ -119,7 +120,7 @@ void record_launch(const ObservedCall& call, CUstream handle, Describe describe)
   for (const std::uint64_t word : words) shape.id = mixed(shape.id, word);
   auto& written = g_written_shapes[shape.id % std::size(g_written_shapes)];
   if (written.load(std::memory_order_acquire) != shape.id) {
-    shape.device = current_device();
+    shape.device = device_of(call.context);
     write(shape, words);
     written.store(shape.id, std::memory_order_release);
   }

@@ -22,6 +22,7 @@ inline CUstream stream_of(const hook::ObservedCall& call, CUstream handle) {
 bool is_anything_captured();
 // Captured work does not run until its graph does.
 bool is_captured(CUstream stream);
-int current_device();
+// The context must be current.
+int device_of(CUcontext context);
 
 }  // namespace oversub::tune

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "hook/pagers.h"
 #include "trace/trace.h"
 #include "tune/observers.h"
 #include "tune/records.h"
@@ -65,9 +66,10 @@ bool is_captured(CUstream stream) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-int current_device() {
-  CUdevice device = 0;
-  driver().cuCtxGetDevice(&device);
+int device_of(CUcontext context) {
+  const Pager* pager = pagers().of_context(context);
+  CUdevice device = pager ? pager->gpu().device() : 0;
+  if (!pager) driver().cuCtxGetDevice(&device);
   static std::atomic<std::uint64_t> described{0};
   const std::uint64_t bit = std::uint64_t{1} << device % 64;
   if (!(described & bit) && !(described.fetch_or(bit) & bit)) describe_memory(device);

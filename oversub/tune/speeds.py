@@ -88,9 +88,8 @@ def _bus_speed(program: Program) -> float | None:
         / max(inbound[first + _LEAST_MOVES].end - inbound[first].end, 1)
         for first in range(0, len(inbound) - _LEAST_MOVES, _LEAST_MOVES // 4)
     ]
-    by_moves = [
-        _quantile(rates, 0.95) for rates in (alone, in_stretches) if len(rates) >= _LEAST_MOVES
-    ]
+    enough = len(alone) >= _LEAST_MOVES
+    by_moves = [_quantile(rates, 0.95) for rates in (alone, in_stretches) if rates and enough]
     launches = (call for call in program.calls if isinstance(call, Launch))
     by_kernels = list(filter(None, map(_bus_speed_of_kernel, launches)))
     return max([*by_moves, *([_quantile(by_kernels, 0.7)] if by_kernels[3:] else [])], default=None)
