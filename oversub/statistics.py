@@ -82,7 +82,7 @@ class Stats:
 
 
 def read() -> Stats:
-    host.observe()
+    host.observe(ask_others=False)  # Asking can take 20 ms, and their last readings are recent.
     pager, ledger = gpu.stats(), host.usage()
     moved = pager.moved
     return Stats(

@@ -101,7 +101,7 @@ void enter_launch(const hook::ObservedCall& call, const void* params) {
   const CUfunction function = static_cast<const Params*>(params)->f;
   const auto key =
       reinterpret_cast<std::uintptr_t>(function) ^ reinterpret_cast<std::uintptr_t>(call.context);
-  auto& slot = g_lately_launched[key * 0x9e3779b97f4a7c15 >> 52];
+  auto& slot = g_lately_launched[hash_to_12_bits(key)];
   if (slot.load(std::memory_order_relaxed) == key) return;
   slot.store(key, std::memory_order_relaxed);
   if (Guarded<LaunchedKernels>()->keys.insert(key).second) begin_load(call.context, function);

@@ -10,6 +10,9 @@
 
 namespace oversub::insight {
 
+// An index into a table of 4096 shortcuts, which spare a hot path its search or its lock.
+constexpr std::size_t hash_to_12_bits(std::uint64_t key) { return key * 0x9e3779b97f4a7c15 >> 52; }
+
 // For a table of what a forked child does not inherit, such as anything on a GPU.
 struct EmptyAfterFork {};
 

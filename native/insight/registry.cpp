@@ -15,6 +15,7 @@ namespace oversub::insight {
 namespace {
 
 constexpr int kMostDevices = 64;
+constexpr std::size_t kMostBlocksKept = 1 << 14;
 
 struct Segment : Allocation {
   Traced traced;
@@ -50,6 +51,21 @@ struct Registry : EmptyAfterFork {
     return address - segment.address < segment.size ? &segment : nullptr;
   }
 
+  // Pools hand the same addresses out again, and walking the tree misses the cache at each level.
+  Block* find_block(CUdeviceptr address) {
+    Shortcut& shortcut = shortcut_to(address);
+    if (shortcut.address == address) return shortcut.block;
+    const auto found = blocks.find(address);
+    if (found == blocks.end()) return nullptr;
+    shortcut = {address, &found->second};
+    return shortcut.block;
+  }
+
+  void erase_block(CUdeviceptr address) {
+    shortcut_to(address) = {};
+    blocks.erase(address);
+  }
+
   // What is in use changes by so much.
   void count(const Block& block, std::int64_t change) {
     add_to_live(change);
@@ -66,8 +82,9 @@ struct Registry : EmptyAfterFork {
     const auto found = segments.find(address);
     if (found == segments.end()) return;
     const auto last = blocks.lower_bound(address + found->second.size);
-    for (auto each = blocks.lower_bound(address); each != last; each = blocks.erase(each)) {
+    for (auto each = blocks.lower_bound(address); each != last;) {
       if (each->second.size > 0) ended.push_back(empty(each->second));
+      erase_block(each++->first);
     }
     if (found->second.pool == Pool::kNone) add_to_live(-found->second.size);
     ended.push_back(found->second.traced);
@@ -75,10 +92,19 @@ struct Registry : EmptyAfterFork {
   }
 
   std::map<CUdeviceptr, Segment> segments;
-  // A large block keeps its entry while its segment lives, so that reusing it is quick.
+  // A block keeps its entry while its segment lives, so that reusing it is quick.
   std::map<CUdeviceptr, Block> blocks;
   std::map<PoolKey, Bytes> in_stray_blocks;
   std::uint64_t tickets = 0;
+
+ private:
+  struct Shortcut {
+    CUdeviceptr address = 0;
+    Block* block = nullptr;
+  };
+  Shortcut& shortcut_to(CUdeviceptr address) { return shortcuts_[hash_to_12_bits(address)]; }
+
+  std::array<Shortcut, 4096> shortcuts_;
 };
 
 // One more than the figure, or 0 for none.
@@ -168,7 +194,8 @@ std::uint64_t add_block(Pool pool, int device, CUdeviceptr address, Bytes size) 
   std::uint64_t ticket;
   {
     const Guarded<Registry> registry;
-    Block& block = registry->blocks[address];
+    Block* known = registry->find_block(address);
+    Block& block = known ? *known : registry->blocks[address];
     if (block.size > 0) replaced = registry->empty(block);
     Segment* segment = block.segment ? block.segment : registry->segment_at(address);
     if (segment && std::exchange(segment->pool, pool) == Pool::kNone) add_to_live(-segment->size);
@@ -185,13 +212,13 @@ void remove_block(CUdeviceptr address, std::optional<std::uint64_t> ticket) {
   Traced ended;
   {
     const Guarded<Registry> registry;
-    const auto found = registry->blocks.find(address);
-    if (found == registry->blocks.end()) return;
-    Block& block = found->second;
+    Block* known = registry->find_block(address);
+    if (!known) return;
+    Block& block = *known;
     if (ticket.value_or(block.ticket) != block.ticket || block.size == 0) return;
-    const bool stays = block.segment && block.size >= kSmallestTorchBlock;
+    const bool stays = block.segment && registry->blocks.size() <= kMostBlocksKept;
     ended = registry->empty(block);
-    if (!stays) registry->blocks.erase(found);
+    if (!stays) registry->erase_block(address);
   }
   ended.end();
 }

@@ -1,6 +1,7 @@
 #include "insight/sites.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <unordered_map>
 
@@ -35,6 +36,25 @@ struct Interpreter {
 };
 constinit std::atomic<const Interpreter*> g_python{nullptr};
 
+// To the user's own lines, with no lock. A pair that two threads have mixed fails its check.
+struct SiteShortcut {
+  const Site* find(std::uint64_t fingerprint) const {
+    const Site* found = site.load(std::memory_order_acquire);
+    return check.load(std::memory_order_relaxed) == check_of(fingerprint, found) ? found : nullptr;
+  }
+  void set(std::uint64_t fingerprint, const Site* to) {
+    check.store(check_of(fingerprint, to), std::memory_order_relaxed);
+    site.store(to, std::memory_order_release);
+  }
+  static std::uint64_t check_of(std::uint64_t fingerprint, const Site* of) {
+    return fingerprint ^ reinterpret_cast<std::uintptr_t>(of);
+  }
+
+  std::atomic<std::uint64_t> check;
+  std::atomic<const Site*> site;
+};
+constinit std::array<SiteShortcut, 4096> g_site_shortcuts{};
+
 Author author_of(std::string_view file, const Interpreter& python) {
   const auto is_under = [&](std::string_view folder) { return file.starts_with(folder); };
   for (const std::string_view packages : {"/site-packages/", "/dist-packages/"}) {
@@ -57,8 +77,7 @@ Attribution attribute(std::vector<SourceLine> stack, const Interpreter& python) 
   return {site_of(std::move(stack)), best};
 }
 
-Attribution attribute_this_thread(const Interpreter& python) {
-  const std::uint64_t fingerprint = python.reader.fingerprint();
+Attribution attribute_this_thread(const Interpreter& python, std::uint64_t fingerprint) {
   if (fingerprint == 0) return {};
   if (const Guarded<SiteTable> sites; true) {
     const auto known = sites->by_fingerprint.find(fingerprint);
@@ -140,8 +159,14 @@ bool has_python() { return g_python != nullptr; }
 const Site* python_site() {
   const Interpreter* python = g_python.load(std::memory_order_acquire);
   if (!python) return nullptr;
-  const Attribution own = attribute_this_thread(*python);
-  if (own.author == Author::kUser) return own.site;
+  const std::uint64_t fingerprint = python->reader.fingerprint();
+  SiteShortcut& shortcut = g_site_shortcuts[hash_to_12_bits(fingerprint)];
+  if (const Site* site = shortcut.find(fingerprint)) return site;
+  const Attribution own = attribute_this_thread(*python, fingerprint);
+  if (own.author == Author::kUser) {
+    shortcut.set(fingerprint, own.site);
+    return own.site;
+  }
   const Guarded<SiteTable> sites;
   return sites->lent.empty() ? own.site : sites->lent.back();
 }

@@ -78,10 +78,13 @@ void for_each_frame(Visit visit) {
 // A notebook's next cell often gets the address of the last one's code, but has another name.
 std::uint64_t end_of(PyObject* text) {
   const std::size_t size = PyUnicode_GET_LENGTH(text) * PyUnicode_KIND(text);
+  const auto* end = static_cast<const char*>(PyUnicode_DATA(text)) + size;
   std::uint64_t words[2] = {};
-  const auto* data = static_cast<const char*>(PyUnicode_DATA(text));
-  size >= sizeof words ? std::memcpy(words, data + size - sizeof words, sizeof words)
-                       : std::memcpy(words, data, size);
+  if (size >= sizeof words) {
+    std::memcpy(words, end - sizeof words, sizeof words);
+  } else {
+    for (const char letter : std::string_view(end - size, size)) words[0] = words[0] * 257 + letter;
+  }
   return words[0] * 31 + words[1];
 }
 

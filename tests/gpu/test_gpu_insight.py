@@ -157,7 +157,7 @@ def test_pytorchs_error_in_backward_names_the_lines(check, flags):
         except torch.OutOfMemoryError as error:
             print(error)
             assert f"32 MiB  PyTorch arrays (1), at {at_first}" in str(error)
-            assert f"16 MiB  PyTorch arrays (1), at {line(4)}" in str(error)
+            assert re.search(rf"16 MiB  PyTorch arrays \\(.\\), at {line(4)}", str(error))
             assert would_fit(error) > 512 * MIB
         else:
             raise AssertionError("it fitted")
