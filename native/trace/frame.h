@@ -27,6 +27,8 @@ class Frame {
   bool add(std::uint8_t kind, std::uint64_t time, format::Piece head, format::Piece rest = {}) {
     if (size_of(head, rest) > room()) return false;
     const auto size = static_cast<std::uint32_t>(head.size() + rest.size());
+    // The writer's thread has read these lines since they were last written.
+    __builtin_prefetch(bytes_.get() + size_ + 256, 1);
     put(format::bytes_of(format::Record{kind | size << 8, time}));
     put(head);
     put(rest);

@@ -14,7 +14,7 @@ format::Holder Holders::totals_of(const Entry& entry) const {
   return totals;
 }
 
-Holders::Entry& Holders::entry_to_change(format::Owner owner, std::uint32_t line) {
+Holders::Entry& Holders::look_up(format::Owner owner, std::uint32_t line) {
   const auto key = [&] { return std::bit_cast<std::uint64_t>(owner); };
   // No entry is ever removed, so a block is freed from the entry that it was added to.
   auto found = entries_.find(key());
@@ -26,10 +26,21 @@ Holders::Entry& Holders::entry_to_change(format::Owner owner, std::uint32_t line
     }
     found = entries_.try_emplace(key(), Entry{{owner}}).first;
   }
-  Entry& entry = found->second;
-  entry.totals = totals_of(entry);
-  entry.noted_peak = levels_[owner.memory].peak;
-  return entry;
+  return found->second;
+}
+
+Holders::Entry& Holders::entry_to_change(format::Owner owner, std::uint32_t line) {
+  const auto key = std::bit_cast<std::uint64_t>(owner);
+  auto& [recent_key, entry] = recent_[(owner.site * 2 + owner.pooled) % recent_.size()];
+  if (!entry || recent_key != key) [[unlikely]] {
+    entry = &look_up(owner, line);
+    recent_key = key;
+  }
+  if (const Bytes peak = levels_[owner.memory].peak; entry->noted_peak != peak) {
+    entry->totals = totals_of(*entry);
+    entry->noted_peak = peak;
+  }
+  return *entry;
 }
 
 void Holders::add(format::Owner owner, std::uint32_t line, Bytes size, std::uint64_t time) {

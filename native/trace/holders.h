@@ -40,12 +40,14 @@ class Holders {
   };
 
   Entry& entry_to_change(format::Owner owner, std::uint32_t line);
+  [[gnu::noinline]] Entry& look_up(format::Owner owner, std::uint32_t line);
   format::Holder totals_of(const Entry& entry) const;
   void write_levels(Frame& frame, std::uint64_t time) const;
 
   std::size_t capacity_;
   bool has_overflowed_ = false;
   std::unordered_map<std::uint64_t, Entry> entries_;
+  std::array<std::pair<std::uint64_t, Entry*>, 256> recent_{};  // By owner.
   std::array<Level, 4> levels_;
   std::vector<format::Held> changes_;
 };

@@ -159,13 +159,14 @@ void Journal::breakdown(int device, std::span<const Part> parts) {
   note(room_for_breakdowns_, format::kBreakdown, text_of(latest));
 }
 
-void Journal::block(format::Kind kind, const Block& block) {
+Instant Journal::block(format::Kind kind, const Block& block) {
   const std::uint64_t time = now();
   const format::Owner owner = owner_of(block);
   const Site line = block.site < lines_.size() ? lines_[block.site] : 0;
   kind == format::kAllocated ? holders_.add(owner, line, block.size, time)
                              : holders_.remove(owner, line, block.size);
   event_at(time, kind, bytes_of(format::Block{owner, block.address, block.size}), {});
+  return zero_ + std::chrono::nanoseconds(time);
 }
 
 void Journal::stall(const format::Stall& stall) {

@@ -41,7 +41,8 @@ class Journal {
   // Allocates nothing.
   void message(Level level, std::string_view text, Site site);
   void breakdown(int device, std::span<const Part> parts);
-  void block(format::Kind kind, const Block& block);
+  // Returns its time.
+  Instant block(format::Kind kind, const Block& block);
   void stall(const format::Stall& stall);
   void event(std::uint8_t kind, format::Piece head, format::Piece rest = {});
   void sample(const Reading& reading, bool is_last);

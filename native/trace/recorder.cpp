@@ -22,7 +22,8 @@ constexpr int kRestAfterCheapFlush = 500;
 constexpr Duration kFlushCredit = 2s;
 
 // The holder may be this very thread, under a signal handler, or one that has been paused.
-std::unique_lock<std::mutex> lock_or_give_up(std::mutex& mutex) {
+template <class Mutex>
+std::unique_lock<Mutex> lock_or_give_up(Mutex& mutex) {
   for (int attempt = 0; attempt < 200; ++attempt) {
     if (mutex.try_lock()) return {mutex, std::adopt_lock};
     std::this_thread::sleep_for(500us);
@@ -114,9 +115,8 @@ void Recorder::flush() {
   write(lock);
 }
 
-void Recorder::flush_if_cheap() {
+void Recorder::flush_on_credit() {
   const Instant start = Clock::now(), due = next_cheap_flush_.load(std::memory_order_relaxed);
-  if (start < due) return;
   flush();
   next_cheap_flush_ = std::max(due, start - kFlushCredit) + kRestAfterCheapFlush * since(start);
 }
@@ -130,7 +130,7 @@ void Recorder::message(Level level, std::string_view text, Site site) {
   if (file_lock && file_) write(lock);
 }
 
-void Recorder::write(std::unique_lock<std::mutex>& journal_lock) {
+void Recorder::write(std::unique_lock<BriefLock>& journal_lock) {
   journal_.take(batch_);
   journal_lock.unlock();
   if (!file_ || is_closed_) return;

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "ledger/exemption.h"
+#include "trace/brief_lock.h"
 #include "trace/file.h"
 #include "trace/journal.h"
 
@@ -25,7 +26,7 @@ class Recorder {
   auto edit(Change change) {
     const Exemption exemption;
     std::unique_lock lock(mutex_);
-    while (journal_.is_full()) {
+    while (journal_.is_full()) [[unlikely]] {
       lock.unlock();
       open_if_forked();
       flush();
@@ -40,7 +41,10 @@ class Recorder {
   }
   // Writes now what would be written soon, while that takes a negligible share of the time. So a
   // program that dies loses its last few allocations only if it was making thousands a second.
-  void flush_if_cheap();
+  void flush_if_cheap(Instant now) {
+    if (now >= next_cheap_flush_.load(std::memory_order_relaxed)) [[unlikely]]
+      flush_on_credit();
+  }
   void message(Level level, std::string_view text, Site site);
 
   void before_fork() { mutex_.lock(); }
@@ -50,10 +54,11 @@ class Recorder {
   static std::atomic<void (*)()> take_snapshot;
 
  private:
-  void open_in_child();
-  void flush();
+  [[gnu::cold, gnu::noinline]] void open_in_child();
+  [[gnu::cold, gnu::noinline]] void flush();
+  [[gnu::cold, gnu::noinline]] void flush_on_credit();
   // Both locks are held, and the journal's is released early.
-  void write(std::unique_lock<std::mutex>& journal_lock);
+  void write(std::unique_lock<BriefLock>& journal_lock);
   void keep_writing();
   void keep_sampling();
   void sample(bool is_last);
@@ -72,7 +77,7 @@ class Recorder {
   format::Progress written_{};
   bool is_closed_ = false;
 
-  std::mutex mutex_;
+  BriefLock mutex_;
   Journal journal_;
 
   std::mutex rest_mutex_;

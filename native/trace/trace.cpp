@@ -36,6 +36,12 @@ void record_event(auto change) {
   record(change);
 }
 
+// Flattened, since it runs twice an operation, and finds its code out of the cache each time.
+[[gnu::flatten]] void record_block(format::Kind kind, const Block& block) {
+  const Instant now = record([&](Journal& journal) { return journal.block(kind, block); });
+  if (on()) g_recorder.load()->flush_if_cheap(now);
+}
+
 std::uint64_t nanoseconds_since(Instant start) {
   return std::chrono::nanoseconds(since(start)).count();
 }
@@ -121,14 +127,13 @@ void allocated(const Block& block) {
     g_has_used_gpu = true;
     if (const char* gpus = std::getenv("CUDA_VISIBLE_DEVICES")) describe("visible_gpus", gpus);
   }
-  record_event([&](Journal& journal) { journal.block(format::kAllocated, block); });
-  if (on()) g_recorder.load()->flush_if_cheap();
+  if (on()) g_recorder.load()->open_if_forked();
+  record_block(format::kAllocated, block);
 }
 
 void freed(const Block& block) {
   // A forked child that only lets go of its parent's blocks needs no file.
-  record([&](Journal& journal) { journal.block(format::kFreed, block); });
-  if (on()) g_recorder.load()->flush_if_cheap();
+  record_block(format::kFreed, block);
 }
 
 void moved(Route route, int device, std::uint64_t address, Bytes size, bool copied, Instant start) {
@@ -157,7 +162,8 @@ void breakdown(int device, std::span<const Part> parts) {
 
 void on_snapshot(void (*take)()) { Recorder::take_snapshot = take; }
 
-void event(std::uint8_t kind, std::span<const std::byte> head, std::span<const std::byte> rest) {
+[[gnu::flatten]] void event(std::uint8_t kind, std::span<const std::byte> head,
+                            std::span<const std::byte> rest) {
   record_event([&](Journal& journal) { journal.event(kind, head, rest); });
 }
 

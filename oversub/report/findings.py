@@ -148,7 +148,7 @@ def _growth(view: Json) -> Iterator[Json]:
             if end["bytes"]
             else "It was freed only at the end."
         )
-        text = f"Its {_MEMORY_NAMES[name]} rose all through the run. {left}"
+        text = f"Its {_MEMORY_NAMES[name]} rose steadily. {left}"
         if name == "gpu":
             text += " These are live arrays, not a cache or fragmentation."
         yield _finding("growth", "warning", f"{line['label']} keeps growing: is it a leak?", text)

@@ -15,8 +15,8 @@ from oversub.trace.model import MEMORIES, Holder, Owner, Sample
 _POOL = MEMORIES.index("pool")
 _CHARTED = 7
 _STACKS = 5
-# Growth is judged on this many parts of the time since the first allocation, less the first part,
-# in which a program sets itself up, and the last, in which it may be clearing up.
+# Growth is judged on this many parts of the time since a line's first allocation, less the first
+# part, in which a program sets itself up, and the last, in which it may be clearing up.
 _PARTS = 8
 _LEAST_GROWTH = 8 * MIB
 
@@ -144,9 +144,9 @@ def _peak_of(traces: Sequence[Trace], grid: Grid, memory: int) -> Json:
 def _growth(values: Sequence[int], whole: Sequence[int]) -> int:
     """How far a line's floor rose, if it rose all the time: temporaries come and go above it."""
     busy = [index for index, size in enumerate(whole) if size]
-    if not busy or busy[-1] - busy[0] < 2 * _PARTS:
+    first = next((index for index, size in enumerate(values) if size), None)
+    if first is None or (span := busy[-1] + 1 - first) < max(2 * _PARTS, len(busy) // 5):
         return 0
-    first, span = busy[0], busy[-1] + 1 - busy[0]
     edges = [first + span * part // _PARTS for part in range(1, _PARTS)]
     floors = [min(values[begin:end]) for begin, end in pairwise(edges)]
     rise = floors[-1] - floors[0]

@@ -74,6 +74,17 @@ def test_only_a_floor_that_keeps_rising_is_called_a_leak(report, sizes, grows):
     assert ("growth" in findings(report(one_line(sizes)))) == grows
 
 
+@pytest.mark.parametrize(("start", "grows"), [(250, True), (370, False)])
+def test_a_leak_is_found_after_a_long_start_up_but_not_from_a_glimpse(report, start, grows):
+    job = Script()
+    job.hold(job.site(1), 500 * MIB)
+    site = job.site(2)
+    for step in range(400):
+        job.hold(site, max(step - start, 0) * 10 * MIB)
+        job.sample()
+    assert ("growth" in findings(report(job))) == grows
+
+
 def test_a_growing_pool_under_steady_arrays_is_called_fragmentation(report):
     job = Script()
     site = job.site(5)

@@ -36,8 +36,13 @@ function chartedLines(kind) {
     sum(values.map((value, index) => Math.abs(value - (values[index - 1] ?? 0))));
   return kind.lines
     .filter((line) => line.over_time)
-    .map((line, index) => ({ line, color: COLORS[index], unrest: unrest(line) / Math.max(...line.over_time, 1) }))
-    .sort((a, b) => Math.round(a.unrest) - Math.round(b.unrest) || a.line.growth - b.line.growth);
+    .map((line, index) => ({
+      line,
+      color: COLORS[index],
+      unrest: unrest(line) / Math.max(...line.over_time, 1),
+      start: line.over_time.findIndex(Boolean),
+    }))
+    .sort((a, b) => Math.round(a.unrest) - Math.round(b.unrest) || a.start - b.start);
 }
 
 function colorOf(kind, line) {

@@ -3,6 +3,11 @@
 const ENDINGS = { exited: "exited", running: "still running", cut_off: "stopped abruptly" };
 const LEVEL_NAMES = { notice: "notice", alert: "warning", out_of_memory: "out of memory" };
 
+// A flag must not break at its hyphens.
+function withFlags(text) {
+  return text.split(/(--[a-z-]{2,24})/).map((part, index) => (index % 2 ? html("code.flag", {}, part) : part));
+}
+
 function findingsCard({ findings }) {
   const items = findings.map(({ tone, title, text }) =>
     html(
@@ -10,7 +15,7 @@ function findingsCard({ findings }) {
       {},
       html("span.sign", { "aria-hidden": true }, tone === "plain" ? "i" : "!"),
       html("h3", {}, title),
-      html("p.soft", {}, text),
+      html("p.soft", {}, withFlags(text)),
     ),
   );
   return html("section.card.findings", { id: "findings", "aria-label": "Findings" }, items);
