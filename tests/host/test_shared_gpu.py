@@ -76,7 +76,7 @@ def test_a_busy_member_gets_an_idle_ones_room_and_gives_it_back(stage):
 
 
 def test_members_that_allocate_at_once_stay_within_both_budgets(stage):
-    parent = stage.launch("--host-budget", "320M", "--device-budget", "48M")
+    parent = stage.launch("--host-budget", "272M", "--device-budget", "48M")
     ranks = [parent.child("fork") for _ in range(3)]
     for rank in ranks:
         begin_filling(rank, 96)
@@ -87,7 +87,7 @@ def test_members_that_allocate_at_once_stay_within_both_budgets(stage):
         rank.begin(CHECK)
     assert all(rank.result() for rank in ranks)
     host = parent("oversub.stats().host.peak")
-    assert host < 1.05 * 320 * MIB and parent("oversub.stats().spill.peak") > 0
+    assert host < 1.05 * 272 * MIB and parent("oversub.stats().spill.peak") > 0
 
 
 def test_a_newcomer_pages_through_a_host_budget_that_another_has_filled(stage):
