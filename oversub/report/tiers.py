@@ -22,7 +22,7 @@ def timeline(traces: Sequence[Trace], grid: Grid) -> Json:
         return added((series[name] for series in each if name in series), grid.steps)
 
     def limit(name: str) -> list[int]:
-        # The processes of a job share the host and spill budgets, so these do not add up.
+        # The processes of a job share its budgets, so these do not add up.
         return greatest((series[name] for series in each if name in series), grid.steps)
 
     def others(tier: str, *parts: str) -> list[int]:
@@ -30,16 +30,12 @@ def timeline(traces: Sequence[Trace], grid: Grid) -> Json:
         traced = added(map(total, parts), grid.steps)
         return [max(a - b, 0) for a, b in zip(limit(f"{tier}_shared"), traced, strict=True)]
 
-    def gpu(number: int) -> Json:
-        """A device budget is each process's own, but automatic ones all count the same room."""
-        used, budgets = total(f"gpu{number}"), total(f"limit{number}")
-        if len(traces) > 1 and traces[0].facts.get("setting.device_budget") == "auto":
-            budgets = added([used, limit(f"room{number}")], grid.steps)
-        return {"device": number, "used": used, "limit": budgets}
-
     return {
         "step_seconds": grid.step_seconds,
-        "gpus": [gpu(number) for number in sorted({n for its in numbers for n in its.values()})],
+        "gpus": [
+            {"device": number, "used": total(f"gpu{number}"), "limit": limit(f"limit{number}")}
+            for number in sorted({n for its in numbers for n in its.values()})
+        ],
         "gpu_arrays": total("gpu_arrays"),
         "host": {
             "program": total("program"),
@@ -100,9 +96,8 @@ def _series_of(trace: Trace, grid: Grid, numbers: dict[int, int]) -> dict[str, l
     series["gpu_arrays"] = resampler.highest([use.high if use else 0 for use in uses])
     for device, number in numbers.items():
         gpus = [sample.gpus.get(device, _NO_GPU) for sample in trace.samples]
-        used = series[f"gpu{number}"] = resampler.highest([gpu.used for gpu in gpus])
-        limit = series[f"limit{number}"] = resampler.highest([gpu.limit for gpu in gpus])
-        series[f"room{number}"] = [max(a - b, 0) for a, b in zip(limit, used, strict=True)]
+        series[f"gpu{number}"] = resampler.highest([gpu.used for gpu in gpus])
+        series[f"limit{number}"] = resampler.highest([gpu.limit for gpu in gpus])
     return series
 
 
