@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from oversub.errors import SettingError
 from oversub.report.grid import Grid, Resampler, added, greatest
+from oversub.sizes import parse_size
 from oversub.trace import Trace
 from oversub.trace.model import MEMORIES, ROUTES, Gpu
 
@@ -22,7 +24,7 @@ def timeline(traces: Sequence[Trace], grid: Grid) -> Json:
         return added((series[name] for series in each if name in series), grid.steps)
 
     def limit(name: str) -> list[int]:
-        # The processes of a job share its budgets, so these do not add up.
+        # The processes of a job share the host and spill budgets, so these do not add up.
         return greatest((series[name] for series in each if name in series), grid.steps)
 
     def others(tier: str, *parts: str) -> list[int]:
@@ -30,12 +32,18 @@ def timeline(traces: Sequence[Trace], grid: Grid) -> Json:
         traced = added(map(total, parts), grid.steps)
         return [max(a - b, 0) for a, b in zip(limit(f"{tier}_shared"), traced, strict=True)]
 
+    def gpu(number: int) -> Json:
+        """A process's limit is its share, and an idle one's share is lent to the others too."""
+        used, shares = total(f"gpu{number}"), total(f"limit{number}")
+        if len(traces) > 1 and (budget := _device_budget(traces[0])):
+            shares = [min(share, budget) for share in shares]
+        elif len(traces) > 1:
+            shares = added([used, limit(f"room{number}")], grid.steps)
+        return {"device": number, "used": used, "limit": shares}
+
     return {
         "step_seconds": grid.step_seconds,
-        "gpus": [
-            {"device": number, "used": total(f"gpu{number}"), "limit": limit(f"limit{number}")}
-            for number in sorted({n for its in numbers for n in its.values()})
-        ],
+        "gpus": [gpu(number) for number in sorted({n for its in numbers for n in its.values()})],
         "gpu_arrays": total("gpu_arrays"),
         "host": {
             "program": total("program"),
@@ -52,6 +60,14 @@ def timeline(traces: Sequence[Trace], grid: Grid) -> Json:
         "moved": {route: total(route) for route in ROUTES},
         "stalled_ns": total("stalled_ns"),
     }
+
+
+def _device_budget(trace: Trace) -> int | None:
+    """If it was given as a size."""
+    try:
+        return parse_size(trace.facts.get("setting.device_budget", ""))
+    except SettingError:
+        return None
 
 
 def gpu_numbers(traces: Sequence[Trace]) -> list[dict[int, int]]:
@@ -96,8 +112,9 @@ def _series_of(trace: Trace, grid: Grid, numbers: dict[int, int]) -> dict[str, l
     series["gpu_arrays"] = resampler.highest([use.high if use else 0 for use in uses])
     for device, number in numbers.items():
         gpus = [sample.gpus.get(device, _NO_GPU) for sample in trace.samples]
-        series[f"gpu{number}"] = resampler.highest([gpu.used for gpu in gpus])
-        series[f"limit{number}"] = resampler.highest([gpu.limit for gpu in gpus])
+        used = series[f"gpu{number}"] = resampler.highest([gpu.used for gpu in gpus])
+        limit = series[f"limit{number}"] = resampler.highest([gpu.limit for gpu in gpus])
+        series[f"room{number}"] = [max(a - b, 0) for a, b in zip(limit, used, strict=True)]
     return series
 
 

@@ -148,17 +148,20 @@ def test_processes_add_up_where_they_overlap_and_share_one_limit(report):
 
 
 @pytest.mark.parametrize(
-    ("visible", "expected"),
+    ("budget", "visible", "expected"),
     [
-        (("", ""), [(0, 3, 4)]),
-        (("2,5", "5,2"), [(2, 1, 4), (5, 2, 4)]),
-        (("GPU-b", "GPU-a"), [(0, 2, 4), (1, 1, 4)]),
+        ("8G", ("", ""), [(0, 3, 8)]),
+        ("5G", ("", ""), [(0, 3, 5)]),
+        ("auto", ("", ""), [(0, 3, 6)]),
+        ("4G", ("2,5", "5,2"), [(2, 1, 4), (5, 2, 4)]),
+        ("4G", ("GPU-b", "GPU-a"), [(0, 2, 4), (1, 1, 4)]),
     ],
 )
-def test_gpus_are_merged_only_where_they_are_the_same(report, visible, expected):
+def test_gpus_are_merged_only_where_they_are_the_same(report, budget, visible, expected):
     jobs = [Script(pid=1), Script(pid=2)]
     for job, gpus in zip(jobs, visible, strict=True):
         job.note(1, f"visible_gpus\0{gpus}".encode())
+        job.note(1, f"setting.device_budget\0{budget}".encode())
         job.gpus[0] = job.pid * GIB, 4 * GIB
         job.sample()
     gpus = report(*jobs)["job"]["totals"]["gpus"]
