@@ -9,11 +9,10 @@ void bind_gpu(nanobind::module_ gpu);
 void bind_small_arrays(nanobind::module_ gpu);
 void bind_gates(nanobind::module_ gates);
 void bind_family(nanobind::module_ family);
-[[gnu::weak]] void bind_insight(nanobind::module_ insight);
-[[gnu::weak]] void bind_trace(nanobind::module_ trace);
-[[gnu::weak]] void bind_tune(nanobind::module_ tune);
-[[gnu::weak]] void bind_status(nanobind::module_ status);
-[[gnu::weak]] void bind_doctor(nanobind::module_ doctor);
-[[gnu::weak]] void bind_notebook(nanobind::module_ notebook);
+void bind_insight(nanobind::module_ insight);
+void bind_trace(nanobind::module_ trace);
+void bind_status(nanobind::module_ status);
+void bind_doctor(nanobind::module_ doctor);
+void bind_notebook(nanobind::module_ notebook);
 
 }  // namespace oversub::python

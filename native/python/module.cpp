@@ -12,12 +12,9 @@ NB_MODULE(_native, module) {
   oversub::python::bind_gpu(module.def_submodule("gpu"));
   oversub::python::bind_gates(module.def_submodule("gates"));
   oversub::python::bind_family(module.def_submodule("family"));
-  if (oversub::python::bind_insight) oversub::python::bind_insight(module.def_submodule("insight"));
-  if (oversub::python::bind_trace) oversub::python::bind_trace(module.def_submodule("trace"));
-  if (oversub::python::bind_tune) oversub::python::bind_tune(module.def_submodule("tune"));
-  if (oversub::python::bind_status) oversub::python::bind_status(module.def_submodule("status"));
-  if (oversub::python::bind_doctor) oversub::python::bind_doctor(module.def_submodule("doctor"));
-  if (oversub::python::bind_notebook) {
-    oversub::python::bind_notebook(module.def_submodule("notebook"));
-  }
+  oversub::python::bind_insight(module.def_submodule("insight"));
+  oversub::python::bind_trace(module.def_submodule("trace"));
+  oversub::python::bind_status(module.def_submodule("status"));
+  oversub::python::bind_doctor(module.def_submodule("doctor"));
+  oversub::python::bind_notebook(module.def_submodule("notebook"));
 }
