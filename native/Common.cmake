@@ -25,6 +25,10 @@ target_include_directories(oversub_options SYSTEM INTERFACE "${OVERSUB_CUDA_INCL
                                                             "${OVERSUB_CUPTI_INCLUDE}")
 target_compile_options(oversub_options INTERFACE -Wall -Wextra -Wshadow
                        -Wno-missing-field-initializers $<$<BOOL:${OVERSUB_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12[.]")
+  # It sees overlapping copies in its own `"text" + std::string` (GCC bug 105329).
+  target_compile_options(oversub_options INTERFACE -Wno-restrict)
+endif()
 target_link_libraries(oversub_options INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 if(OVERSUB_SANITIZE)
   target_compile_options(oversub_options INTERFACE -fsanitize=${OVERSUB_SANITIZE} -g
