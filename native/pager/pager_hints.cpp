@@ -43,7 +43,8 @@ void Pager::keep(Extent extent) {
 void Pager::unkeep(Extent extent) {
   Lock lock(mutex_);
   for (Chunk& chunk : chunks_of(extent)) {
-    if (chunk.keeps == 0) continue;
+    // A release can be late, and meant for an earlier allocation. It must never end a hold.
+    if (chunk.keeps <= (chunk.owner->held ? 1 : 0)) continue;
     chunk.fences.add(fences_.everything_issued());  // Its users were not tracked.
     change_keeps(chunk, chunk.keeps - 1);
   }
@@ -107,8 +108,8 @@ bool Pager::handed_out_after(CUdeviceptr address, std::uint64_t ticket) {
 void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
   Lock lock = lock_eagerly();
   Allocation* allocation = table_.find(block.address);
-  if (!allocation || !take_back(*allocation, block) || allocation->in_graph ||
-      ticket.value_or(allocation->ticket) != allocation->ticket) {
+  if (!allocation || ticket.value_or(allocation->ticket) != allocation->ticket ||
+      !take_back(*allocation, block) || allocation->in_graph) {
     return;
   }
   set_pooled(*allocation, true);

@@ -90,6 +90,21 @@ def test_a_paged_array_is_shared_and_stays_put_while_others_page(cuda):
     settle()
 
 
+def test_a_release_meant_for_an_earlier_array_at_its_address_does_not_move_a_shared_one(cuda):
+    start(device="32M")
+    array = Array(cuda)
+    cuda.synchronize()
+    with receiver() as there:
+        pointer = there(receive, handle_of(cuda, array.pointer))[1]
+        gpu.unkeep(array.pointer, array.size)
+        oversub.evict(array)
+        others = Arrays(cuda, count=10, size=4 * MiB)
+        cuda.synchronize()
+        assert there(check_and_add, pointer, array.size, array.seed) == 0
+    array.check(added=1)
+    others.check_all()
+
+
 def test_a_receiver_of_an_array_that_was_freed_never_touches_another(cuda):
     start(device="32M")
     others = Arrays(cuda, count=10, size=4 * MiB)

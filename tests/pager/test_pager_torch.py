@@ -78,6 +78,26 @@ def test_a_split_segment_is_dropped_once_all_its_blocks_are_back(
         segment.check()
 
 
+def test_late_news_of_an_earlier_block_at_its_address_does_not_count_against_a_segment(
+    cuda, library
+):
+    start(device="16M")
+    pool, pointer = Statuses(watch(library)), OUT()
+    small = Array(cuda, 2 * MiB)
+    address = small.pointer + 4 * MiB
+    earlier = gpu.BlockInUse(address, 4 * MiB)
+    assert pool.new_segment(pointer, 12 * MiB) == Status.SUCCESS and pointer.value == address
+    pool.report(address, 4 * MiB)
+    tensor = Array(cuda, 4 * MiB, pointer=address)
+    del earlier
+    for change in (4 * MiB, -4 * MiB):
+        pool.report(address + 4 * MiB, change)
+    for _ in range(20):
+        small.add()
+    Array(cuda, 12 * MiB).check()
+    tensor.check()
+
+
 @pytest.mark.environment(SIM_CUPTI_TAKEN=1)
 def test_without_the_hook_segments_are_placed_statically(cuda, library):
     start(device="16M", host_room=40 * MiB)
