@@ -194,7 +194,7 @@ void name_operands(Call& call, const NodeUse& use) {
     words.insert(words.end(), stored.begin() + 1, stored.end());
   }
   if (use.opaque) {
-    pagers().for_each([&](Pager& pager) {
+    pagers().for_each_kept_alive([&](Pager& pager) {
       for (const Extent& extent : pager.used_by_graphs()) call.operands.add_range(extent);
     });
   }

@@ -30,6 +30,7 @@ void note_variable(Call& call, Params& params, const void* module) {
 
 void unload(Call& call, const void* module) {
   PointerTables::instance().forget_variables(module);
+  forget_kernels();  // By the exit, another thread may have one of its handles.
   call.at_exit = [](CUresult&) { forget_kernels(); };
 }
 

@@ -241,7 +241,10 @@ void add_pinned_memory(Handlers& handlers) {
   const auto pin = [](Call& call, auto& params) {
     call.at_exit = [&params](CUresult& result) {
       if (result != CUDA_SUCCESS) return;
-      PinnedTables::instance().add({reinterpret_cast<CUdeviceptr>(*params.pp), params.bytesize});
+      CUdevice device = 0;
+      driver().cuCtxGetDevice(&device);
+      const Extent pinned{reinterpret_cast<CUdeviceptr>(*params.pp), params.bytesize};
+      PinnedTables::instance().add(pinned, device);
     };
     if (params.bytesize < kMiB || make_host_room(params.bytesize)) return;
     refuse_to_pin(call, params);

@@ -20,6 +20,21 @@ class Pagers {
   void for_each(Visit visit) const {
     find([&](Pager& pager) { return visit(pager), false; });
   }
+  // For a call that goes into other GPUs' pagers, whose contexts other threads may be destroying.
+  // `visit` must not call the session.
+  template <class Visit>
+  void for_each_kept_alive(Visit visit) {
+    struct Visitor {
+      ~Visitor() { --count; }
+      std::atomic<int>& count;
+    } visitor{visitors_};
+    ++visitors_;
+    for_each(visit);
+  }
+  // After this, none of those calls is in a pager that has been taken out.
+  void await_visitors() const {
+    while (visitors_ > 0) std::this_thread::sleep_for(100us);
+  }
   template <class Matches>
   Pager* find(Matches matches) const {
     for (int device = 0, end = end_; device < end; ++device) {
@@ -55,6 +70,7 @@ class Pagers {
   std::atomic<Pager*> first_{nullptr};
   std::atomic<bool> several_{false};
   std::atomic<int> end_{0};
+  std::atomic<int> visitors_{0};
   std::array<std::atomic<Pager*>, kMostGpus> by_device_{};
 };
 

@@ -17,9 +17,9 @@ PinnedTables& PinnedTables::instance() {
   return tables;
 }
 
-void PinnedTables::add(Extent pinned) {
+void PinnedTables::add(Extent pinned, CUdevice device) {
   std::lock_guard lock(mutex_);
-  pinned_[pinned.address] = pinned.size;
+  pinned_[pinned.address] = {pinned.end(), device};
   update_bounds();
 }
 
@@ -29,15 +29,15 @@ void PinnedTables::remove(CUdeviceptr address) {
   update_bounds();
 }
 
-void PinnedTables::clear() {
+void PinnedTables::remove_all_of(CUdevice device) {
   std::lock_guard lock(mutex_);
-  pinned_.clear();
+  std::erase_if(pinned_, [&](const auto& entry) { return entry.second.device == device; });
   update_bounds();
 }
 
 void PinnedTables::update_bounds() {
   low_ = pinned_.empty() ? 0 : pinned_.begin()->first;
-  high_ = pinned_.empty() ? 0 : pinned_.rbegin()->first + pinned_.rbegin()->second;
+  high_ = pinned_.empty() ? 0 : pinned_.rbegin()->second.end;
 }
 
 void PinnedTables::follow(std::vector<std::uint64_t>& words) {
@@ -47,7 +47,7 @@ void PinnedTables::follow(std::vector<std::uint64_t>& words) {
     std::lock_guard lock(mutex_);
     const auto next = pinned_.upper_bound(start);
     if (next == pinned_.begin()) continue;
-    const CUdeviceptr end = std::prev(next)->first + std::prev(next)->second;
+    const CUdeviceptr end = std::prev(next)->second.end;
     for (CUdeviceptr place = start; place + 8 <= end; place += 8) {
       const std::uint64_t word = peek(place);
       if (!pagers().at(word)) break;

@@ -48,6 +48,7 @@ Session::Session() {
   pthread_atfork(nullptr, nullptr, [] {
     if (!instance().has_used_gpu_) {
       // Such a child can start CUDA itself, and page as its parent would have.
+      new (&pagers()) Pagers;
       new (&instance().mutex_) std::mutex;
       new (&instance().refusal_mutex_) std::mutex;
       return;
@@ -231,6 +232,7 @@ void Session::close(CUcontext context) {
   Pager* pager = pagers().of_context(context);
   if (!pager) return;
   pagers().set(pager->gpu().device(), nullptr);
+  pagers().await_visitors();
   peers_.erase(pager->gpu().device());
   if (!pagers().first()) poison_ = CUDA_SUCCESS;
   // The watchdog may be about to wake it, so its memory is never reused.

@@ -14,7 +14,7 @@ void add_captures(Handlers& handlers) {
     // A capture may hold the program's first allocation, and is no place to make a pager in.
     Session::instance().open(call.context);
     Fences::begin_capture();
-    pagers().for_each([](Pager& pager) { pager.fences().mark_all(); });
+    pagers().for_each_kept_alive([](Pager& pager) { pager.fences().mark_all(); });
     call.at_exit = [](CUresult& result) {
       if (result != CUDA_SUCCESS) Fences::end_capture();
     };
@@ -58,14 +58,14 @@ void add_memory_operations(Handlers& handlers) {
 }
 
 void close_context(Call& call, CUcontext context) {
-  PinnedTables::instance().clear();  // Some of it goes with the context.
   forget_kernels();
   if (!context) return;
   call.at_exit = [context](CUresult& result) {
     if (result == CUDA_SUCCESS) managed::Charges::instance().refund_context(context);
   };
   const OwnCalls own;
-  pagers().for_each([&](Pager& pager) {
+  PinnedTables::instance().remove_all_of(device_of(context));  // Some goes with the context.
+  pagers().for_each_kept_alive([&](Pager& pager) {
     if (pager.gpu().context() != context) pager.fences().retire_all(context);
   });
   if (!Session::instance().serves(context)) return;
@@ -94,7 +94,7 @@ void add_contexts(Handlers& handlers) {
 
 void add_stream_handlers(Handlers& handlers) {
   const auto destroy = [](Call&, auto& params) {
-    pagers().for_each([&](Pager& pager) { pager.fences().retire(params.hStream); });
+    pagers().for_each_kept_alive([&](Pager& pager) { pager.fences().retire(params.hStream); });
   };
   OVERSUB_ON(kPaged, cuStreamDestroy, destroy);
   OVERSUB_ON(kPaged, cuStreamDestroy_v2, destroy);

@@ -40,7 +40,7 @@ template <class Measure, class Combine>
 Bytes over_pagers(Measure measure, Combine combine) {
   const Exemption exemption;
   std::optional<Bytes> result;
-  pagers().for_each([&](Pager& pager) {
+  pagers().for_each_kept_alive([&](Pager& pager) {
     const Bytes measured = std::invoke(measure, pager);
     result = result ? combine(*result, measured) : measured;
   });

@@ -298,3 +298,23 @@ def test_one_gpu_can_be_reset_while_the_other_goes_on(bare_cuda):
     cuda.cuCtxSetCurrent(second)
     arrays.check_all()
     on(cuda, cuda.start(0).context, Arrays, count=8, size=4 * MiB).check_all()
+
+
+def test_two_threads_can_reset_their_gpus_at_once(bare_cuda):
+    cuda, (first, second) = bare_cuda, two_gpus(bare_cuda)
+    array = on(cuda, second, Array)
+    on(cuda, first, Array)
+    cuda.cuCtxEnablePeerAccess(second, 0)
+    stream = cuda.stream()
+    with cuda.blocked(stream):
+        # The other GPU's pager follows this stream, and so has a part in resetting its GPU.
+        cuda.cuMemsetD8Async(array.pointer, 0, 4, stream)
+        waits = cuda.counter("cuEventSynchronize")
+        resets = [Background(cuda, lambda: cuda.cuDevicePrimaryCtxReset_v2(0))]
+        wait_until(lambda: cuda.counter("cuEventSynchronize") > waits)
+        resets.append(Background(cuda, lambda: cuda.cuDevicePrimaryCtxReset_v2(1), second))
+        resets[1].join(0.5)
+        assert resets[1].is_alive()  # That pager must outlive the wait.
+    for reset in resets:
+        reset.result()
+    assert settle().allocated == cuda.counter("device_bytes") == 0

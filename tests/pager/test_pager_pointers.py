@@ -185,6 +185,18 @@ def test_a_table_that_the_cpu_writes_in_pinned_memory_is_followed(cuda):
         array.check(added=1)
 
 
+@pytest.mark.environment(SIM_DEVICE_COUNT=2)
+def test_a_pinned_table_is_still_followed_once_another_gpu_has_been_reset(cuda):
+    start(device="32M", torture=True)
+    arrays, table = evicted(cuda, 2), cuda.pinned(64)
+    ctypes.memmove(table, table_of(*(array.pointer for array in arrays)), 16)
+    cuda.cuDevicePrimaryCtxRetain(OUT, 1)
+    cuda.cuDevicePrimaryCtxReset_v2(1)
+    add_through(cuda, table, entries=2)
+    for array in arrays:
+        array.check(added=1)
+
+
 def test_a_tensor_map_holds_its_memory_in_place(cuda):
     start(device="16M", torture=True)
     array, other = evicted(cuda, 2)
