@@ -49,7 +49,7 @@ def offer(in_force: settings.Settings, family: str, native: Mapping[str, object]
     bequest = settings.Inherited.of(in_force).to_json() | {"version": _VERSION}
     os.environ[_SETTINGS] = json.dumps(bequest)
     os.environ[_FAMILY] = family
-    os.environ["_OVERSUB_BOOT"] = handover.BOOT_FOLDER
+    os.environ[handover.BOOT] = handover.BOOT_FOLDER
     os.environ["_OVERSUB_PYTHON"] = f"{sys.hexversion}:{sys.prefix}"
     if not in_force.observe:
         os.environ[handover.PRELOAD] = host_arrays.launch_environment({})["LD_PRELOAD"]

@@ -37,6 +37,8 @@ def run(command: PythonCommand | OtherCommand, flags: Mapping[str, str]) -> NoRe
         changes |= {name: None for name in os.environ if name.startswith("PYTHON")}
     python_path = [handover.BOOT_FOLDER, changes["PYTHONPATH"]]
     changes["PYTHONPATH"] = os.pathsep.join(filter(None, python_path))
+    # An outer launch may be another installation's, whose folder oversub.pth would put first.
+    changes[handover.BOOT] = None
 
     if not in_force.observe:
         changes |= host_arrays.launch_environment(os.environ)

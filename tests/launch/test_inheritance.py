@@ -208,14 +208,29 @@ def test_a_daemon_pages_after_its_parent_has_gone(tmp_path):
     assert output == "16 1\ndone\n" and errors.count("peak use") == 1
 
 
-def test_once_installed_it_leaves_pythonpath_alone_and_needs_none(run, tmp_path):
-    venv.create(tmp_path / "env", symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "env"}))
-    (packages / "oversub").symlink_to(PACKAGE)
+def install(folder):
+    """Makes an environment with a copy of oversub of its own, and returns its Python."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    copy, no_bytecode = packages / "oversub", shutil.ignore_patterns("__pycache__")
+    shutil.copytree(PACKAGE, copy, copy_function=os.symlink, ignore=no_bytecode)
+    (copy / "__init__.py").unlink()
+    shutil.copy(PACKAGE / "__init__.py", copy)
     shutil.copy(PACKAGE / "_boot/oversub.pth", packages)
     others = [entry for entry in sys.path if entry.endswith("-packages")]
     (packages / "others.pth").write_text("\n".join(others))
-    python = tmp_path / "env/bin/python"
+    return folder / "bin/python"
+
+
+def test_a_launch_inside_another_installations_runs_its_own_oversub(run, tmp_path):
+    show = "import oversub; print(oversub.__file__)"
+    inner = [install(tmp_path / "env"), "-m", "oversub", "run", "-c", show]
+    outcome = run([*RUN, "--", "env", "-u", "PYTHONPATH", *inner])
+    assert Path(outcome.stdout).is_relative_to(tmp_path / "env")
+
+
+def test_once_installed_it_leaves_pythonpath_alone_and_needs_none(run, tmp_path):
+    python = install(tmp_path / "env")
     commands = f"echo '\"'$PYTHONPATH'\"'; PYTHONPATH=. {python} state.py; {python} -I state.py"
     code = "import subprocess, sys; subprocess.run(sys.argv[1], shell=True)"
     outcome = run([python, "-m", "oversub", "run", "-c", code, commands], env={"PYTHONPATH": "/x"})
