@@ -148,10 +148,15 @@ class Census {
 
   // The processes are read one after another, so a page that changes hands meanwhile could count
   // twice. What is in doubt is left to the next census.
-  static void walk_page_tables(std::vector<Count>& counts) {
+  void walk_page_tables(std::vector<Count>& counts) {
+    bool has_closed_fork = false;
     for (Count& count : counts) {
-      count.share = proportional_in(count.process.pid).value_or(count.share);
+      const pid_t pid = count.process.pid;
+      const auto share = proportional_in(pid);
+      count.share = share.value_or(count.share);
+      has_closed_fork |= !share && forked_from(pid) && resident_in(pid);
     }
+    if (has_closed_fork) estimate_sharing(counts);
     for (Count& count : counts) {
       const auto before = std::exchange(count.resident, resident_in(count.process.pid));
       if (!before || !count.resident) continue;
@@ -161,6 +166,26 @@ class Census {
           std::min(excess(count.share.shared, excess(now.shared, before->shared)), now.shared);
       count.is_in_doubt =
           now.shared > before->shared + kMiB || before->anonymous > now.anonymous + kMiB;
+    }
+  }
+
+  // Page tables cannot be read after a change of user, or on some kernels. A fork is then taken to
+  // share what it was first seen to have, as far as its parent had as much.
+  void estimate_sharing(std::vector<Count>& counts) {
+    const auto before = std::exchange(inherited_, {});
+    for (Count& count : counts) {
+      if (!count.resident) continue;
+      const auto parent = std::ranges::find(counts, forked_from(count.process.pid),
+                                            [](const Count& each) { return each.process.pid; });
+      Bytes inherited =
+          parent != counts.end() && parent->resident ? parent->resident->anonymous : 0;
+      if (const auto known = before.find(count.process.pid);
+          known != before.end() && forked_from(count.process.pid)) {
+        inherited = known->second;
+      }
+      inherited = inherited_[count.process.pid] = std::min(inherited, count.resident->anonymous);
+      count.share.anonymous = count.resident->anonymous - inherited;
+      count.share.anonymous_elsewhere = inherited;
     }
   }
 
@@ -208,6 +233,7 @@ class Census {
   bool counts_strangers_ = false;
   bool strangers_moved_ = false;
   std::vector<Count> walked_;
+  std::map<pid_t, Bytes> inherited_;
 };
 
 }  // namespace

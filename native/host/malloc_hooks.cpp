@@ -15,11 +15,13 @@
 #include "host/preload/shim.h"
 #include "host/refusal.h"
 #include "host/standing.h"
+#include "host/threads.h"
 #include "host/watchdog.h"
 #include "insight/holders.h"
 #include "ledger/budget.h"
 #include "ledger/host_room.h"
 #include "ledger/ledger.h"
+#include "ledger/own_memory.h"
 
 namespace oversub::host {
 namespace {
@@ -155,6 +157,7 @@ void explain_refusal(Bytes size, int file_error) {
 }
 
 void* allocate_array(const Request& request) {
+  need_own_threads();
   watch_this_fork();
   // Under strict overcommit or ulimit -d the allocator can fail where a file will do.
   if (void* block = fits_as_ordinary(request.size) ? allocate_ordinary(request) : nullptr) {
@@ -192,7 +195,7 @@ void* allocate(const Request& request) {
 
 // Returns whether the allocator has yet to free the block.
 bool forget(void* block) {
-  if (Arrays::Lock::is_held()) return true;
+  if (Arrays::Lock::is_held() || OwnMemoryOnly::active()) return true;
   const int before = errno;
   insight::host_array_gone(block);
   const Arrays::Lock lock;

@@ -86,6 +86,15 @@ std::optional<Proportional> proportional_in(pid_t pid) {
   return Proportional{own, excess(in_full, own), anonymous ? shared : excess(all + swap, own)};
 }
 
+std::optional<pid_t> forked_from(pid_t pid) {
+  constexpr std::uint64_t kForkedWithoutExec = 0x40;
+  std::optional<pid_t> parent;
+  for_each_line_of(pid, "stat", [&](std::string_view line) {
+    if (stat_field(line, 6).value_or(0) & kForkedWithoutExec) parent = stat_field(line, 1);
+  });
+  return parent;
+}
+
 std::uint64_t page_faults_in(pid_t pid) {
   std::uint64_t faults = 0;
   for_each_line_of(pid, "stat",

@@ -35,6 +35,9 @@ struct Proportional {
 
 std::optional<Proportional> proportional_in(pid_t);
 
+// The parent of a process that has forked off and not called exec since.
+std::optional<pid_t> forked_from(pid_t);
+
 // Each copy of a page that a fork shared is one of these.
 std::uint64_t page_faults_in(pid_t);
 

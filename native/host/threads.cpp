@@ -10,10 +10,29 @@
 #include <exception>
 #include <thread>
 
+#include "common/clock.h"
+#include "host/wakeup.h"
 #include "ledger/exemption.h"
 
 namespace oversub::host {
 namespace {
+
+constinit std::atomic<Instant> g_held_until{};
+constinit Wakeup g_needed;
+
+// On loading, so that it runs before the handler that may need the threads.
+[[gnu::constructor]] void hold_threads_in_forks() {
+  pthread_atfork(nullptr, nullptr, [] { g_held_until = Clock::now() + 100ms; });
+}
+
+void wait_while_held() {
+  for (;;) {
+    const auto ticket = g_needed.ticket();
+    const Duration left = g_held_until.load() - Clock::now();
+    if (left <= 0s) return;
+    g_needed.wait(ticket, left);
+  }
+}
 
 // Not pthread_sigmask, from which the preloaded library takes out the pause signal.
 void set_signal_mask(const sigset_t* mask, sigset_t* before) {
@@ -32,6 +51,7 @@ bool start_own_thread(const char* name, void (*run)()) {
     std::thread([name, run] {
       exempt_this_thread();
       pthread_setname_np(pthread_self(), name);
+      wait_while_held();
       run();
     }).detach();
   } catch (const std::exception&) {
@@ -39,6 +59,12 @@ bool start_own_thread(const char* name, void (*run)()) {
   }
   set_signal_mask(&before, nullptr);
   return started;
+}
+
+void need_own_threads() {
+  if (g_held_until.load() == Instant{}) return;
+  g_held_until = Instant{};
+  g_needed.notify();
 }
 
 void prefer_short_turns() {

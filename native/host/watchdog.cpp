@@ -218,7 +218,9 @@ void in_child() {
   set_refusing(false);
   Ledger::instance().on_host_pressure = nullptr;
   g_running = false;
-  if (Arrays::instance().in_files > 0) watch_this_fork();
+  if (Arrays::instance().in_files == 0) return;
+  need_own_threads();
+  watch_this_fork();
 }
 
 }  // namespace
@@ -281,6 +283,7 @@ void watch_this_fork() {
   if (g_running || !shared_budget() || g_running.exchange(true)) return;
   take_seat_after_fork();
   Ledger::instance().note_busy();
+  read_state();
   if (malloc_is_hooked()) start_evictor();
   start_threads();
 }

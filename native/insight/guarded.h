@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "common/clock.h"
-#include "ledger/exemption.h"
+#include "ledger/own_memory.h"
 
 namespace oversub::insight {
 
@@ -17,7 +17,7 @@ constexpr std::size_t hash_to_12_bits(std::uint64_t key) { return key * 0x9e3779
 struct EmptyAfterFork {};
 
 // The process's one `Table`, locked for as long as this lives. It is never destroyed, and stays
-// usable in a forked child. Its holder takes no other lock, and so makes no large malloc or free.
+// usable in a forked child. Its holder takes no other lock.
 template <class Table>
 class Guarded {
  public:
@@ -52,7 +52,7 @@ class Guarded {
     return instance;
   }
 
-  Exemption exemption_;
+  OwnMemoryOnly own_memory_;
   std::unique_lock<std::mutex> lock_;
 };
 

@@ -13,8 +13,8 @@ constinit std::atomic<BudgetRoster*> g_budget{nullptr};
 
 void tell_of_no_seat() {
   alert(
-      "this process cannot take a place in its budget, which has room for 1024; its RAM counts, "
-      "but not what it spills, and it cannot be asked for room");
+      "this process cannot take a place in its budget, which is for up to 1024 processes of one "
+      "user; its RAM counts, but not what it spills, and it cannot be asked for room");
 }
 
 }  // namespace

@@ -7,11 +7,14 @@
 #include <atomic>
 #include <ctime>
 
+#include "ledger/own_memory.h"
+
 namespace oversub {
 namespace {
 
 // Read in malloc and in a signal handler, where the other TLS models could allocate.
 [[gnu::tls_model("initial-exec")]] constinit thread_local std::atomic<int> t_exemptions{0};
+[[gnu::tls_model("initial-exec")]] constinit thread_local int t_own_memory_only = 0;
 
 void add_exemptions(int count) {
   std::atomic_signal_fence(std::memory_order_seq_cst);
@@ -65,5 +68,11 @@ bool this_thread_is_exempt() { return t_exemptions.load(std::memory_order_relaxe
 Exemption::Exemption() { add_exemptions(1); }
 
 Exemption::~Exemption() { add_exemptions(-1); }
+
+OwnMemoryOnly::OwnMemoryOnly() { ++t_own_memory_only; }
+
+OwnMemoryOnly::~OwnMemoryOnly() { --t_own_memory_only; }
+
+bool OwnMemoryOnly::active() { return t_own_memory_only > 0; }
 
 }  // namespace oversub

@@ -3,7 +3,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "ledger/exemption.h"
+#include "ledger/own_memory.h"
 #include "trace/brief_lock.h"
 #include "trace/file.h"
 #include "trace/journal.h"
@@ -24,7 +24,7 @@ class Recorder {
   // Runs `change(journal)` under the lock.
   template <class Change>
   auto edit(Change change) {
-    const Exemption exemption;
+    const OwnMemoryOnly own_memory;
     std::unique_lock lock(mutex_);
     while (journal_.is_full()) [[unlikely]] {
       lock.unlock();

@@ -18,7 +18,7 @@ def install(settings: Settings, governor: Governor) -> None:
         from oversub.adapters import cupy_pinned, cupy_pool
 
         cupy_pool.install()
-        governor.on_pressure(cupy_pinned.install().free_all_blocks)
+        governor.on_pressure(cupy_pinned.install().empty)
         _install_tiling("cupy")
 
     def adapt_torch() -> None:

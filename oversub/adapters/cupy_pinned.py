@@ -5,6 +5,7 @@ the pool has a fixed size. Past it, an upload goes through the driver's own smal
 and pinned memory that the program asks for is allocated at its real size.
 """
 
+import os
 import sys
 from types import FrameType
 from typing import Any
@@ -39,10 +40,17 @@ class Pool(PinnedMemoryPool):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__(self._grow)
         self._held = 0
+        self._filled_in = 0
+
+    def empty(self) -> None:
+        """Not in a fork of the process that filled it, where CUDA does not work."""
+        if self._filled_in == os.getpid():
+            self.free_all_blocks()
 
     def _grow(self, size: int) -> Any:
         if self._held + size > _POOL_SIZE:
             raise _PoolIsFullError
+        self._filled_in = os.getpid()
         return PinnedMemoryPointer(_CountedMemory(size, self), 0)
 
     def malloc(self, size: int) -> Any:
