@@ -22,10 +22,12 @@ _MEMORY_FILE = "oversub-budget"
 
 
 class SharedBudget:
-    """An open budget, which this process may or may not have joined."""
+    """An open budget, which this process may or may not have joined. With "" for a path it is this
+    process's alone, and `loss` says why."""
 
-    def __init__(self, path: str | Path, *, afresh: bool) -> None:
+    def __init__(self, path: str | Path, *, afresh: bool, loss: str | None = None) -> None:
         self.path = os.fspath(path)
+        self.loss = loss
         self._file = native.BudgetFile(os.fsencode(path), afresh)
 
     def sizes(self) -> dict[str, Budget | None]:
@@ -76,13 +78,17 @@ def open_budget(name: str | None, inherited_path: str | None) -> SharedBudget:
         return inherited
     with contextlib.suppress(OversubError, native.BudgetFileError):
         return _open_in_folder(f"tree-{os.getpid()}-{os.urandom(4).hex()}{_SUFFIX}")
-    # Children reach this for as long as we live.
-    path = f"/proc/{os.getpid()}/fd/{os.memfd_create(_MEMORY_FILE)}"
     try:
-        os.chmod(path, 0o600)
-        return SharedBudget(path, afresh=True)
-    except (OSError, native.BudgetFileError) as error:
-        raise OversubError(f"the budget's shared memory {error}") from None
+        return _open_in_memory()
+    except OSError as error:
+        problem = f"cannot be created ({error.strerror})"
+    except native.BudgetFileError as error:
+        problem = str(error)
+    loss = (
+        f"the budget's shared memory {problem}, so a child process gets budgets of its own, "
+        "and only its RAM counts in this one's"
+    )
+    return SharedBudget("", afresh=True, loss=loss)
 
 
 def name_of(path: str) -> str | None:
@@ -126,6 +132,17 @@ def _open_in_folder(file: str) -> SharedBudget:
             if other.endswith((_SUFFIX, ".gpu")):
                 native.remove_if_abandoned(os.fsencode(folder / other))
     return SharedBudget(folder / file, afresh=True)
+
+
+def _open_in_memory() -> SharedBudget:
+    """Children reach it for as long as we live."""
+    descriptor = os.memfd_create(_MEMORY_FILE)
+    try:
+        os.fchmod(descriptor, 0o600)
+        return SharedBudget(f"/proc/{os.getpid()}/fd/{descriptor}", afresh=True)
+    except BaseException:
+        os.close(descriptor)
+        raise
 
 
 def _to_native(budget: Budget | None) -> int | float | None:

@@ -108,6 +108,11 @@ class Governor:
             self._thread.join()
             native.stop_watchdog()
 
+    @property
+    def loss(self) -> str | None:
+        """Why the budget is not shared with children, if it is not."""
+        return self._budget.loss if self._budget else None
+
     def on_pressure(self, callback: Callable[[], object]) -> None:
         """Have `callback` called on the governor's thread when host memory is short, to empty a
         pool. It is called once a second at most."""

@@ -33,7 +33,8 @@ class _Running:
             self._governor.start(inherited)
         self._family = family.join_or_found()
         _native.set_quiet(settings.quiet)
-        for warning in filter(None, [*doubtful_variables(), self._gpu.kind.loss]):
+        losses = [self._gpu.kind.loss, self._governor.loss if self._governor else None]
+        for warning in filter(None, [*doubtful_variables(), *losses]):
             _native.notice(warning)
         if not supervising:
             insight.start(settings)

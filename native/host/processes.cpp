@@ -48,10 +48,11 @@ std::optional<Birth> birth_of(pid_t pid) {
 
 // A member holds its locks on the budget's file through mappings with no access.
 bool is_in_other_budget(pid_t pid) {
-  const std::string_view ours = budget_path(), name = ours.substr(ours.rfind('/'));
+  const std::string_view ours = budget_path(), name = ours.substr(ours.rfind('/') + 1);
   bool other = false;
   for_each_line_of(pid, "maps", [&](std::string_view line) {
-    other |= line.ends_with(".budget") && line.find(" ---p ") != line.npos && !line.ends_with(name);
+    other |= line.ends_with(".budget") && line.find(" ---p ") != line.npos &&
+             line.substr(line.rfind('/') + 1) != name;
   });
   return other;
 }

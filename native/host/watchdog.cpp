@@ -249,7 +249,7 @@ bool follow_inherited_budget() {
   if (shared_budget()) return watch_this_fork(), true;
   const char* path = std::getenv(kBudgetVariable);
   try {
-    if (!path) throw RosterError("is not named in the environment");
+    if (!path || !*path) throw RosterError("is not named in the environment");
     auto* budget = new BudgetRoster(path, Opening::kExisting);
     if (budget->header().host_limit == 0) throw RosterError("has no limits yet");
     read_state();

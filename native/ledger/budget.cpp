@@ -47,6 +47,7 @@ void leave_seat_to_parent(Bytes inherited) {
   BudgetRoster* budget = g_budget;
   if (!budget) return;
   budget->after_fork();
+  if (budget->is_private()) budget->header().strangers = 0;
   budget->own().anonymous_elsewhere = inherited;
 }
 

@@ -25,7 +25,7 @@ std::vector<Member> budget_members();
 // The same, for the one other process that holds most. Allocates nothing; `pid` is 0 if none.
 Member largest_other_member();
 
-// The same for all members of one budget, and empty if there is none. Takes no lock.
+// The same for all members of one budget, and empty if it has no file. Takes no lock.
 const std::string& budget_path();
 
 }  // namespace oversub

@@ -103,6 +103,13 @@ RosterFile::RosterFile(std::string path, Layout layout, Opening opening)
   [[maybe_unused]] static const int registered = pthread_atfork(
       [] { g_no_forks.lock(); }, [] { g_no_forks.unlock(); }, [] { g_no_forks.unlock(); });
   g_pid_namespace = own_pid_namespace();
+  if (is_private()) {
+    void* memory =
+        mmap(nullptr, size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) fail_for_errno("mapped");
+    memory_ = static_cast<char*>(memory);
+    return;
+  }
   for (const Instant start = Clock::now(); !try_to_open(opening);) {
     if (since(start) > kLongestOpening) throw RosterError("is locked by a process that is stopped");
     std::this_thread::sleep_for(200us);
@@ -130,8 +137,12 @@ bool RosterFile::try_to_open(Opening opening) {
     format(fd);
   }
   if (!try_lock(fd, kPresenceByte, F_RDLCK)) {
-    if (errno != EAGAIN && errno != EACCES) fail_for_errno("locked");
-    return false;
+    const int error = errno;
+    if (error == EAGAIN || error == EACCES) return false;
+    // Without locks, nobody could tell later that it is abandoned.
+    if (afresh && file.st_size == 0) unlink(path_.c_str());
+    errno = error;
+    fail_for_errno("locked");
   }
   if (!is_still_at(fd, path_.c_str())) return false;
 
@@ -189,26 +200,30 @@ RosterSeat& RosterFile::seat_at(std::size_t index) const {
   return *reinterpret_cast<RosterSeat*>(memory_ + layout_.header_size + index * layout_.seat_size);
 }
 
+RosterSeat* RosterFile::occupy_seat(std::uint32_t index) {
+  RosterSeat& seat = seat_at(index);
+  if (seat.tenant.exchange(0) != 0) ++head().departures;
+  std::memset(reinterpret_cast<char*>(&seat) + sizeof seat.tenant, 0,
+              layout_.seat_size - sizeof seat.tenant);
+  seat.pid = getpid();
+  seat.pid_namespace = g_pid_namespace = own_pid_namespace();
+  seat.seen_at = Clock::now();
+  seat.tenant = ++head().tenants;
+  for (std::uint32_t used = head().seats_used; used <= index;) {
+    head().seats_used.compare_exchange_weak(used, index + 1);
+  }
+  return &seat;
+}
+
 RosterSeat* RosterFile::claim_seat() {
+  if (is_private()) return occupy_seat(0);
   const std::lock_guard no_forks(g_no_forks);
   const OpenFile fd(open_again());
   for (std::uint32_t index = 0; fd >= 0 && index < kMostSeats; ++index) {
     if (!try_lock(fd, kFirstSeatByte + index, F_WRLCK)) continue;
     if (!(seat_lock_ = hold_locks(fd))) break;
     madvise(seat_lock_, 1, MADV_DONTFORK);
-
-    RosterSeat& seat = seat_at(index);
-    if (seat.tenant.exchange(0) != 0) ++head().departures;
-    std::memset(reinterpret_cast<char*>(&seat) + sizeof seat.tenant, 0,
-                layout_.seat_size - sizeof seat.tenant);
-    seat.pid = getpid();
-    seat.pid_namespace = g_pid_namespace = own_pid_namespace();
-    seat.seen_at = Clock::now();
-    seat.tenant = ++head().tenants;
-    for (std::uint32_t used = head().seats_used; used <= index;) {
-      head().seats_used.compare_exchange_weak(used, index + 1);
-    }
-    return &seat;
+    return occupy_seat(index);
   }
   return nullptr;
 }
@@ -216,10 +231,11 @@ RosterSeat* RosterFile::claim_seat() {
 void RosterFile::release_seat(RosterSeat* seat) {
   seat->tenant = 0;
   ++head().departures;
-  munmap(std::exchange(seat_lock_, nullptr), 1);
+  if (seat_lock_) munmap(std::exchange(seat_lock_, nullptr), 1);
 }
 
 void RosterFile::sweep(bool thorough) {
+  if (is_private()) return;
   const Instant now = Clock::now();
   int fd = -1;
   for (std::uint32_t index = 0; index < std::min(head().seats_used.load(), kMostSeats); ++index) {

@@ -70,6 +70,8 @@ class RosterFile {
   RosterFile& operator=(const RosterFile&) = delete;
 
   const std::string& path() const { return path_; }
+  // With no path it is only memory, in which this process is alone. A fork is alone in a copy.
+  bool is_private() const { return path_.empty(); }
 
   // Vacates the seats of the dead. Unless `thorough`, only those that have been silent are tried.
   void sweep(bool thorough);
@@ -96,6 +98,7 @@ class RosterFile {
 
  private:
   bool try_to_open(Opening);
+  RosterSeat* occupy_seat(std::uint32_t index);
   void format(int fd);
   bool is_our_file(int fd) const;
   int open_again() const;
@@ -144,6 +147,7 @@ class Roster : public RosterFile {
 
   // The seat stays the parent's.
   void after_fork() {
+    if (is_private()) own().tenant = 0;
     own_ = &stand_in_;
     forget_seat();
   }

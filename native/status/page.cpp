@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -63,6 +64,8 @@ void Page::ensure() {
   if (lstat(folder_.c_str(), &file) != 0 || !S_ISDIR(file.st_mode) || file.st_uid != geteuid()) {
     return;
   }
+  // Passing `ulimit -f` would end the program with SIGXFSZ.
+  if (rlimit cap; getrlimit(RLIMIT_FSIZE, &cap) == 0 && cap.rlim_cur < sizeof(Layout)) return;
   const int fd = create_file(path_);
   // Space is reserved, or a full filesystem would answer a write with SIGBUS.
   const bool ready = fd >= 0 && lock_file(fd) && fstat(fd, &file) == 0 &&

@@ -209,3 +209,26 @@ def test_a_child_resizes_the_budget_for_all(stage):
 def test_a_tree_needs_no_shared_folder(stage):
     parent = stage.launch(*BUDGET, env={"OVERSUB_SHARED_DIR": stage.folder / "missing"})
     assert parent.child("exec")("len([m for m in host.members() if m.runs_oversub])") == 2
+
+
+def test_a_budget_needs_no_file_at_all(hosted):
+    outcome = hosted(
+        """
+        import subprocess, oversub
+        assert usage().host.limit == 256 * MIB
+        subprocess.run([sys.executable, "-c", "import oversub; oversub.start()"], check=True)
+        before = oversub.stats().host.used
+        reader, writer = os.pipe()
+        if os.fork() == 0:
+            x = array(64)
+            os.read(reader, 1)
+            os._exit(usage().host.used > before + 80 * MIB)
+        try:
+            wait_until(lambda: oversub.stats().host.used > before + 60 * MIB)
+        finally:
+            os.write(writer, b".")
+        assert os.wait()[1] == 0
+        """,
+        ulimit="-f 16",
+    )
+    assert "shared memory cannot be created (File too large)" in outcome.stderr
