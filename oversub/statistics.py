@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from oversub._native import gpu, host
 from oversub._native.insight import devices
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from oversub.insight.breakdown import Breakdown, Holder
 
 _HOLDERS_SHOWN = 8
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -49,19 +50,25 @@ class Stats:
     devices: dict[int, Tier] = field(default_factory=dict, hash=False)
     """By CUDA's number, each GPU whose memory is paged. `device` is their total."""
 
-    @cached_property
+    @property
     def breakdown(self) -> tuple[Breakdown, ...]:
         """Of each GPU on which the process has a context, then of the host. Read on first use."""
         from oversub.insight import breakdown
 
-        return breakdown.read_breakdown()
+        return self._once("_breakdown", breakdown.read_breakdown)
 
-    @cached_property
+    @property
     def holders(self) -> tuple[Holder, ...]:
         """The lines that hold the most, largest first. Read on first use."""
         from oversub.insight import breakdown
 
-        return breakdown.read_holders()
+        return self._once("_holders", breakdown.read_holders)
+
+    def _once(self, name: str, read: Callable[[], _Value]) -> _Value:
+        """Not `cached_property`: before Python 3.12 it has a lock, which a fork may find taken."""
+        value: _Value = vars(self)[name] if name in vars(self) else read()
+        vars(self)[name] = value
+        return value
 
     def __str__(self) -> str:
         sections = [_describe_tiers(self), *map(str, self.breakdown)]

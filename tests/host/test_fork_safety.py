@@ -57,3 +57,24 @@ def test_forks_whose_page_tables_cannot_be_read_are_not_counted_in_full(stage):
     parent.wait_until(f"usage().host.used > {before} + 100 * MIB")
     assert parent("usage().host.peak") < 450 * MIB
     assert parent("(usage().spill.peak, usage().shortages)") == [0, 0]
+
+
+def test_a_fork_can_read_the_holders_that_a_thread_of_its_parent_was_reading(stage):
+    assert (
+        stage.launch()("""
+        import threading
+        from oversub.insight import breakdown
+
+        inside, read = threading.Event(), breakdown.read_holders
+        breakdown.read_holders = lambda: (inside.set(), signal.pause())
+        threading.Thread(target=lambda: oversub.stats().holders, daemon=True).start()
+        inside.wait()
+        breakdown.read_holders = read
+        if (pid := os.fork()) == 0:
+            signal.alarm(20)
+            oversub.stats().holders
+            os._exit(0)
+        os.waitpid(pid, 0)[1]
+    """)
+        == 0
+    )
