@@ -91,6 +91,18 @@ def open_budget(name: str | None, inherited_path: str | None) -> SharedBudget:
     return SharedBudget("", afresh=True, loss=loss)
 
 
+def leave_automatic_to_parent(launch: Settings) -> None:
+    """A launch that gives a size, inside a tree that has none, gets a budget of its own. Its size
+    would otherwise bind its parent, and every later launch, for good."""
+    path = os.environ[VARIABLE]
+    if not path or launch.budget_name or all(getattr(launch, name) is None for name in SIZES):
+        return
+    if inherited := _open_inherited(path):
+        if all(size is None for size in inherited.sizes().values()):
+            del os.environ[VARIABLE]
+        inherited.close()
+
+
 def name_of(path: str) -> str | None:
     """None for the budget of one process tree."""
     file = os.path.basename(path)

@@ -75,6 +75,10 @@ def begin_launch(in_force: settings.Settings) -> None:
     """For `oversub run`. Inside another launch, it has a summary of its own, and joins that one's
     trace unless it is given another."""
     os.environ.pop(_FAMILY, None)
+    if f"{_PREFIX}BUDGET" in os.environ:
+        from oversub import budget
+
+        budget.leave_automatic_to_parent(in_force)
     if in_force.trace and in_force.trace != settings.of_parent().trace:
         from oversub import trace
 

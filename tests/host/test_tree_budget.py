@@ -216,19 +216,32 @@ def test_a_budget_needs_no_file_at_all(hosted):
         """
         import subprocess, oversub
         assert usage().host.limit == 256 * MIB
-        subprocess.run([sys.executable, "-c", "import oversub; oversub.start()"], check=True)
         before = oversub.stats().host.used
         reader, writer = os.pipe()
         if os.fork() == 0:
             x = array(64)
             os.read(reader, 1)
-            os._exit(usage().host.used > before + 80 * MIB)
+            os._exit(usage().host.used > usage().host.own)
         try:
-            wait_until(lambda: oversub.stats().host.used > before + 60 * MIB)
+            wait_until(lambda: oversub.stats().host.used > before + 50 * MIB)
         finally:
             os.write(writer, b".")
         assert os.wait()[1] == 0
+        subprocess.run([sys.executable, "-c", "import oversub; oversub.start()"], check=True)
         """,
         ulimit="-f 16",
     )
     assert "shared memory cannot be created (File too large)" in outcome.stderr
+
+
+def test_a_launch_with_a_size_does_not_bind_a_parent_that_has_none(stage):
+    parent = stage.launch()
+    limit_of_launch = """
+        code = "import oversub; print(oversub.stats().host.limit >> 20)"
+        command = [sys.executable, "-m", "oversub", "run", "--host-budget", "%dM", "-c", code]
+        int(subprocess.check_output(command))
+    """
+    assert [parent(limit_of_launch % size) for size in (300, 400)] == [300, 400]
+    assert parent("oversub.runtime._running._governor._budget.sizes()['host_budget']") is None
+    parent("oversub.start(host_budget='500M')")
+    assert parent(limit_of_launch % 300) == 500
