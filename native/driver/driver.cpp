@@ -2,10 +2,12 @@
 
 #include <dlfcn.h>
 
+#include "common/fast_thread_local.h"
+
 namespace oversub {
 namespace {
 
-thread_local int t_own_calls = 0;
+OVERSUB_FAST_THREAD_LOCAL int t_own_calls = 0;
 
 template <class... Args>
 void resolve(void* library, const char* symbol, CUresult (*&entry)(Args...)) {

@@ -2,12 +2,13 @@
 
 #include <pthread.h>
 
+#include "common/fast_thread_local.h"
 #include "hook/crossing.h"
 
 namespace oversub {
 
 Call& Call::current() {
-  static thread_local Call* call = nullptr;
+  OVERSUB_FAST_THREAD_LOCAL static Call* call = nullptr;
   if (call) return *call;
   static const pthread_key_t key = [] {
     pthread_key_t made;

@@ -1,11 +1,12 @@
 #include "hook/crossing.h"
 
+#include "common/fast_thread_local.h"
 #include "hook/pagers.h"
 
 namespace oversub {
 
 Crossing& crossing() noexcept {
-  static thread_local Crossing state;
+  OVERSUB_FAST_THREAD_LOCAL static Crossing state;
   return state;
 }
 

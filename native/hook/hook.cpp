@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "common/fast_thread_local.h"
 #include "common/notice.h"
 #include "driver/cupti.h"
 #include "hook/call.h"
@@ -37,7 +38,7 @@ struct SavedCall {
   const Watcher* watchers;  // Those that saw it enter.
   alignas(std::max_align_t) std::byte params[kLargestObservedParams];
 };
-constinit thread_local SavedCall t_saved{};
+OVERSUB_FAST_THREAD_LOCAL SavedCall t_saved{};
 
 void show_entry(const Watcher* watchers, const CallbackData& data) {
   for (const Watcher* each = watchers; each; each = each->next) {
@@ -64,7 +65,7 @@ void show_exit(const CallbackData& data, CUresult of_driver) {
 }
 
 constexpr CUdeviceptr kProbeAnswer = 0x0e550b00;
-thread_local bool t_probing = false;
+OVERSUB_FAST_THREAD_LOCAL bool t_probing = false;
 
 // Answers one cuMemAlloc, and says so only if the driver did not carry it out as well.
 void answer_probe(const CallbackData& data) {

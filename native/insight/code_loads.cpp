@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 
+#include "common/fast_thread_local.h"
 #include "driver/call_params.h"
 #include "hook/hook.h"
 #include "hook/pagers.h"
@@ -32,13 +33,13 @@ struct LoadUnderWay {
   CUfunction launched;
 };
 // Not the thing itself: this library's thread-local storage must stay small.
-constinit thread_local LoadUnderWay* t_load = nullptr;
+OVERSUB_FAST_THREAD_LOCAL LoadUnderWay* t_load = nullptr;
 
-struct LaunchedKernels {
+struct UsedCode {
   std::set<std::uintptr_t> keys;
 };
 // Spares a launch the lock.
-constinit std::array<std::atomic<std::uintptr_t>, 4096> g_lately_launched{};
+constinit std::array<std::atomic<std::uintptr_t>, 4096> g_lately_used{};
 
 std::optional<Bytes> read_free_memory() {
   static const Instant first = Clock::now();
@@ -96,23 +97,39 @@ void end_load(const hook::ObservedCall& call, const void*) {
   note_load(before.device, before.limits, after->limits, cause, growth, load->launched != nullptr);
 }
 
+// `use` tells the uses of one handle apart.
+bool is_first_use(CUcontext context, const void* handle, std::uintptr_t use = 0) {
+  const auto key =
+      reinterpret_cast<std::uintptr_t>(handle) ^ reinterpret_cast<std::uintptr_t>(context) ^ use;
+  auto& slot = g_lately_used[hash_to_12_bits(key)];
+  if (slot.load(std::memory_order_relaxed) == key) return false;
+  slot.store(key, std::memory_order_relaxed);
+  return Guarded<UsedCode>()->keys.insert(key).second;
+}
+
 template <class Params>
 void enter_launch(const hook::ObservedCall& call, const void* params) {
   const CUfunction function = static_cast<const Params*>(params)->f;
-  const auto key =
-      reinterpret_cast<std::uintptr_t>(function) ^ reinterpret_cast<std::uintptr_t>(call.context);
-  auto& slot = g_lately_launched[hash_to_12_bits(key)];
-  if (slot.load(std::memory_order_relaxed) == key) return;
-  slot.store(key, std::memory_order_relaxed);
-  if (Guarded<LaunchedKernels>()->keys.insert(key).second) begin_load(call.context, function);
+  if (is_first_use(call.context, function)) begin_load(call.context, function);
+}
+
+// Some libraries look a kernel up before every launch, and only the first time loads anything.
+template <class Params, auto kHandle>
+void enter_lookup(const hook::ObservedCall& call, const void* erased) {
+  const Params& params = *static_cast<const Params*>(erased);
+  std::uintptr_t use = 1;
+  if constexpr (requires { params.name; }) {
+    use = std::hash<std::string_view>()(params.name ? params.name : "");
+  }
+  if (is_first_use(call.context, params.*kHandle, use)) begin_load(call.context, nullptr);
 }
 
 void enter_load(const hook::ObservedCall& call, const void*) { begin_load(call.context, nullptr); }
 
 // Handles are reused once their code is unloaded.
 void enter_unload(const hook::ObservedCall& call, const void*) {
-  Guarded<LaunchedKernels>()->keys.clear();
-  for (auto& slot : g_lately_launched) slot.store(0, std::memory_order_relaxed);
+  Guarded<UsedCode>()->keys.clear();
+  for (auto& slot : g_lately_used) slot.store(0, std::memory_order_relaxed);
   begin_load(call.context, nullptr);
 }
 
@@ -124,6 +141,8 @@ void watch_code_loads() {
 #define OVERSUB_AROUND_LAUNCH(name)                  \
   OVERSUB_AROUND(name, enter_launch<name##_params>); \
   OVERSUB_AROUND(name##_ptsz, enter_launch<name##_params>)
+#define OVERSUB_AROUND_LOOKUP(name, handle) \
+  OVERSUB_AROUND(name, (enter_lookup<name##_params, &name##_params::handle>))
   OVERSUB_AROUND_LAUNCH(cuLaunchKernel);
   OVERSUB_AROUND_LAUNCH(cuLaunchKernelEx);
   OVERSUB_AROUND_LAUNCH(cuLaunchCooperativeKernel);
@@ -131,12 +150,13 @@ void watch_code_loads() {
   OVERSUB_AROUND(cuModuleLoadData, enter_load);
   OVERSUB_AROUND(cuModuleLoadDataEx, enter_load);
   OVERSUB_AROUND(cuModuleLoadFatBinary, enter_load);
-  OVERSUB_AROUND(cuModuleGetFunction, enter_load);
-  OVERSUB_AROUND(cuLibraryGetModule, enter_load);
-  OVERSUB_AROUND(cuKernelGetFunction, enter_load);
+  OVERSUB_AROUND_LOOKUP(cuModuleGetFunction, hmod);
+  OVERSUB_AROUND_LOOKUP(cuLibraryGetModule, library);
+  OVERSUB_AROUND_LOOKUP(cuKernelGetFunction, kernel);
   OVERSUB_AROUND(cuCtxSetLimit, enter_load);
   OVERSUB_AROUND(cuModuleUnload, enter_unload);
   OVERSUB_AROUND(cuLibraryUnload, enter_unload);
+#undef OVERSUB_AROUND_LOOKUP
 #undef OVERSUB_AROUND_LAUNCH
 #undef OVERSUB_AROUND
 }

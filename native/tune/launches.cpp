@@ -1,6 +1,7 @@
 // Records launches of kernels and graphs. A loop repeats the same few, so each is described once.
 #include <unordered_map>
 
+#include "common/fast_thread_local.h"
 #include "hook/call.h"
 #include "hook/graph_words.h"
 #include "hook/pagers.h"
@@ -32,7 +33,7 @@ struct Timed {
   std::optional<Timers::Timer> timer;
   Instant started{};
 };
-constinit thread_local Timed t_timed;
+OVERSUB_FAST_THREAD_LOCAL Timed t_timed;
 
 // The shapes that the trace has. One that loses its place here is only written again.
 constinit std::atomic<std::uint64_t> g_written_shapes[1 << 15];

@@ -63,6 +63,10 @@ int device_attribute(CUdevice_attribute attribute) {
       return 1024;
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
       return 1 << 20;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE:
+      return 1'000'000;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH:
+      return 64;
     default:
       not_modelled("device attribute " + std::to_string(attribute));
   }
