@@ -32,10 +32,12 @@ Orders Ladder::decide(const Situation& at) {
 }
 
 bool Ladder::pager_can_give(const Situation& at) {
-  const bool gave = at.state.chunks < chunks_ || at.pager_at_disk;
+  const bool shrank = at.state.chunks < chunks_, gave = shrank || at.pager_at_disk;
   chunks_ = at.state.chunks;
   if (gave || at.state.own_room() >= at.usual_slack / 2) pager_gave_at_ = at.now;
-  if (gave) progress_at_ = at.now;
+  // A mover that seems to be at the disk may be waiting for a paused thread's lock in the driver.
+  if (shrank || !paused_) waiting_for_disk_since_ = at.now;
+  if (gave && at.now - waiting_for_disk_since_ < kPagerPatience) progress_at_ = at.now;
   return at.state.chunks > 0 && at.now - pager_gave_at_ < kPagerPatience;
 }
 

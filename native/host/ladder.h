@@ -65,6 +65,7 @@ class Ladder {
   Bytes blame_ = 0;
   Bytes chunks_ = 0;
   Clock::time_point pager_gave_at_;
+  Clock::time_point waiting_for_disk_since_;
   std::uint64_t progress_ = 0;
   Clock::time_point progress_at_;
   bool paused_ = false;

@@ -1,0 +1,13 @@
+"""A paused thread may hold a lock, the driver's for one, that the pager needs to make room."""
+
+import ctypes
+from pathlib import Path
+
+from support import libraries, simulator
+
+
+def test_a_pager_that_stays_at_the_disk_does_not_keep_the_program_paused(tmp_path):
+    source, native = Path(__file__).parent / "native/long_pause.cpp", simulator.ROOT / "native"
+    flags = [native / "host/ladder.cpp", f"-I{native}"]
+    ladder = ctypes.CDLL(libraries.build(source, tmp_path / "libladder.so", *flags))
+    assert 1000 <= ladder.milliseconds_of_first_pause() <= 1200
