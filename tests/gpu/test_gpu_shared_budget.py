@@ -1,7 +1,7 @@
-"""Two processes that share one GPU, and one budget or none."""
+"""Two processes that share one GPU, and one budget or none. Use -s to see each step."""
 
 import pytest
-from support.puppets import MIB, stage  # noqa: F401  (a fixture)
+from support.puppets import MIB, stage, together, watched  # noqa: F401  (a fixture)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(90)]
 
@@ -28,14 +28,6 @@ PRELUDE = """
 """
 
 
-def together(puppets, source):
-    for puppet in puppets:
-        puppet.begin(source)
-    results = [puppet.result() for puppet in puppets]
-    print(source.strip()[:60], results, *(puppet.describe() for puppet in puppets), sep="\n")
-    return results
-
-
 def test_two_launches_share_the_device_and_host_budgets(stage):  # noqa: F811
     flags = ["--budget-name", "pair", "--device-budget", "512M", "--host-budget", "2G"]
     pair = first, second = [stage.launch(*flags) for _ in range(2)]
@@ -45,7 +37,7 @@ def test_two_launches_share_the_device_and_host_budgets(stage):  # noqa: F811
     together([second], "fill(1280); sweep()")
     assert min(limit for limit, _ in together(pair, "sweep_for(3)")) >= 200
     # Chunks can change hands between the two readings.
-    assert sum(each(f"{DEVICE}.used") for each in pair) <= (512 + 32) * MIB
+    assert sum(together(pair, f"{DEVICE}.used")) <= (512 + 32) * MIB
     assert together(pair, "is_right()") == [True, True]
     stats = "oversub.stats()"
     assert first(f"{stats}.host.peak") < 1.05 * 2048 * MIB and first(f"{stats}.spill.peak") > 0
@@ -58,9 +50,11 @@ def test_two_launches_share_the_device_and_host_budgets(stage):  # noqa: F811
         len(pinned) * 128
     """
     assert 256 <= sum(together(pair, pin)) <= 1664
-    first.kill()
-    second.wait_until(f"sweep() or {DEVICE}.used > 440 * MIB")
-    assert second("is_right()")
+    with watched(pair, "kill the first"):
+        first.kill()
+    with watched([second], "the second takes the whole GPU budget"):
+        second.wait_until(f"sweep() or {DEVICE}.used > 440 * MIB")
+    assert together([second], "is_right()") == [True]
     assert contexts_were_seen
 
 

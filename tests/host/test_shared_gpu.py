@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from support.puppets import MIB
+from support.puppets import MIB, together, watched
 
 ROOMY_HOST = ("--host-budget", "2G")
 DEVICE = "oversub.stats().device"
@@ -129,3 +129,16 @@ def test_a_stopped_member_keeps_what_it_has_and_blocks_nobody(stage):
     assert other(CHECK) and other(f"{DEVICE}.peak") <= 20 * MIB
     stopped.send_signal(signal.SIGCONT)
     assert stopped(CHECK)
+
+
+def test_two_launches_page_to_disk_and_one_is_killed(stage):
+    flags = ["--budget-name", "pair", "--device-budget", "64M", "--host-budget", "320M"]
+    pair = first, second = [stage.launch(*flags) for _ in range(2)]
+    for each in pair:
+        with watched(pair, "fill"):
+            fill(each, 160)
+    assert together(pair, CHECK) == [True, True] and first("oversub.stats().spill.peak") > 0
+    first.kill()
+    with watched([second], "the second takes the whole GPU budget"):
+        second.wait_until(f"data.update_all() or {DEVICE}.used > 55 * MIB")
+    assert together([second], CHECK) == [True]

@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -134,6 +135,44 @@ class Stage(contextlib.ExitStack):
 def _end_group(leader):
     if leader.returncode is None:
         os.killpg(leader.pid, signal.SIGKILL)
+
+
+def together(puppets, source):
+    """Runs one step in all of them at once, and prints what came of it."""
+    with watched(puppets, source.strip().splitlines()[0]):
+        for puppet in puppets:
+            puppet.begin(source)
+        results = [puppet.result() for puppet in puppets]
+        print(results, *(puppet.describe() for puppet in puppets), sep="\n")
+    return results
+
+
+@contextlib.contextmanager
+def watched(puppets, step, patience=15):
+    """Prints how long a step takes, and where each thread is if it takes too long."""
+    print(f"== {step}", flush=True)
+    start, alarm = time.monotonic(), threading.Timer(patience, _show_threads, [puppets])
+    alarm.start()
+    try:
+        yield
+    finally:
+        alarm.cancel()
+        print(f"== took {time.monotonic() - start:.1f} s", flush=True)
+
+
+def _show_threads(puppets):
+    for puppet in puppets:
+        with contextlib.suppress(OSError):
+            for task in Path(f"/proc/{puppet.pid}/task").iterdir():
+                with contextlib.suppress(OSError):
+                    name, place = ((task / each).read_text().strip() for each in ("comm", "wchan"))
+                    status = (task / "status").read_text().splitlines()
+                    # A paused thread has all signals blocked.
+                    facts = [line for line in status if line.startswith(("State", "SigBlk"))]
+                    print(puppet.pid, task.name, name, place, *facts)
+            puppet.send_signal(signal.SIGUSR2)
+    time.sleep(0.5)
+    print(*(puppet.stderr() for puppet in puppets), sep="\n", flush=True)
 
 
 def resident_mib(*puppets):

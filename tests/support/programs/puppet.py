@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import faulthandler
 import json
 import mmap
 import os
@@ -18,6 +19,7 @@ import oversub
 from oversub._native import host
 
 MIB = 1 << 20
+faulthandler.register(signal.SIGUSR2)
 
 
 def array(mib, value=1):
