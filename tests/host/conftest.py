@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import subprocess
 import sys
 import textwrap
@@ -56,24 +55,39 @@ class Outcome:
     written_mib: float
 
 
+# Peak RSS outlasts exec, so pytest's own child would report pytest's. This measures a grandchild.
+MEASURE = """
+import os, signal, sys
+report, *command = sys.argv[1:]
+child = os.posix_spawnp(command[0], command, os.environ, setsigdef=[signal.SIGPIPE, signal.SIGXFSZ])
+_, ended, usage = os.wait4(child, 0)
+with open(report, "w") as file:
+    print(usage.ru_maxrss / 1024, usage.ru_oublock / 2048, file=file)
+status = os.waitstatus_to_exitcode(ended)
+sys.exit(status if status >= 0 else 128 - status)
+"""
+
+
 class Hosted(processes.Process):
+    def __init__(self, command, report, **options):
+        self._report = report
+        super().__init__([sys.executable, "-IS", "-c", MEASURE, report, *command], **options)
+
     def outcome(self, status=0):
-        _, ended, usage = os.wait4(self.popen.pid, 0)
-        self.popen.returncode = os.waitstatus_to_exitcode(ended)
-        if self.popen.returncode != status:
+        if self.popen.wait() != status:
             self.fail(f"the exit status was {self.popen.returncode}, not {status}")
-        return Outcome(status, *self.output(), usage.ru_maxrss / 1024, usage.ru_oublock / 2048)
+        return Outcome(status, *self.output(), *map(float, self._report.read_text().split()))
 
 
 @pytest.fixture
-def start():
+def start(tmp_path_factory):
     def start_program(code, *flags, budget="256M", env=None, ulimit=None):
         command = [sys.executable, "-m", "oversub", "run", "--host-budget", budget, *flags]
         command += ["-c", PRELUDE + textwrap.dedent(code)]
-        # Peak RSS outlasts exec, so do not let the program inherit pytest's.
         limit = f"ulimit {ulimit}; " if ulimit else ""
-        command = ["sh", "-c", f'{limit}"$@"; exit $?', "sh", *command]
-        return Hosted(command, env=processes.environment("real", env))
+        command = ["sh", "-c", f'{limit}exec "$@"', "sh", *command]
+        report = tmp_path_factory.mktemp("usage") / "usage"
+        return Hosted(command, report, env=processes.environment("real", env))
 
     return start_program
 
