@@ -2,6 +2,8 @@
 
 #include <dirent.h>
 
+#include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <utility>
@@ -55,6 +57,19 @@ bool is_in_other_budget(pid_t pid) {
              line.substr(line.rfind('/') + 1) != name;
   });
   return other;
+}
+
+// Between vfork and exec a child is in its parent's memory, and shows the parent's figures. Those
+// change as its other threads run, so they are read before and after.
+bool has_own_memory(pid_t pid, pid_t parent) {
+  const auto before = resident_in(parent), own = resident_in(pid), after = resident_in(parent);
+  if (!own || !before || !after) return own.has_value();
+  return !std::ranges::all_of(std::array{&Resident::files, &Resident::tables, &Resident::anonymous},
+                              [&](Bytes Resident::* figure) {
+                                const auto [least, most] =
+                                    std::minmax((*before).*figure, (*after).*figure);
+                                return least <= (*own).*figure && (*own).*figure <= most;
+                              });
 }
 
 }  // namespace
@@ -161,12 +176,7 @@ std::vector<ProcessId> Descendants::find(const std::set<pid_t>& members) {
   std::vector<ProcessId> found;
   for (const auto& [pid, entry] : all_) {
     if (!descends(pid, members) || members.contains(pid)) continue;
-    // Between vfork and exec a child is in its parent's memory.
-    const auto own = resident_in(pid), parents = resident_in(entry.parent);
-    if (own && !(parents && own->addresses == parents->addresses && own->files == parents->files &&
-                 own->tables == parents->tables)) {
-      found.push_back({pid, entry.born_at});
-    }
+    if (has_own_memory(pid, entry.parent)) found.push_back({pid, entry.born_at});
   }
   return found;
 }
