@@ -37,6 +37,11 @@ class HeldMeter {
            static_cast<Bytes>(new_part_ * mapped_since_census(seat)) + seat.unshared;
   }
 
+  // The seat's own figure may be older than the census that found its pages gone, as after an exec.
+  Bytes movable_held_by(const BudgetSeat& seat) const {
+    return std::min<Bytes>(seat.movable_held, held_by(seat));
+  }
+
  private:
   static Bytes mapped_since_census(const BudgetSeat& seat) {
     return excess(seat.shared, seat.shared_at_census);
@@ -91,7 +96,7 @@ Company survey_company() {
     all.cached += seat.cached;
     all.spill += seat.spill_charged;
     if (!seat.is_responsive(now)) return;
-    const Bytes movable_held = std::min<Bytes>(seat.movable_held, held);
+    const Bytes movable_held = meter.movable_held_by(seat);
     all.busy += seat.is_busy;
     all.streaming += seat.is_streaming;
     all.movable += movable_held + seat.movable_rest;
@@ -111,10 +116,11 @@ Bytes due_to_company(const Company& all, Bytes total, Bytes own_fixed, bool as_b
   if (all.members == 0) return fixed;
   const Bytes pool = excess(total, own_fixed + fixed);
   const Instant now = Clock::now();
+  const HeldMeter meter(*shared_budget());
   const Bytes ours = fair_share(pool, as_busy, all.members, [&](auto visit) {
     shared_budget()->for_each_other([&](const BudgetSeat& seat) {
       if (!seat.is_responsive(now)) return;
-      visit(seat.movable_held + seat.movable_rest + seat.hunger, seat.is_busy.load());
+      visit(meter.movable_held_by(seat) + seat.movable_rest + seat.hunger, seat.is_busy.load());
     });
   });
   return fixed + pool - ours;
