@@ -54,7 +54,9 @@ bool Ladder::should_pause(const Situation& at, const Plan& plan, bool relief_is_
   const bool outruns = (state.cached > plan.window + lead && at.evictor.can_evict) ||
                        (state.held > plan.keep_share + lead && at.evictor.can_move) ||
                        (eats_slack && relief_is_coming);
-  const std::uint64_t progress = at.evictor.progress + (eats_slack ? state.company.progress : 0);
+  // Their data may only be going to and fro.
+  const bool awaits_others = eats_slack && at.now - waiting_for_disk_since_ < 3 * kPagerPatience;
+  const std::uint64_t progress = at.evictor.progress + (awaits_others ? state.company.progress : 0);
   if (!paused_ || progress_ != progress) progress_at_ = at.now;
   progress_ = progress;
   return paused_ = outruns && at.now - progress_at_ < kLongestIdlePause;

@@ -17,38 +17,68 @@ constexpr auto kPatience = 500ms;
 constexpr auto kPatienceWithOthers = 1500ms;
 // The disk may be busy all along with work that makes no room.
 constexpr auto kLongestWait = 60s;
+// Two that wait can keep each other's data moving, with no gain.
+constexpr auto kLongestInVainWithOthers = 3s;
 
 bool fits(Ledger& ledger, Bytes bytes) {
   if (auto observe = ledger.observe_host.load()) observe();
   return ledger.host.room() >= bytes;
 }
 
-// Changes for as long as another process is moving its data.
-std::uint64_t progress_of_others() {
-  std::uint64_t progress = 0;
+// What the other processes are doing about the room.
+struct Effort {
+  bool is_owed = false;
+  std::uint64_t progress = 0;  // Changes while they move data, whether that frees memory or not.
+};
+
+Effort effort_of_others() {
+  Effort effort;
   if (const BudgetRoster* budget = shared_budget()) {
     budget->for_each_other([&](const BudgetSeat& seat) {
-      if (seat.behind > 0) progress += seat.progress;
+      effort.is_owed |= seat.behind > 0 || seat.host_charged > 0;
+      effort.progress += seat.progress;
     });
   }
-  return progress;
+  return effort;
 }
 
+// Unlike all that is used, this goes on falling when another process pins the room that was made.
+Bytes used_but_for_pins(const Ledger& ledger) {
+  const BudgetRoster* budget = shared_budget();
+  if (!budget) return ledger.host.used();
+  const auto of = [](const BudgetSeat& seat) {
+    return seat.host_charged + seat.cached + seat.anonymous;
+  };
+  Bytes total = of(budget->own());
+  budget->for_each_other([&](const BudgetSeat& seat) { total += of(seat); });
+  return total;
+}
+
+bool is_new_low(Bytes& lowest, Bytes now) {
+  if (now + kMiB > lowest) return false;
+  lowest = now;
+  return true;
+}
+
+// Data that only goes to and fro is no reason to go on waiting, so the lows never rise again.
 bool wait_until_fits(Ledger& ledger, Bytes bytes) {
-  Bytes least_used = ledger.host.used();
-  std::uint64_t progress = 0;
-  const auto patience = ledger.host.others() > 0 ? kPatienceWithOthers : kPatience;
-  auto deadline = Clock::now() + patience;
-  const auto last_deadline = Clock::now() + kLongestWait;
-  while (!fits(ledger, bytes)) {
+  const bool has_company = ledger.host.others() > 0;
+  const Duration patience = has_company ? kPatienceWithOthers : kPatience;
+  const Duration longest_in_vain = has_company ? kLongestInVainWithOthers : kLongestWait;
+  Bytes least_used = ledger.host.used(), least_but_for_pins = used_but_for_pins(ledger);
+  std::uint64_t progress = effort_of_others().progress;
+  const Instant start = Clock::now();
+  for (Instant gained_at = start, worked_at = start; !fits(ledger, bytes);) {
     if (auto ask_pager = ledger.on_host_pressure.load()) ask_pager();
-    const std::uint64_t before = std::exchange(progress, progress_of_others());
-    if (ledger.host.used() + kMiB <= least_used || ledger.host_cpu_mapped > 0 ||
-        progress != before) {
-      least_used = ledger.host.used();
-      deadline = Clock::now() + patience;
+    const Instant now = Clock::now();
+    if (is_new_low(least_used, ledger.host.used())) gained_at = worked_at = now;
+    if (is_new_low(least_but_for_pins, used_but_for_pins(ledger))) gained_at = worked_at = now;
+    const Effort others = effort_of_others();
+    const bool others_moved = std::exchange(progress, others.progress) != others.progress;
+    if (ledger.host_cpu_mapped > 0 || (others_moved && others.is_owed)) worked_at = now;
+    if (now > std::min({worked_at + patience, gained_at + longest_in_vain, start + kLongestWait})) {
+      return false;
     }
-    if (Clock::now() > std::min(deadline, last_deadline)) return false;
     std::this_thread::sleep_for(1ms);
   }
   return true;

@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from support.puppets import MIB, resident_mib, wait_until
+from support.puppets import MIB, resident_mib, together, wait_until
 
 BUDGET = ("--host-budget", "384M")
 
@@ -70,6 +70,16 @@ def test_room_for_pinned_memory_comes_from_anothers_pools_and_chunks(stage, libr
     assert needy("host.make_room(270 * MIB)")
     assert holder("pool") == []
     assert not needy("host.make_room(380 * MIB)")
+
+
+def test_two_that_wait_for_room_give_up_though_their_pagers_stay_at_the_disk(stage, library):
+    first = stage.launch(*BUDGET)
+    pair = [first, first.child("exec")]
+    for each in pair:
+        each(f"import ctypes; ctypes.CDLL({library('ledger_user')!r}).stay_at_the_disk()")
+    start = time.monotonic()
+    assert together(pair, "host.make_room(380 * MIB)") == [False, False]
+    assert time.monotonic() - start < 45  # No wait is longer than 60 s in any case.
 
 
 def test_the_spill_budget_is_a_total_and_a_killed_process_gives_its_part_back(stage):

@@ -45,6 +45,8 @@ void start_spilling_chunks() {
   }).detach();
 }
 
+void stay_at_the_disk() { Ledger::instance().host_cpu_mapped += kChunk; }
+
 void touch_under_driver_lock(char* start, Bytes size) {
   for (Bytes at = 0; at < size; at += 4 * kMiB) {
     {
