@@ -144,7 +144,7 @@ def test_a_member_that_closes_every_descriptor_still_counts(stage):
     parent = stage.launch(*BUDGET)
     child = parent.child("fork")
     child("os.closerange(100, 1024); kept = objects(100)")
-    assert parent("usage().host.used - usage().host.own") > 100 * MIB
+    parent.wait_until("usage().host.used - usage().host.own > 100 * MIB")
     parent.kill()
     child.wait_until("len(host.members()) == 1")
 
