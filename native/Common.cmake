@@ -33,5 +33,7 @@ target_link_libraries(oversub_options INTERFACE Threads::Threads ${CMAKE_DL_LIBS
 if(OVERSUB_SANITIZE)
   target_compile_options(oversub_options INTERFACE -fsanitize=${OVERSUB_SANITIZE} -g
                                                    -fno-omit-frame-pointer)
+  # With a sanitizer, GCC takes an empty std::optional for uninitialised. Other builds check it.
+  target_compile_options(oversub_options INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   target_link_options(oversub_options INTERFACE -fsanitize=${OVERSUB_SANITIZE})
 endif()
