@@ -78,7 +78,9 @@ class Puppet:
 
     def has_ended(self):
         try:
-            return psutil.Process(self.pid or self.launch.popen.pid).status() == "zombie"
+            process = psutil.Process(self.pid or self.launch.popen.pid)
+            # Its memory and files last until its last thread has gone.
+            return process.status() == "zombie" and process.num_threads() == 1
         except psutil.NoSuchProcess:
             return True
 
@@ -157,6 +159,7 @@ def watched(puppets, step, patience=15):
         yield
     finally:
         alarm.cancel()
+        alarm.join()
         print(f"== took {time.monotonic() - start:.1f} s", flush=True)
 
 
