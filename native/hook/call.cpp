@@ -34,6 +34,7 @@ void Call::leave(CUresult& result) {
   if (answer_) result = *std::exchange(answer_, std::nullopt);
   finish_use(result);
   if (at_exit) std::exchange(at_exit, nullptr)(result);
+  host_claim.reset();
 }
 
 CUstream Call::stream(CUstream handle) const {

@@ -7,6 +7,7 @@
 #include "driver/call_params.h"
 #include "hook/operands.h"
 #include "hook/session.h"
+#include "ledger/host_claim.h"
 
 namespace oversub {
 
@@ -51,6 +52,7 @@ class Call {
   Pager* pager = nullptr;
   Operands operands;
   std::function<void(CUresult&)> at_exit;
+  std::optional<HostClaim> host_claim;
   int depth = 0;
 
   // Set by an adapter that will report it: operands that cannot fit then cancel this thread's work

@@ -8,7 +8,7 @@
 #include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
 #include "insight/out_of_memory.h"
-#include "ledger/host_room.h"
+#include "ledger/host_claim.h"
 #include "managed/charges.h"
 
 namespace oversub {
@@ -239,6 +239,9 @@ void refuse_to_pin(Call& call, Params& params) {
 // Pinned buffers show in RSS at once, and nothing can move them, so there must be room beforehand.
 void add_pinned_memory(Handlers& handlers) {
   const auto pin = [](Call& call, auto& params) {
+    if (params.bytesize >= kMiB && !call.host_claim.emplace(params.bytesize).is_granted()) {
+      return refuse_to_pin(call, params);
+    }
     call.at_exit = [&params](CUresult& result) {
       if (result != CUDA_SUCCESS) return;
       CUdevice device = 0;
@@ -246,14 +249,12 @@ void add_pinned_memory(Handlers& handlers) {
       const Extent pinned{reinterpret_cast<CUdeviceptr>(*params.pp), params.bytesize};
       PinnedTables::instance().add(pinned, device);
     };
-    if (params.bytesize < kMiB || make_host_room(params.bytesize)) return;
-    refuse_to_pin(call, params);
   };
   OVERSUB_ON(kAlways, cuMemHostAlloc, pin);
   OVERSUB_ON(kAlways, cuMemAllocHost_v2, pin);
 
   const auto pin_in_place = [](Call& call, auto& params) {
-    if (!prepare_to_pin(params.p, params.bytesize)) refuse_to_pin(call, params);
+    if (!prepare_to_pin(params.p, params.bytesize, call.host_claim)) refuse_to_pin(call, params);
   };
   OVERSUB_ON(kAlways, cuMemHostRegister, pin_in_place);
   OVERSUB_ON(kAlways, cuMemHostRegister_v2, pin_in_place);

@@ -49,6 +49,7 @@ struct Count {
   ProcessId process;
   BudgetSeat* seat = nullptr;  // null for a stranger
   std::uint64_t tenant = 0;
+  Bytes pinned = 0;
   std::optional<Resident> resident;
   Proportional share;
   std::uint64_t faults = 0;
@@ -98,7 +99,8 @@ class Census {
     budget.sweep(true);
     std::vector<Count> counts;
     for (BudgetSeat& seat : budget.seats()) {
-      if (seat.tenant != 0 && seat.is_visible()) counts.push_back({{seat.pid}, &seat, seat.tenant});
+      if (seat.tenant == 0 || !seat.is_visible()) continue;
+      counts.push_back({{seat.pid}, &seat, seat.tenant, seat.pinned});
     }
     // Each PID namespace has its own census, but the file has room for the strangers of one.
     counts_strangers_ = is_first_to_answer(budget, Among::kAll);
@@ -142,7 +144,10 @@ class Census {
     }
     if (shared_change >= kLittleSharing) return false;
     if (anonymous_change >= kLittleSharing) return overlap < kLittleSharing;
-    counts = walked_;
+    for (std::size_t index = 0; index < counts.size(); ++index) {
+      const Bytes pinned = counts[index].pinned;
+      (counts[index] = walked_[index]).pinned = pinned;
+    }
     return true;
   }
 
@@ -213,6 +218,7 @@ class Census {
       if (!count.is_seated()) continue;
       count.seat->anonymous_elsewhere = count.anonymous_elsewhere();
       count.seat->shared_elsewhere = count.shared_elsewhere();
+      count.seat->pinned_at_census = count.pinned;
     }
   }
 

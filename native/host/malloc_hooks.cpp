@@ -19,6 +19,7 @@
 #include "host/watchdog.h"
 #include "insight/holders.h"
 #include "ledger/budget.h"
+#include "ledger/host_claim.h"
 #include "ledger/host_room.h"
 #include "ledger/ledger.h"
 #include "ledger/own_memory.h"
@@ -278,13 +279,13 @@ void* reallocate(void* block, const Request& request) {
   });
 }
 
-bool prepare_pin(const void* start, Bytes size) {
+bool prepare_pin(const void* start, Bytes size, std::optional<HostClaim>& claim) {
   const auto* first = static_cast<const char*>(start);
   {
     const Arrays::Lock lock;
     if (!Arrays::instance().is_in_file(first, size)) return Arrays::instance().pin(first, size);
   }
-  if (!make_host_room(size)) return false;
+  if (!claim.emplace(size).is_granted()) return false;
   const Arrays::Lock lock;
   return Arrays::instance().pin(first, size);
 }

@@ -24,13 +24,11 @@ class Perishable {
 };
 
 // What the process will hold, so that it is not counted twice as it comes true.
-constinit Perishable g_with_arrays, g_with_pins;
+constinit Perishable g_with_arrays, g_with_growth;
 constinit Perishable g_immovable;
 constinit std::atomic<bool> g_pager_can_give{false};
 
-Bytes resident_or_charged(const BudgetSeat& seat) {
-  return seat.anonymous + seat.shared + seat.unshared + seat.managed;
-}
+Bytes resident_or_charged(const BudgetSeat& seat) { return seat.resident() + seat.managed; }
 
 void expect(Perishable& level, Bytes bytes) {
   BudgetRoster* budget = shared_budget();
@@ -57,7 +55,7 @@ void tell_needs(BudgetSeat& seat, const State& state, Instant now) {
   if ((waiting_for > 0) != (seat.waiting_since.load() != Instant{})) {
     seat.waiting_since = waiting_for > 0 ? now : Instant{};
   }
-  seat.wanted = waiting_for + excess(g_with_pins.at(now), resident_or_charged(seat));
+  seat.wanted = waiting_for + excess(g_with_growth.at(now), resident_or_charged(seat));
   seat.coming = excess(g_with_arrays.at(now), resident_or_charged(seat));
   const Bytes elsewhere = excess(Arrays::instance().in_files, state.cached) +
                           excess(ledger.host_overflow + ledger.host_managed, state.chunks);
@@ -101,12 +99,16 @@ void exchange_with_company(const Footprint& footprint, State& state) {
       ledger.is_busy() || seat.anonymous_elsewhere > footprint.anonymous / 4;
   tell_needs(seat, state, now);
 
+  const Bytes claims = all_claims();
   const Company& company = state.company = survey_company();
   state.others = company.held + company.chunks;
   state.held = company.own_held + state.others;
   state.swapped = std::min(footprint.swapped, company.own_held) + company.swapped;
 
-  Account::Others others{.charged = company.chunks, .observed = company.held + company.cached};
+  Account::Others others{.charged = company.chunks,
+                         .observed = company.held + company.cached,
+                         .still_to_pin = company.still_to_pin,
+                         .claims = claims};
   if (company.exists) {
     const Bytes own = company.own_held + state.chunks + state.cached;
     const Bytes fixed = excess(own, seat.movable_held + seat.movable_rest);
@@ -118,6 +120,7 @@ void exchange_with_company(const Footprint& footprint, State& state) {
         state.is_busy ? others.due : due_to_company(company, for_pagers, fixed, true);
     state.promised = excess(others.due, company.total());
   }
+  ledger.host.set_withheld(seat.still_to_pin());
   ledger.host.set_others(others);
   ledger.spill.set_others({.charged = company.spill});
   tell_offer(seat, state, now);
@@ -126,7 +129,7 @@ void exchange_with_company(const Footprint& footprint, State& state) {
 
 void expect_arrays(Bytes bytes) { expect(g_with_arrays, bytes); }
 
-void expect_pins(Bytes bytes) { expect(g_with_pins, bytes); }
+void expect_growth(Bytes bytes) { expect(g_with_growth, bytes); }
 
 void report_rung(bool pager_can_give, Bytes blame, bool is_ending) {
   g_pager_can_give = pager_can_give;
@@ -139,7 +142,7 @@ void report_rung(bool pager_can_give, Bytes blame, bool is_ending) {
 void report_immovable(Bytes held) { g_immovable.set(held, 5s); }
 
 void forget_standing_after_fork() {
-  for (Perishable* figure : {&g_with_arrays, &g_with_pins, &g_immovable}) figure->set(0, {});
+  for (Perishable* figure : {&g_with_arrays, &g_with_growth, &g_immovable}) figure->set(0, {});
 }
 
 }  // namespace oversub::host

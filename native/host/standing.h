@@ -13,7 +13,7 @@ void exchange_with_company(const Footprint&, State& state);
 // The process is about to grow by so much, in arrays or in memory that cannot move. Each holds for
 // half a second, or until the next call.
 void expect_arrays(Bytes bytes);
-void expect_pins(Bytes bytes);
+void expect_growth(Bytes bytes);
 
 // From the watchdog.
 void report_rung(bool pager_can_give, Bytes blame, bool is_ending);

@@ -232,7 +232,7 @@ bool start_watchdog() {
     install_pause_handler();
     pthread_atfork(before_fork, in_parent, in_child);
     Ledger::instance().observe_host = observe_host;
-    Ledger::instance().expect_pins = expect_pins;
+    Ledger::instance().expect_growth = expect_growth;
   });
   g_governed = true;
   ring_watchdogs();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 
@@ -75,6 +76,18 @@ struct alignas(64) BudgetSeat : RosterSeat {
 
   // The census writes these: the parts of shared pages that count in other processes.
   std::atomic<Bytes> anonymous_elsewhere, shared_elsewhere, shared_at_census;
+
+  // What it is pinning now, and what will be resident after that.
+  std::atomic<Bytes> claimed, claimed_level;
+  // All that it has ever pinned, and the same when the last census began.
+  std::atomic<Bytes> pinned, pinned_at_census;
+
+  Bytes resident() const { return anonymous + shared + unshared; }
+  Bytes all_claims() const {
+    const Bytes first = claimed;  // A claim that ends is added to `pinned` before it leaves this.
+    return first + pinned;
+  }
+  Bytes still_to_pin() const { return std::min<Bytes>(claimed, excess(claimed_level, resident())); }
 };
 
 using BudgetRoster = Roster<BudgetHeader, BudgetSeat>;

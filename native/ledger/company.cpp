@@ -33,8 +33,10 @@ class HeldMeter {
   Bytes held_by(const BudgetSeat& seat) const {
     if (!has_company_) return seat.anonymous + seat.shared + seat.unshared;
     const Bytes known = std::min<Bytes>(seat.shared, seat.shared_at_census);
-    return excess(seat.anonymous, seat.anonymous_elsewhere) + excess(known, seat.shared_elsewhere) +
-           static_cast<Bytes>(new_part_ * mapped_since_census(seat)) + seat.unshared;
+    const Bytes shared = excess(known, seat.shared_elsewhere) + pinned_since_census(seat) +
+                         static_cast<Bytes>(new_part_ * mapped_since_census(seat));
+    return excess(seat.anonymous, seat.anonymous_elsewhere) + std::min<Bytes>(shared, seat.shared) +
+           seat.unshared;
   }
 
   // The seat's own figure may be older than the census that found its pages gone, as after an exec.
@@ -45,6 +47,11 @@ class HeldMeter {
  private:
   static Bytes mapped_since_census(const BudgetSeat& seat) {
     return excess(seat.shared, seat.shared_at_census);
+  }
+
+  // The kernel calls it shared, but it is surely new.
+  static Bytes pinned_since_census(const BudgetSeat& seat) {
+    return excess(seat.all_claims(), seat.pinned_at_census);
   }
 
   bool has_company_;
@@ -87,6 +94,8 @@ Company survey_company() {
   all.blame = budget.has_seat() ? header.stranger_blame.load() : 0;
   all.is_ending = now < header.ending_stranger_until.load();
   budget.for_each_other([&](const BudgetSeat& seat) {
+    // Read first, so that pages which arrive meanwhile are not missed.
+    all.still_to_pin += seat.still_to_pin();
     const Bytes held = meter.held_by(seat);
     ++all.members;
     all.held += held;
@@ -112,7 +121,7 @@ Company survey_company() {
 }
 
 Bytes due_to_company(const Company& all, Bytes total, Bytes own_fixed, bool as_busy) {
-  const Bytes fixed = excess(all.total(), all.movable) + all.wanted;
+  const Bytes fixed = excess(all.total(), all.movable) + all.wanted + all.still_to_pin;
   if (all.members == 0) return fixed;
   const Bytes pool = excess(total, own_fixed + fixed);
   const Instant now = Clock::now();

@@ -18,6 +18,7 @@ struct Company {
   Bytes managed = 0;  // the part of `chunks` that is managed memory
   Bytes cached = 0;
   Bytes spill = 0;
+  Bytes still_to_pin = 0;
 
   // Of those that answer.
   Bytes movable = 0;

@@ -61,14 +61,14 @@ bool is_new_low(Bytes& lowest, Bytes now) {
 }
 
 // Data that only goes to and fro is no reason to go on waiting, so the lows never rise again.
-bool wait_until_fits(Ledger& ledger, Bytes bytes) {
+bool wait_until(Ledger& ledger, const std::function<bool()>& take) {
   const bool has_company = ledger.host.others() > 0;
   const Duration patience = has_company ? kPatienceWithOthers : kPatience;
   const Duration longest_in_vain = has_company ? kLongestInVainWithOthers : kLongestWait;
   Bytes least_used = ledger.host.used(), least_but_for_pins = used_but_for_pins(ledger);
   std::uint64_t progress = effort_of_others().progress;
   const Instant start = Clock::now();
-  for (Instant gained_at = start, worked_at = start; !fits(ledger, bytes);) {
+  for (Instant gained_at = start, worked_at = start; !take();) {
     if (auto ask_pager = ledger.on_host_pressure.load()) ask_pager();
     const Instant now = Clock::now();
     if (is_new_low(least_used, ledger.host.used())) gained_at = worked_at = now;
@@ -84,14 +84,14 @@ bool wait_until_fits(Ledger& ledger, Bytes bytes) {
   return true;
 }
 
-bool ask_for_room(Ledger& ledger, Bytes bytes) {
+bool ask_for_room(Ledger& ledger, Bytes bytes, const std::function<bool()>& take) {
   if (bytes > ledger.host.limit()) return false;
   ++ledger.host_shortages;
   ledger.note_busy();
   // Whatever can give memory back, in any process, does so until the slack is free.
   ledger.host_slack += bytes;
   if (!fits(ledger, bytes)) ring_watchdogs();
-  const bool made = wait_until_fits(ledger, bytes);
+  const bool made = wait_until(ledger, take);
   ledger.host_slack -= bytes;
   return made;
 }
@@ -101,18 +101,17 @@ bool ask_for_room(Ledger& ledger, Bytes bytes) {
 bool make_host_room(Bytes bytes) {
   Ledger& ledger = Ledger::instance();
   // Said first, so that two processes do not count on the same room.
-  const auto expect = ledger.host.others() > 0 ? ledger.expect_pins.load() : nullptr;
+  const auto expect = ledger.host.others() > 0 ? ledger.expect_growth.load() : nullptr;
   if (expect) expect(bytes);
   if (fits(ledger, bytes)) return true;
   if (expect) expect(0);
-  if (!ask_for_room(ledger, bytes)) return false;
+  if (!ask_for_room(ledger, bytes, [&] { return fits(ledger, bytes); })) return false;
   if (expect) expect(bytes);
   return true;
 }
 
-bool prepare_to_pin(const void* start, Bytes size) {
-  const auto prepare = Ledger::instance().on_host_pin.load();
-  return !prepare || prepare(start, size);
+bool wait_for_host_room(Bytes bytes, const std::function<bool()>& take) {
+  return take() || ask_for_room(Ledger::instance(), bytes, take);
 }
 
 }  // namespace oversub

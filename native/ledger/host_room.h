@@ -1,16 +1,16 @@
 #pragma once
 
+#include <functional>
+
 #include "common/bytes.h"
 
 namespace oversub {
 
-// Call before allocating host memory that is not charged, such as a framework's pinned buffer, with
-// no lock held that the pager needs. Climbs the ladder, waits for as long as that frees memory, and
-// says whether `bytes` more now fit in the host budget.
+// Call before allocating host memory that is not charged, with no lock held that the pager needs.
+// Climbs the ladder, waits for as long as that frees memory, and says whether `bytes` more now fit
+// in the host budget.
 [[nodiscard]] bool make_host_room(Bytes bytes);
-
-// Call before the driver pins memory of the program's own (cuMemHostRegister), with no lock held
-// that the pager needs. A host array there stays in RAM from now on. False if it does not fit.
-[[nodiscard]] bool prepare_to_pin(const void* start, Bytes size);
+// The same, until `take` says that it has the room.
+[[nodiscard]] bool wait_for_host_room(Bytes bytes, const std::function<bool()>& take);
 
 }  // namespace oversub

@@ -42,7 +42,7 @@ bool Account::charge(Bytes bytes) {
     } else if (Overseer* overseer = overseer_; overseer && !overseer->approve(own())) {
       refund(bytes);
       return false;
-    } else if (!recount_others() || used() <= limit()) {
+    } else if (is_kept_beside_others()) {
       note_peaks();
       return true;
     } else {
@@ -65,14 +65,20 @@ bool Account::add_if_room(Bytes bytes) {
   return true;
 }
 
-// Returns whether the others have charged anything.
-bool Account::recount_others() {
+void Account::recount_others() {
   const BudgetRoster* budget = budget_of(shares_);
-  if (!budget) return false;
+  if (!budget) return;
   Bytes total = 0;
   budget->for_each_other([&](BudgetSeat& seat) { total += charged_in(seat, shares_); });
   others_charged_ = total;
-  return total > 0;
+  if (shares_ == Shares::kHost) new_claims_ = excess(all_claims(), known_claims_);
+}
+
+bool Account::is_kept_beside_others() {
+  if (!budget_of(shares_)) return true;
+  recount_others();
+  const Bytes claimed = others_to_pin_ + new_claims_ + withheld_;
+  return others_charged_ + claimed == 0 || used() + claimed <= limit();
 }
 
 void Account::refund(Bytes bytes) {
@@ -98,10 +104,13 @@ void Account::set_observed(Bytes bytes, Bytes yielding) {
 }
 
 void Account::set_others(const Others& others) {
+  others_to_pin_ = others.still_to_pin;
   others_charged_ = others.charged;
   others_observed_ = others.observed;
   due_ = others.due;
   due_if_busy_ = others.due_if_busy;
+  known_claims_ = others.claims;
+  new_claims_ = 0;
 }
 
 void Account::note_peaks() {

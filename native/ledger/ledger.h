@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "common/bytes.h"
+#include "ledger/host_claim.h"
 
 namespace oversub {
 
@@ -19,10 +20,13 @@ class Account {
   struct Others {
     Bytes charged = 0;
     Bytes observed = 0;
+    Bytes still_to_pin = 0;
     // What they are entitled to, which may be more or less than they hold. It is more while this
     // process is idle.
     Bytes due = 0;
     Bytes due_if_busy = 0;
+    // `all_claims` from before these figures were read.
+    Bytes claims = 0;
   };
 
   // Hears of all that an account holds, from any thread, and may refuse a charge.
@@ -49,7 +53,7 @@ class Account {
   // `yielding` is more such use, but of a cache that shrinks as charges grow.
   void set_observed(Bytes bytes, Bytes yielding = 0);
   void set_others(const Others&);
-  // The part of the limit that another process has yet to give up.
+  // The part of the limit that is spoken for: by a claim, or by a process yet to give it up.
   void set_withheld(Bytes bytes) { withheld_ = bytes; }
   void set_overseer(Overseer* overseer) { overseer_ = overseer; }
   // Tells the other processes what is charged.
@@ -80,10 +84,13 @@ class Account {
   Bytes capacity() const { return excess(limit(), observed() + due_if_busy_); }
 
  private:
-  Bytes left_to_others() const { return std::max<Bytes>(others(), due_); }
+  Bytes left_to_others() const {
+    return std::max<Bytes>(others() + others_to_pin_, due_) + new_claims_;
+  }
   Bytes taken() const { return own() + left_to_others(); }
   bool add_if_room(Bytes bytes);
-  bool recount_others();
+  void recount_others();
+  bool is_kept_beside_others();
   void note_peaks();
 
   const Shares shares_ = Shares::kNothing;
@@ -95,8 +102,11 @@ class Account {
   std::atomic<Bytes> yielding_{0};
   std::atomic<Bytes> others_charged_{0};
   std::atomic<Bytes> others_observed_{0};
+  std::atomic<Bytes> others_to_pin_{0};
   std::atomic<Bytes> due_{0};
   std::atomic<Bytes> due_if_busy_{0};
+  std::atomic<Bytes> known_claims_{0};
+  std::atomic<Bytes> new_claims_{0};
   std::atomic<Bytes> withheld_{0};
   std::atomic<Bytes> peak_charged_{0};
   std::atomic<Bytes> own_peak_{0};
@@ -129,13 +139,14 @@ struct Ledger {
   // Set by the watchdog: brings `host.observed` up to date, and starts the ladder if room is short.
   std::atomic<void (*)()> observe_host{nullptr};
 
-  // Set by the watchdog: tells the other processes that this one is about to pin so much more.
-  std::atomic<void (*)(Bytes)> expect_pins{nullptr};
+  // Set by the watchdog: tells the other processes that this one is about to grow by so much.
+  std::atomic<void (*)(Bytes)> expect_growth{nullptr};
 
   // Set by the hook if it calls `prepare_to_pin` for all memory that the program registers with the
   // driver. Until then, ordinary memory of a process that uses a GPU is never moved to a file.
   std::atomic<bool> host_pins_reported{false};
-  std::atomic<bool (*)(const void* start, Bytes size)> on_host_pin{nullptr};
+  std::atomic<bool (*)(const void* start, Bytes size, std::optional<HostClaim>&)> on_host_pin{
+      nullptr};
 
   // Counts the times that the frameworks' pools should have been emptied; the governor polls it.
   std::atomic<std::uint64_t> host_shortages{0};

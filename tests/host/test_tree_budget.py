@@ -72,6 +72,24 @@ def test_room_for_pinned_memory_comes_from_anothers_pools_and_chunks(stage, libr
     assert not needy("host.make_room(380 * MIB)")
 
 
+def test_room_that_is_claimed_for_pinning_is_kept_however_long_that_takes(stage, library):
+    slow = stage.launch(*BUDGET)
+    other = slow.child("exec")
+    together([slow, other], f"import ctypes; driver = ctypes.CDLL({library('ledger_user')!r})")
+    assert slow("driver.begin_pinning(200) & 1")
+    assert not other("driver.charge(200) & 1")
+    assert not other("host.make_room(200 * MIB)")
+    slow("half = escape(100)")
+    assert other("host.make_room(80 * MIB)")  # What has arrived does not count twice.
+    assert not other("host.make_room(200 * MIB)")
+    slow("half.close(); driver.end_pinning()")
+    assert other("host.make_room(200 * MIB)")
+
+    assert slow("driver.begin_pinning(200) & 1")
+    slow.kill()
+    assert other("host.make_room(300 * MIB)")
+
+
 def test_two_that_wait_for_room_give_up_though_their_pagers_stay_at_the_disk(stage, library):
     first = stage.launch(*BUDGET)
     pair = [first, first.child("exec")]

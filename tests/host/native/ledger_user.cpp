@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "ledger/exemption.h"
-#include "ledger/host_room.h"
+#include "ledger/host_claim.h"
 #include "ledger/ledger.h"
 
 using namespace oversub;
@@ -15,6 +15,7 @@ constexpr Bytes kChunk = 2 * kMiB;
 
 // Stands for a lock in the driver, which the program's threads take too.
 std::mutex g_driver;
+std::optional<HostClaim> g_claim;
 
 }  // namespace
 
@@ -77,5 +78,14 @@ int most_holders_at_once(std::atomic<int>* holders, int turns) {
   return most;
 }
 
-bool pin(const void* start, Bytes size) { return prepare_to_pin(start, size); }
+bool pin(const void* start, Bytes size) {
+  std::optional<HostClaim> claim;
+  return prepare_to_pin(start, size, claim);
+}
+
+bool begin_pinning(int mib) { return g_claim.emplace(mib * kMiB).is_granted(); }
+
+bool charge(int mib) { return Ledger::instance().host.charge(mib * kMiB); }
+
+void end_pinning() { g_claim.reset(); }
 }

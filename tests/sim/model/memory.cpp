@@ -114,8 +114,8 @@ CUdeviceptr AddressSpace::allocate(Mapping::Kind kind, Context& owner, size_t si
   require(size <= kHeapSize, CUDA_ERROR_OUT_OF_MEMORY);
   if (kind == Mapping::Kind::kManaged) return allocate_managed(owner, size);
   auto physical = std::make_shared<Physical>(pinned ? kHost : owner.device, round_up(size, 512));
-  CUdeviceptr base = pinned ? reinterpret_cast<CUdeviceptr>(physical->map_for_cpu(nullptr, true))
-                            : place_in_heap(size);
+  CUdeviceptr base =
+      pinned ? reinterpret_cast<CUdeviceptr>(physical->map_resident()) : place_in_heap(size);
   add(kind, {base, size}, std::move(physical), &owner);
   return base;
 }

@@ -81,9 +81,14 @@ void Physical::write(size_t offset, const void* data, size_t count) const {
   check_system(pwrite(file_, data, count, offset) == ssize_t(count), "pwrite");
 }
 
-void* Physical::map_for_cpu(void* address, bool writable) const {
-  void* mapped = mmap(address, size, PROT_READ | (writable ? PROT_WRITE : 0),
-                      MAP_SHARED | (address ? MAP_FIXED : 0), file_, 0);
+void Physical::map_for_cpu(void* address, bool writable) const {
+  const int protection = PROT_READ | (writable ? PROT_WRITE : 0);
+  check_system(mmap(address, size, protection, MAP_SHARED | MAP_FIXED, file_, 0) != MAP_FAILED,
+               "mmap");
+}
+
+void* Physical::map_resident() const {
+  void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file_, 0);
   check_system(mapped != MAP_FAILED, "mmap");
   return mapped;
 }

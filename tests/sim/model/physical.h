@@ -24,8 +24,9 @@ class Physical : public Object {
 
   void read(size_t offset, void* data, size_t count) const;
   void write(size_t offset, const void* data, size_t count) const;
-  // At `address` if that is given.
-  void* map_for_cpu(void* address, bool writable) const;
+  void map_for_cpu(void* address, bool writable) const;
+  // Anywhere, and all in RSS at once, as pinned memory is.
+  void* map_resident() const;
 
   int file() const { return file_; }
   bool on_host() const { return location == kHost; }
