@@ -4,6 +4,7 @@
 #include "common/notice.h"
 #include "hook/call.h"
 #include "hook/ipc_sender.h"
+#include "insight/holders.h"
 
 namespace oversub::ipc {
 namespace {
@@ -126,9 +127,9 @@ void get_handle(Call& call, cuIpcGetMemHandle_params& params) {
     call.answer(CUDA_SUCCESS);
     call.at_exit = [output = params.pHandle, handle](CUresult&) { *output = handle.bytes(); };
   } catch (const std::runtime_error& error) {
-    alert(std::string("cannot send an array to another process through CUDA IPC: ") + error.what() +
-          ". " + kCure);
     const auto* no_room = dynamic_cast<const PagingError*>(&error);
+    alert(std::string("cannot send an array to another process through CUDA IPC: ") + error.what() +
+          ". " + kCure + (no_room ? insight::describe_gpu_holders() : ""));
     call.answer(no_room ? no_room->status : CUDA_ERROR_NOT_SUPPORTED);
   }
 }

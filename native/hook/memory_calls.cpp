@@ -90,10 +90,7 @@ bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresul
   call.pager = pager;
   if (session.ipc() == Ipc::kDriver && size >= kSmallestPaged) {
     if (const MemoryInfo budget = pager->memory_info(MemGetInfo::kBudget); size > budget.free) {
-      session.refuse("cannot allocate " + format_bytes(size) + ": " + format_bytes(budget.free) +
-                     " of the device budget of " + format_bytes(budget.total) +
-                     " is free, and with OVERSUB_IPC=driver nothing is paged. Raise " +
-                     "--device-budget, or set OVERSUB_IPC=paged.");
+      session.refuse(insight::explain_refusal_unpaged(size, budget.free, budget.total));
       return answer_allocation(call, output, 0);
     }
   }

@@ -89,6 +89,13 @@ std::string explain_refusal_to_pin(Bytes size) {
          host_cure() + ", or pin less at a time." + describe_host_holders().c_str();
 }
 
+std::string explain_refusal_unpaged(Bytes size, Bytes free, Bytes budget) {
+  return "cannot allocate " + format_bytes(size) + ": the device budget is " +
+         format_bytes(budget) + ", and with OVERSUB_IPC=driver nothing is paged. Up to " +
+         format_at_most(free) + " would fit. Raise --device-budget, or set OVERSUB_IPC=paged." +
+         describe_gpu_holders();
+}
+
 std::string describe_other_processes(CUdevice device) {
   std::optional<NvmlReading> reading = read_nvml(device);
   const auto pid = reading ? own_pid_in(*reading) : std::nullopt;

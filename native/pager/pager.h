@@ -208,6 +208,8 @@ class Pager {
   // pager_reports.cpp
   Bytes capacity(Tier tier) const;
   Bytes movable_capacity(Tier tier) const;
+  // The rest of the program still has to pass through the GPU.
+  Bytes reserve_beside_keeps() const { return capacity(Tier::kDevice) / 4; }
   Bytes room_for_operands() const;
   Bytes host_spare() const { return options_.moves ? 2 * chunk_size_ : 0; }
   Duration patience() const { return options_.stall_timeout / 12; }

@@ -34,8 +34,7 @@ void Pager::keep(Extent extent) {
   Lease lease;
   const Operand operand{extent};
   collect({&operand, 1}, lease);
-  // The rest of the program still has to pass through the GPU.
-  Demand demand{.wants = lease.wants, .device_reserve = capacity(Tier::kDevice) / 4};
+  Demand demand{.wants = lease.wants, .device_reserve = reserve_beside_keeps()};
   await(lock, demand);
   for (const Want& want : lease.wants) change_keeps(*want.chunk, want.chunk->keeps + 1);
 }

@@ -1,4 +1,5 @@
 // What a pager shares: the host tier with other GPUs' pagers, and arrays with other processes.
+#include "insight/holders.h"
 #include "pager/pager.h"
 
 namespace oversub {
@@ -82,10 +83,13 @@ std::vector<SharedFrame> Pager::share(Extent whole) {
     const Bytes budget = device_limit();
     lock.unlock();
     unkeep(whole);
+    lock.lock();
+    const Bytes room = excess(movable_capacity(Tier::kDevice), reserve_beside_keeps());
     throw PagingError("what is sent stays on the GPU until it is freed, and these " +
                           format_bytes(whole.size) + " would take what is held there past 3/4 " +
-                          "of the device budget of " + format_bytes(budget) +
-                          ". Raise --device-budget, or send a copy in host memory",
+                          "of the device budget of " + format_bytes(budget) + ". Up to " +
+                          insight::format_at_most(round_down(room, kGranule)) +
+                          " would fit. Raise --device-budget, or send a copy in host memory",
                       CUDA_ERROR_OUT_OF_MEMORY);
   }
   std::vector<SharedFrame> frames;

@@ -9,6 +9,7 @@ import pytest
 from support import processes
 from support.abi import Status
 from support.cuda import Cuda, MiB
+from support.insight import would_fit
 from support.paging import Array, Arrays, evicted, said, settle, start
 
 import oversub
@@ -144,7 +145,11 @@ def test_the_drivers_memory_is_kept_within_the_device_budget(cuda):
     start(device="32M", ipc="driver")
     first = cuda.alloc(20 * MiB)
     assert cuda.status.cuMemAlloc_v2(c_uint64, 20 * MiB) == Status.OUT_OF_MEMORY
-    assert "OVERSUB_IPC=driver nothing is paged" in gpu.take_refusal()
+    refusal = gpu.take_refusal()
+    assert "OVERSUB_IPC=driver nothing is paged" in refusal
+    assert "The largest holders" in refusal
+    assert would_fit(refusal) >= 8 * MiB
+    cuda.free(cuda.alloc(would_fit(refusal)))
     cuda.free(first)
     cuda.alloc(20 * MiB)
     assert (settle().allocated, settle().device.used >= 20 * MiB) == (0, True)
@@ -154,10 +159,13 @@ def test_an_array_too_large_to_hold_on_the_gpu_is_refused_and_unharmed(cuda):
     start(device="16M")
     [array] = evicted(cuda, size=14 * MiB)
     assert cuda.status.cuIpcGetMemHandle(Handle, array.pointer) == Status.OUT_OF_MEMORY
-    assert "Raise --device-budget" in said()
+    refusal = said()
+    assert "Raise --device-budget" in refusal
+    assert "The largest holders" in refusal
+    assert would_fit(refusal) >= 8 * MiB
     Arrays(cuda, count=4, size=8 * MiB).check_all()
     array.check()
-    handle_of(cuda, cuda.alloc(8 * MiB))
+    handle_of(cuda, cuda.alloc(would_fit(refusal)))
 
 
 @pytest.mark.environment(SIM_EXPORTS=0)
