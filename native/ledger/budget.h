@@ -31,7 +31,7 @@ struct AskedSize {
 enum class BudgetKind { kHost, kSpill, kDevice };
 
 struct alignas(64) BudgetHeader : RosterHeader {
-  static constexpr std::uint32_t kVersion = 1;
+  static constexpr std::uint32_t kVersion = 2;
 
   std::atomic<std::uint64_t>& asked(BudgetKind kind) { return sizes[static_cast<int>(kind)]; }
 
