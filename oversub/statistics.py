@@ -83,9 +83,7 @@ class Stats:
         return table.as_html(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        from oversub.notebook import table
-
-        printer.text(table.as_text(self))
+        printer.text(str(self))
 
 
 def read() -> Stats:

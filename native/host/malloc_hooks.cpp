@@ -125,7 +125,7 @@ Message why_no_file(int error) {
   if (!*folder && runs_cells()) return Message("host arrays cannot go to disk in this kernel");
   if (!*folder) return Message("there is no local disk to spill to. Name one with --spill-dir");
   if (error == ExtentStore::kOverBudget) {
-    const bool is_budget = std::strstr(spill.cause(), "budget");
+    const bool is_budget = insight::is_at_spill_budget();
     return Message("%s is used of the %s that %s allows in %s. %s, or %s",
                    format_bytes(spill.used()).c_str(), format_bytes(spill.limit()).c_str(),
                    spill.cause(), folder, insight::host_cure(),

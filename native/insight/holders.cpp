@@ -78,6 +78,10 @@ const char* host_cure() {
                                             : "End other programs that hold RAM";
 }
 
+bool is_at_spill_budget() {
+  return std::string_view(Ledger::instance().spill.cause()).find("budget") != std::string::npos;
+}
+
 std::string format_at_most(Bytes bytes) {
   if (bytes < kGiB) return format_bytes(round_down(bytes, bytes < kMiB ? kKiB : kMiB));
   Bytes unit = kGiB;

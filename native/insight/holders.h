@@ -26,6 +26,8 @@ std::string describe_gpu_holders(int device = -1);
 const char* host_limit_name();
 // What raises it: "Raise --host-budget", or else.
 const char* host_cure();
+// Whether it is --spill-budget that limits the spill files, and not the disk.
+bool is_at_spill_budget();
 
 // Like `format_bytes`, but never rounds up.
 std::string format_at_most(Bytes bytes);

@@ -48,15 +48,14 @@ struct Nvml {
 };
 
 // CUDA and NVML number the GPUs differently.
-std::string uuid_of(CUdevice device) {
-  CUuuid uuid;
-  if (driver().cuDeviceGetUuid(&uuid, device) != CUDA_SUCCESS) return "";
+std::string nvml_uuid_of(CUdevice device) {
+  const std::string uuid = uuid_of(device);
   std::string text;
-  for (int index = 0; index < 16; ++index) {
+  for (std::size_t index = 0; index < uuid.size(); ++index) {
     const bool starts_group = index == 0 || (index >= 4 && index <= 10 && index % 2 == 0);
     char digits[4];
     std::snprintf(digits, sizeof digits, starts_group ? "-%02x" : "%02x",
-                  static_cast<unsigned char>(uuid.bytes[index]));
+                  static_cast<unsigned char>(uuid[index]));
     text += digits;
   }
   return text;
@@ -67,7 +66,7 @@ std::string uuid_of(CUdevice device) {
 std::optional<NvmlReading> read_nvml(CUdevice device) {
   static const Nvml nvml;
   if (!nvml.works) return std::nullopt;
-  const std::string uuid = uuid_of(device);
+  const std::string uuid = nvml_uuid_of(device);
   void* gpu;
   NvmlMemory memory{};
   if ((nvml.find_gpu(("GPU" + uuid).c_str(), &gpu) != 0 &&

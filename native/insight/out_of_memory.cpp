@@ -92,8 +92,7 @@ std::string explain_refusal_to_pin(Bytes size) {
 std::string explain_refusal_unpaged(Bytes size, Bytes free, Bytes budget) {
   return "cannot allocate " + format_bytes(size) + ": the device budget is " +
          format_bytes(budget) + ", and with OVERSUB_IPC=driver nothing is paged. Up to " +
-         format_at_most(free) + " would fit. Raise --device-budget, or set OVERSUB_IPC=paged." +
-         describe_gpu_holders();
+         format_at_most(free) + " would fit. Raise --device-budget, or set OVERSUB_IPC=paged.";
 }
 
 std::string describe_other_processes(CUdevice device) {

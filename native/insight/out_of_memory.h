@@ -19,7 +19,7 @@ void forget_failure();
 // Why the host budget has no room to pin so much, with the holders and the cure.
 std::string explain_refusal_to_pin(Bytes size);
 
-// The same for the device budget, under OVERSUB_IPC=driver.
+// Why the device budget has no room under OVERSUB_IPC=driver. `Session::refuse` adds the holders.
 std::string explain_refusal_unpaged(Bytes size, Bytes free, Bytes budget);
 
 // "other processes hold 3.00 GiB (process 12 has 2.00 GiB)", or "" if that is little or unknown.

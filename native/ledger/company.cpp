@@ -31,7 +31,7 @@ class HeldMeter {
   bool has_company() const { return has_company_; }
 
   Bytes held_by(const BudgetSeat& seat) const {
-    if (!has_company_) return seat.anonymous + seat.shared + seat.unshared;
+    if (!has_company_) return seat.resident();
     const Bytes known = std::min<Bytes>(seat.shared, seat.shared_at_census);
     const Bytes shared = excess(known, seat.shared_elsewhere) + pinned_since_census(seat) +
                          static_cast<Bytes>(new_part_ * mapped_since_census(seat));

@@ -9,10 +9,6 @@
 namespace oversub {
 namespace {
 
-void observe() {
-  if (const auto observe_host = Ledger::instance().observe_host.load()) observe_host();
-}
-
 // Adds `bytes` to what the seat has yet to pin.
 void announce(BudgetSeat& seat, Bytes bytes) {
   seat.claimed += bytes;
@@ -31,16 +27,16 @@ HostClaim::HostClaim(Bytes bytes) : bytes_(bytes) {
 
 // Says so first and looks afterwards, so of two that claim at once, at least one sees both.
 bool HostClaim::try_to_take() {
-  const Account& host = Ledger::instance().host;
-  observe();
-  if (host.room() < bytes_) return false;
+  const Ledger& ledger = Ledger::instance();
+  ledger.observe();
+  if (ledger.host.room() < bytes_) return false;
   const BudgetRoster* budget = shared_budget();
   if (!budget) return true;
   BudgetSeat& seat = budget->own();
   tenant_ = seat.tenant;
   announce(seat, bytes_);
-  observe();
-  if (host.shortfall(seat.still_to_pin()) > 0) {
+  ledger.observe();
+  if (ledger.host.shortfall(seat.still_to_pin()) > 0) {
     seat.claimed_level -= bytes_;
     seat.claimed -= bytes_;
     return false;
@@ -51,7 +47,7 @@ bool HostClaim::try_to_take() {
 
 HostClaim::~HostClaim() {
   if (!seat_) return;
-  observe();
+  Ledger::instance().observe();
   // The process may have left for another budget.
   if (seat_->tenant != tenant_) return;
   seat_->pinned += bytes_;

@@ -21,7 +21,7 @@ constexpr auto kLongestWait = 60s;
 constexpr auto kLongestInVainWithOthers = 3s;
 
 bool fits(Ledger& ledger, Bytes bytes) {
-  if (auto observe = ledger.observe_host.load()) observe();
+  ledger.observe();
   return ledger.host.room() >= bytes;
 }
 

@@ -138,6 +138,9 @@ struct Ledger {
 
   // Set by the watchdog: brings `host.observed` up to date, and starts the ladder if room is short.
   std::atomic<void (*)()> observe_host{nullptr};
+  void observe() const {
+    if (const auto call = observe_host.load()) call();
+  }
 
   // Set by the watchdog: tells the other processes that this one is about to grow by so much.
   std::atomic<void (*)(Bytes)> expect_growth{nullptr};

@@ -48,7 +48,7 @@ Bytes Charges::limit() {
 
 bool Charges::charge(Bytes cost, Bytes reserve) {
   Ledger& ledger = Ledger::instance();
-  if (const auto observe = ledger.observe_host.load(); observe && cost >= kMiB) observe();
+  if (cost >= kMiB) ledger.observe();
   const Bytes not_ours_to_charge = excess(ledger.host.limit(), ledger.host.capacity());
   if (ledger.host.charged() + not_ours_to_charge + cost + reserve > limit()) return false;
   // The cache of host arrays may be in the way, and gives way when it is asked to.

@@ -28,10 +28,6 @@ std::string either(std::vector<std::string> choices) {
   return text;
 }
 
-bool is_at_spill_budget() {
-  return std::string_view(Ledger::instance().spill.cause()).find("budget") != std::string::npos;
-}
-
 // The largest that the file could become, whatever the budget says.
 Bytes reach_of(const SpillFile& file) {
   struct statvfs disk;
@@ -77,7 +73,7 @@ std::string Pager::cure_for(Lack lack) const {
   if (lack == Lack::kMemory) return either({host, device});
   if (!options_.moves) return "Static placement uses no disk. " + either({host, device});
   return either({spill_.folder().empty() ? "give a --spill-dir on a local disk"
-                 : lack == Lack::kSpill && is_at_spill_budget()
+                 : lack == Lack::kSpill && insight::is_at_spill_budget()
                      ? "raise --spill-budget"
                      : "give a --spill-dir with more space",
                  host, device});

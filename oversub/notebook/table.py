@@ -23,10 +23,6 @@ def as_html(stats: Stats) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(_tables(stats))}</div>'
 
 
-def as_text(stats: Stats) -> str:
-    return str(stats)
-
-
 def _tables(stats: Stats) -> Iterator[str]:
     tiers = {"GPU": stats.device, "host": stats.host, "spill file": stats.spill}
     rows = [
