@@ -77,7 +77,8 @@ def test_a_streamed_block_that_is_given_a_new_array_evicts_nothing(cuda):
     before = settle().moved
     for seed, array in enumerate(arrays):
         gpu.BlockInUse(array.pointer, SIZE)  # The pool takes it back at once.
-        single_passes(cuda, [other for other in arrays if other is not array], rounds=1)
+        # Never the array that was just filled first: two uses in a row would be paged.
+        single_passes(cuda, arrays[seed + 1 :] + arrays[:seed], rounds=1)
         array.in_use = gpu.BlockInUse(array.pointer, SIZE)
         array.fill(seed)
     assert settle().moved == before
