@@ -1,6 +1,7 @@
 """Connects large mallocs to the native code that puts them in files when they do not fit."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,12 +27,14 @@ def launch_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def attach(spill_dir: Path | None) -> bool:
-    """Take charge of large mallocs, if the interpreter was started with `launch_environment`."""
+    """Take charge of large mallocs from now on, with or without `launch_environment`."""
     if not _native.host.hook_malloc(os.fsencode(spill_dir or "")):
         return False
     # Arrow has an allocator of its own, unless told to use malloc.
     if _ARROW_POOL not in os.environ:
         os.putenv(_ARROW_POOL, "system")
+        if arrow := sys.modules.get("pyarrow"):
+            arrow.set_memory_pool(arrow.system_memory_pool())
     return True
 
 

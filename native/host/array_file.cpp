@@ -1,10 +1,11 @@
 #include "host/array_file.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <linux/magic.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
@@ -14,10 +15,10 @@
 #include <cerrno>
 #include <cstring>
 
-#include "common/notice.h"
+#include "common/own_threads.h"
+#include "common/soft_limit.h"
 #include "host/ending.h"
 #include "host/message.h"
-#include "ledger/ledger.h"
 
 namespace oversub::host {
 namespace {
@@ -26,19 +27,7 @@ namespace {
 constexpr long kCachestat = 451;
 constexpr int kPopulateRead = 22;
 
-// Closing a file is the one way to free it that writes nothing on any filesystem, so large arrays
-// get files of their own while descriptors are plentiful.
-constexpr Bytes kWorthAFile = 64 * kMiB;
-constexpr int kMostFiles = 64;
-constexpr Bytes kLargestCommonFile = 1024 * kGiB;
-
 constinit std::atomic<int> g_open_files{0};
-
-rlim_t soft_limit(int resource) {
-  rlimit limit{};
-  getrlimit(resource, &limit);
-  return limit.rlim_cur;
-}
 
 // A short-lived mapping, for what Linux offers by address only.
 class View {
@@ -56,6 +45,13 @@ class View {
   void* start_;
 };
 
+struct flock lock_on(Span span, short type) {
+  return {.l_type = type,
+          .l_whence = SEEK_SET,
+          .l_start = static_cast<off_t>(span.offset),
+          .l_len = static_cast<off_t>(span.size)};
+}
+
 void require_written(int result) {
   if (result == 0 || errno == EBADF || errno == EINTR || errno == ENOMEM) return;
   end_with_data_lost(Message("writing the spill file failed (%s)", std::strerror(errno)).c_str());
@@ -64,33 +60,54 @@ void require_written(int result) {
 }  // namespace
 
 std::shared_ptr<ArrayFile> ArrayFile::create(const std::string& folder) {
-  int fd = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
-  if (fd < 0 && (errno == EOPNOTSUPP || errno == EISDIR)) {
-    std::string name = folder + "/oversub-XXXXXX";
-    fd = mkostemp(name.data(), O_CLOEXEC);
-    if (fd >= 0) unlink(name.c_str());
-  }
-  return fd < 0 ? nullptr : std::make_shared<ArrayFile>(fd);
+  std::string name = folder + "/oversub-XXXXXX";
+  int fd;
+  with_own_files([&] {
+    fd = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+    if (fd < 0 && (errno == EOPNOTSUPP || errno == EISDIR)) {
+      fd = mkostemp(name.data(), O_CLOEXEC);
+      if (fd >= 0) unlink(name.c_str());
+    }
+    fd = renumbered_high(fd);
+  });
+  if (fd < 0) return nullptr;
+  auto file = std::make_shared<ArrayFile>(fd);
+  return file->as_mapped_.inode != 0 ? file : nullptr;
 }
 
 int ArrayFile::open_count() { return g_open_files; }
 
 ArrayFile::ArrayFile(int fd) : fd_(fd) {
   ++g_open_files;
-  if (struct stat file; fstat(fd, &file) == 0) {
-    device_ = file.st_dev;
-    inode_ = file.st_ino;
-  }
-  if (struct statfs disk; fstatfs(fd, &disk) == 0) {
+  std::optional<View> view;
+  with_own_files([&] {
+    if (struct stat file; fstat(fd, &file) == 0) {
+      device_ = file.st_dev;
+      inode_ = file.st_ino;
+    }
+    struct statfs disk{};
+    fstatfs(fd, &disk);
     owns_its_cache_ = disk.f_type == EXT4_SUPER_MAGIC || disk.f_type == XFS_SUPER_MAGIC ||
                       disk.f_type == BTRFS_SUPER_MAGIC || disk.f_type == F2FS_SUPER_MAGIC;
-  }
+    // Otherwise Btrfs needs new space for each rewrite, whatever was reserved.
+    if (int flags = FS_NOCOW_FL; disk.f_type == BTRFS_SUPER_MAGIC)
+      ioctl(fd, FS_IOC_SETFLAGS, &flags);
+    view.emplace(fd, Span{0, 1}, PROT_NONE);
+  });
+  if (*view) as_mapped_ = file_mapped_at(view->start());
 }
 
 ArrayFile::~ArrayFile() {
+  const int error = errno;
   --g_open_files;
   if (lease_mapping_) munmap(lease_mapping_, 1);
-  if (fd() >= 0) close(fd_);
+  // A forked child has none of its parent's descriptors.
+  if (process_ == getpid()) {
+    with_own_files([&] {
+      if (fd() >= 0) close(fd_);
+    });
+  }
+  errno = error;
 }
 
 int ArrayFile::fd() const {
@@ -106,33 +123,77 @@ std::optional<Bytes> ArrayFile::append(Bytes size) {
     errno = EFBIG;
     return std::nullopt;
   }
-  int result;
-  while ((result = fallocate(fd(), 0, offset, size)) != 0 && errno == EINTR) {
-  }
-  if (result != 0 && errno == EOPNOTSUPP) result = ftruncate(fd(), offset + size);
-  if (result != 0) {
-    const int error = errno;
-    discard({offset, size});
-    errno = error;
-    return std::nullopt;
-  }
+  bool taken;
+  with_own_files([&] { taken = take_blocks({offset, size}); });
+  if (!taken) return std::nullopt;
   size_ = offset + size;
   return offset;
 }
 
-void ArrayFile::discard(Span span) {
-  fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, span.offset,
-            round_up(span.size, kHugePage) + kHugePage);
+bool ArrayFile::take_blocks(Span span) const {
+  int result;
+  while ((result = fallocate(fd(), 0, span.offset, span.size)) != 0 && errno == EINTR) {
+  }
+  if (result != 0 && errno == EOPNOTSUPP) result = ftruncate(fd(), span.offset + span.size);
+  if (result == 0) return start_counting(span), true;
+  const int error = errno;
+  discard(span);
+  errno = error;
+  return false;
 }
 
-bool ArrayFile::map(char* address, Span span, int sharing) const {
-  if (mmap(address, span.size, PROT_READ | PROT_WRITE, sharing | MAP_FIXED | MAP_NORESERVE, fd(),
-           span.offset) == MAP_FAILED) {
-    return false;
-  }
+void ArrayFile::discard(Span span) const {
+  with_own_files([&] {
+    fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, span.offset,
+              round_up(span.size, kHugePage) + kHugePage);
+  });
+}
+
+Bytes ArrayFile::blocks() const {
+  struct stat file{};
+  with_own_files([&] { fstat(fd(), &file); });
+  return Bytes{512} * file.st_blocks;
+}
+
+Bytes ArrayFile::free_on_disk() const {
+  struct statfs disk{};
+  with_own_files([&] { fstatfs(fd(), &disk); });
+  return Bytes{disk.f_bavail} * disk.f_frsize;
+}
+
+void ArrayFile::give_to(uid_t user) const {
+  if (!inherited_) with_own_files([&] { std::ignore = fchown(fd(), user, -1); });
+}
+
+bool ArrayFile::map(char* address, Span span, int sharing, int protection) const {
+  void* mapped;
+  with_own_files([&] {
+    const int flags = sharing | MAP_FIXED | MAP_NORESERVE;
+    mapped = mmap(address, span.size, protection, flags, fd(), span.offset);
+  });
+  if (mapped == MAP_FAILED) return false;
+  if (sharing == MAP_SHARED) madvise(address, span.size, MADV_DONTFORK);
   // Makes the kernel read and cache in huge pages, which is several times as fast.
   if (span.size >= kHugePage) madvise(address, span.size, MADV_HUGEPAGE);
   return true;
+}
+
+// These locks belong to the table of descriptors, so a fork does not inherit them.
+void ArrayFile::lock(Span span, short type) const {
+  const struct flock range = lock_on(span, type);
+  with_own_files([&] { fcntl(fd(), F_SETLK, &range); });
+}
+
+void ArrayFile::start_counting(Span span) const { lock(span, F_RDLCK); }
+
+void ArrayFile::stop_counting(Span span) const { lock(span, F_UNLCK); }
+
+std::optional<pid_t> ArrayFile::other_that_counts(Span span) const {
+  struct flock range = lock_on(span, F_WRLCK);
+  with_own_files([&] {
+    if (fcntl(fd(), F_GETLK, &range) != 0) range.l_type = F_UNLCK;
+  });
+  return range.l_type == F_UNLCK ? std::nullopt : std::optional(range.l_pid);
 }
 
 bool ArrayFile::write(const char* bytes, Span span) const {
@@ -199,21 +260,24 @@ void ArrayFile::drop(Span span) const {
   posix_fadvise(fd(), span.offset, span.size, POSIX_FADV_DONTNEED);
 }
 
+// A fork copies the program's table, so that is where the lease is opened.
 void ArrayFile::prepare_lease() {
-  if (inherited_) return;
-  lease_ = open(Message("/proc/self/fd/%d", fd()).c_str(), O_RDONLY | O_CLOEXEC);
+  std::optional<Message> link;
+  with_own_files([&] { link.emplace("/proc/self/task/%ld/fd/%d", syscall(SYS_gettid), fd()); });
+  lease_ = renumbered_high(open(link->c_str(), O_RDONLY | O_CLOEXEC));
   if (lease_ < 0 || flock(lease_, LOCK_SH | LOCK_NB) != 0) lent_for_good_ = true;
 }
 
-void ArrayFile::keep_lease_in_child() {
+int ArrayFile::keep_lease_in_child() {
   inherited_ = true;
-  if (lease_ < 0) return;
-  // A mapping keeps the lock even if the child closes every descriptor, and ends with exec or exit.
-  void* mapping = mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE, lease_, 0);
-  if (mapping != MAP_FAILED) lease_mapping_ = mapping;
-  // A write error is told once to each open file: do not take the parent's.
-  dup3(lease_, fd_, O_CLOEXEC);
-  close(std::exchange(lease_, -1));
+  process_ = getpid();
+  // A mapping keeps the lock even if the descriptor is closed, and ends with exec or exit.
+  if (void* mapping;
+      !lease_mapping_ && lease_ >= 0 &&
+      (mapping = mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE, lease_, 0)) != MAP_FAILED) {
+    lease_mapping_ = mapping;
+  }
+  return fd_ = std::exchange(lease_, -1);
 }
 
 void ArrayFile::drop_lease_in_parent() {
@@ -221,8 +285,10 @@ void ArrayFile::drop_lease_in_parent() {
 }
 
 bool ArrayFile::has_other_readers() {
-  if (inherited_ || lent_for_good_ || flock(fd(), LOCK_EX | LOCK_NB) != 0) return true;
-  flock(fd_, LOCK_UN);
+  if (inherited_ || lent_for_good_) return true;
+  bool is_alone;
+  with_own_files([&] { is_alone = flock(fd(), LOCK_EX | LOCK_NB) == 0 && !flock(fd_, LOCK_UN); });
+  if (!is_alone) return true;
   for (const Span span : unwanted_) discard(span);
   unwanted_.clear();
   return false;
@@ -230,56 +296,6 @@ bool ArrayFile::has_other_readers() {
 
 void ArrayFile::discard_when_unshared(Span span) {
   if (!inherited_) unwanted_.push_back(span);
-}
-
-Extent::~Extent() {
-  if (!file_->is_inherited()) Ledger::instance().spill.refund(span_.size);
-  if (file_.use_count() == 1 || !in_common_file_) return;
-  if (is_writable()) {
-    file_->discard(span_);
-  } else {
-    file_->discard_when_unshared(span_);
-  }
-}
-
-bool Extent::is_writable() {
-  if (lent_) lent_ = file_->has_other_readers();
-  return !lent_;
-}
-
-std::shared_ptr<Extent> ExtentStore::reserve(Bytes size) {
-  Account& spill = Ledger::instance().spill;
-  if (folder_.empty() || !spill.charge(size)) {
-    errno = kOverBudget;
-    return nullptr;
-  }
-  if (auto file = file_for(size)) {
-    if (auto offset = file->append(size)) {
-      if (!std::exchange(announced_, true)) {
-        notice(Message("host arrays no longer fit in RAM; spilling them to %s", folder_.c_str()));
-      }
-      return std::make_shared<Extent>(file, Span{*offset, size}, file == common_.lock());
-    }
-    const int error = errno;
-    if (file == common_.lock()) common_.reset();
-    file.reset();
-    errno = error;
-  }
-  spill.refund(size);
-  return nullptr;
-}
-
-std::shared_ptr<ArrayFile> ExtentStore::file_for(Bytes size) {
-  const auto most_files = std::min<rlim_t>(kMostFiles, soft_limit(RLIMIT_NOFILE) / 16);
-  if (size >= kWorthAFile && static_cast<rlim_t>(ArrayFile::open_count()) < most_files) {
-    return ArrayFile::create(folder_);
-  }
-  auto file = common_.lock();
-  const Bytes largest = std::min<Bytes>(kLargestCommonFile, soft_limit(RLIMIT_FSIZE));
-  if (!file || file->size() + size + 2 * kHugePage > largest) {
-    common_ = file = ArrayFile::create(folder_);
-  }
-  return file;
 }
 
 }  // namespace oversub::host

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <sys/mman.h>
 #include <sys/types.h>
+#include <unistd.h>
 
 #include <atomic>
-#include <cerrno>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "common/bytes.h"
+#include "host/mappings.h"
 
 namespace oversub::host {
 
@@ -23,7 +25,8 @@ struct Span {
 };
 
 // A file with no name that only its owner can read. Offsets are handed out once and never reused.
-// The I/O functions are thread-safe; the rest need the lock of the arrays.
+// Its descriptor is among oversub's own, and `cached` to `drop` are for threads that have those.
+// They are thread-safe; the rest need the lock of the arrays.
 class ArrayFile {
  public:
   // Null, with errno set, on failure.
@@ -37,13 +40,27 @@ class ArrayFile {
 
   // Takes the disk blocks now, so that a full disk is an error here and not a SIGBUS later.
   std::optional<Bytes> append(Bytes size);
-  void discard(Span span);
+  void discard(Span span) const;
   Bytes size() const { return size_; }
+  // What the disk has set aside for it, which on ZFS is only what has been written.
+  Bytes blocks() const;
+  Bytes free_on_disk() const;
 
-  bool map(char* address, Span span, int sharing) const;
-  bool write(const char* bytes, Span span) const;
+  // For a program that is about to become that user.
+  void give_to(uid_t user) const;
+
+  // A shared mapping is left out of any fork that we do not see: it would join parent and child.
+  bool map(char* address, Span span, int sharing, int protection = PROT_READ | PROT_WRITE) const;
+  bool is_behind(const Mapping& mapping) const { return mapping.file == as_mapped_; }
+
+  // Of the processes that map a span since a fork, one counts its cache, and says so by a lock.
+  void start_counting(Span span) const;
+  void stop_counting(Span span) const;
+  std::optional<pid_t> other_that_counts(Span span) const;
+
   // Nothing where the kernel cannot tell.
   std::optional<Bytes> cached(Span span) const;
+  bool write(const char* bytes, Span span) const;
   void start_reading(Span span) const;
   void start_writing(Span span) const;
   // These two end the program if any write to the file has failed: the kernel has let the data go.
@@ -54,19 +71,24 @@ class ArrayFile {
 
   // A forked child reads the file as it was at the fork, for as long as it holds a lease.
   void prepare_lease();
-  void keep_lease_in_child();
+  // Returns the descriptor that the child is to take among its own, or -1.
+  int keep_lease_in_child();
   void drop_lease_in_parent();
   bool is_inherited() const { return inherited_; }
   bool has_other_readers();
   void discard_when_unshared(Span span);
 
  private:
-  // -1 if the program has closed our descriptor; its number may be another file's by now.
+  // -1 if the number is another file's. That can be where Linux gives us no table of our own.
   int fd() const;
+  bool take_blocks(Span span) const;
+  void lock(Span span, short type) const;
 
-  const int fd_;
+  int fd_;
+  pid_t process_ = getpid();
   dev_t device_ = 0;
   ino_t inode_ = 0;
+  MappedFile as_mapped_;
   // Stacked filesystems, such as a container's overlay, ignore cachestat and sync_file_range.
   bool owns_its_cache_ = false;
   Bytes size_ = 0;
@@ -76,52 +98,6 @@ class ArrayFile {
   bool lent_for_good_ = false;
   bool inherited_ = false;
   std::vector<Span> unwanted_;
-};
-
-// Disk space that is reserved in a file and charged to the spill budget.
-class Extent {
- public:
-  Extent(std::shared_ptr<ArrayFile> file, Span span, bool in_common_file)
-      : file_(std::move(file)), span_(span), in_common_file_(in_common_file) {}
-  ~Extent();
-  Extent(const Extent&) = delete;
-  Extent& operator=(const Extent&) = delete;
-
-  const std::shared_ptr<ArrayFile>& file() const { return file_; }
-  Span span() const { return span_; }
-
-  void lend() { lent_ = true; }
-  // False while another process may read it.
-  bool is_writable();
-
- private:
-  std::shared_ptr<ArrayFile> file_;
-  Span span_;
-  bool in_common_file_;
-  bool lent_ = false;
-};
-
-// Hands out extents, within a bounded number of descriptors.
-class ExtentStore {
- public:
-  void set_folder(std::string folder) { folder_ = std::move(folder); }
-  const std::string& folder() const { return folder_; }
-
-  // An errno that no disk gives.
-  static constexpr int kOverBudget = ERANGE;
-
-  // Null on failure, with errno set.
-  std::shared_ptr<Extent> reserve(Bytes size);
-
-  // A forked child must not append to its parent's file.
-  void forget_files() { common_.reset(); }
-
- private:
-  std::shared_ptr<ArrayFile> file_for(Bytes size);
-
-  std::string folder_;
-  std::weak_ptr<ArrayFile> common_;
-  bool announced_ = false;
 };
 
 }  // namespace oversub::host

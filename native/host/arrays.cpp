@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "common/notice.h"
+#include "host/pages.h"
 #include "host/plan.h"
 #include "host/preload/shim.h"
 #include "ledger/budget.h"
@@ -41,6 +42,14 @@ Pages whole_pages(char* start, Bytes size) {
   return {start + (first - at), excess(end, first)};
 }
 
+// The first block that ends after `start`.
+auto first_from(auto& blocks, const char* start) {
+  const auto after = blocks.upper_bound(const_cast<char*>(start));
+  if (after == blocks.begin()) return after;
+  const auto before = std::prev(after);
+  return before->first + before->second.size > start ? before : after;
+}
+
 }  // namespace
 
 Arrays::Lock::Lock() {
@@ -60,29 +69,62 @@ Arrays& Arrays::instance() {
   return arrays;
 }
 
-void Arrays::add_ordinary(char* start, Bytes size) {
-  // In a notebook's kernel, a free can be missed.
-  if (const auto stale = blocks_.find(start); stale != blocks_.end() && !stale->second.region) {
-    remove(start);
-  }
-  blocks_.insert_or_assign(start, Block{.size = size, .untouched = size});
-  ordinary += size;
-  untouched += size;
+void Arrays::add_ordinary(char* start, Bytes size, bool may_stay_zero) {
+  insert(start, {.size = size, .untouched = size, .may_stay_zero = may_stay_zero});
 }
 
-char* Arrays::add_in_file(Bytes size, Bytes alignment, bool& is_zero) {
+bool Arrays::expects_filling(Bytes size) const {
+  return size <= 2 * largest_filled_zeros_ || blocks_of_zeros_ >= kMostRegionsToAdopt / 2;
+}
+
+// Any block that is in the way was freed by a route that we do not see.
+void Arrays::insert(char* start, Block block) {
+  bool had_region = false;
+  for (auto stale = first_from(blocks_, start);
+       stale != blocks_.end() && stale->first < start + block.size;) {
+    had_region |= extract(stale++).region != nullptr;
+  }
+  if (had_region) {
+    const Mappings mappings;
+    forget_what_is_gone(mappings);
+    // The allocator may have handed out pages that are still in a file, and that serve as well.
+    block.pinned = !block.region && is_in_file(start, block.size);
+  }
+  if (block.is_adoptable()) ordinary += block.size;
+  blocks_of_zeros_ += block.may_stay_zero;
+  const Bytes bytes = std::exchange(block.untouched, 0);
+  set_untouched(blocks_.emplace(start, std::move(block)).first->second, bytes);
+}
+
+Arrays::Block Arrays::extract(Blocks::iterator place) {
+  Block& block = place->second;
+  set_untouched(block, 0);
+  if (block.is_adoptable()) ordinary -= block.size;
+  blocks_of_zeros_ -= block.may_stay_zero;
+  advice.forget(place->first, block.size);
+  return std::move(blocks_.extract(place).mapped());
+}
+
+void Arrays::set_untouched(Block& block, Bytes bytes) {
+  const Bytes change = bytes - std::exchange(block.untouched, bytes);
+  untouched += change;
+  if (block.may_stay_zero) untouched_zeros += change;
+}
+
+char* Arrays::add_in_file(Bytes size, Bytes alignment, Fresh& fresh) {
   if (size <= kLargestInSlab && alignment <= kArrayAlignment) {
-    return add_in_slab(round_up(size, kArrayAlignment), is_zero);
+    return add_in_slab(round_up(size, kArrayAlignment), fresh);
   }
   const auto region = Region::create(store, size, std::bit_ceil(alignment), current_segment_size());
   if (!region) return nullptr;
+  insert(region->start(), {.size = size, .region = region});
   add_region(region);
-  blocks_.emplace(region->start(), Block{.size = size, .region = region});
-  is_zero = true;
   return region->start();
 }
 
-char* Arrays::add_in_slab(Bytes size, bool& is_zero) {
+char* Arrays::add_in_slab(Bytes size, Fresh& fresh) {
+  const Bytes header = frees_may_be_missed ? kArrayAlignment : 0;
+  size += header;
   std::optional<Slab::Place> place;
   auto home = std::ranges::find_if(slabs_, [&](SlabInFile& each) {
     return each.slab.room() >= size && (place = each.slab.take(size));
@@ -98,24 +140,23 @@ char* Arrays::add_in_slab(Bytes size, bool& is_zero) {
     place = home->slab.take(size);
   }
   slabs_.splice(slabs_.begin(), slabs_, home);
-  char* start = home->region->start() + place->offset;
-  blocks_.emplace(start, Block{.size = size, .region = home->region, .slab = &*home});
-  is_zero = place->is_zero;
+  char* start = home->region->start() + place->offset + header;
+  fresh = {place->is_zero, header ? size - header : 0};
+  insert(start, {.size = size - header, .region = home->region, .slab = &*home});
   return start;
 }
 
 bool Arrays::remove(char* start) {
-  const auto entry = blocks_.extract(start);
-  if (!entry) return true;
-  const Block& block = entry.mapped();
-  untouched -= block.untouched;
-  if (block.is_adoptable()) ordinary -= block.size;
+  const auto found = blocks_.find(start);
+  if (found == blocks_.end()) return true;
+  const Block block = extract(found);
   if (!block.region) return true;
   if (!block.slab) {
     remove_region(block.region);
     return block.region->is_adopted();
   }
-  block.slab->slab.give_back(start - block.region->start(), block.size);
+  const Bytes header = frees_may_be_missed ? kArrayAlignment : 0;
+  block.slab->slab.give_back(start - header - block.region->start(), header + block.size);
   if (block.slab->slab.used() > 0) return false;
   // One empty slab is kept, or a temporary array in a loop would make and destroy one each time.
   slabs_.remove_if([&](const SlabInFile& other) {
@@ -124,6 +165,25 @@ bool Arrays::remove(char* start) {
     return true;
   });
   return false;
+}
+
+void Arrays::forget_what_is_gone(const Mappings& mappings) {
+  std::vector<std::shared_ptr<Region>> gone;
+  std::ranges::copy_if(regions, std::back_inserter(gone),
+                       [&](const auto& region) { return region->is_gone(mappings); });
+  for (const auto& region : gone) {
+    for (auto each = first_from(blocks_, region->start());
+         each != blocks_.end() && each->first < region->start() + region->size();) {
+      each->second.region == region ? void(extract(each++)) : void(++each);
+    }
+    slabs_.remove_if([&](const SlabInFile& slab) { return slab.region == region; });
+    forget_region(region);
+  }
+}
+
+bool Arrays::is_allocators(char* start) const {
+  const auto block = blocks_.find(start);
+  return block == blocks_.end() || !block->second.region || block->second.region->is_adopted();
 }
 
 Bytes Arrays::size_in_file(char* start) const {
@@ -143,75 +203,128 @@ char* Arrays::resize_in_file(char* start, Bytes size) {
     return nullptr;
   }
   in_files += region.size() - before;
-  block.size = size;
-  auto entry = blocks_.extract(start);
-  entry.key() = region.start();
-  blocks_.insert(std::move(entry));
+  Block grown = extract(blocks_.find(start));
+  grown.size = size;
+  insert(region.start(), std::move(grown));
   return region.start();
 }
 
-std::shared_ptr<Region> Arrays::adopt_largest() {
+std::shared_ptr<Region> Arrays::adopt_fullest() {
   const auto worth = [](const auto& entry) {
-    return entry.second.is_adoptable() ? entry.second.size : 0;
+    const Block& block = entry.second;
+    return block.is_adoptable() ? excess(block.size - block.untouched, 2 * getpagesize()) : 0;
   };
-  const auto largest = std::ranges::max_element(blocks_, {}, worth);
-  if (largest == blocks_.end() || worth(*largest) == 0 || regions.size() >= kMostRegionsToAdopt) {
+  const auto fullest = std::ranges::max_element(blocks_, {}, worth);
+  if (fullest == blocks_.end() || worth(*fullest) == 0 || regions.size() >= kMostRegionsToAdopt) {
     errno = ENOENT;
     return nullptr;
   }
-  Block& block = largest->second;
-  const Pages pages = whole_pages(largest->first, block.size);
+  Block& block = fullest->second;
+  const Pages pages = whole_pages(fullest->first, block.size);
   block.region = Region::adopt(store, pages.start, pages.size, current_segment_size());
   if (!block.region) return nullptr;
+  block.region->is_sparse = block.may_stay_zero;
   ordinary -= block.size;
-  untouched -= std::exchange(block.untouched, 0);
+  set_untouched(block, 0);
   add_region(block.region);
   any_private = true;
   return block.region;
 }
 
-bool Arrays::pin(const char* start, Bytes size) {
-  auto entry = blocks_.upper_bound(const_cast<char*>(start));
-  if (entry != blocks_.begin()) --entry;
-  for (; entry != blocks_.end() && entry->first < start + size; ++entry) {
-    Block& block = entry->second;
-    if (entry->first + block.size <= start) continue;
+bool Arrays::has_block_in(const char* start, Bytes size) const {
+  const auto first = first_from(blocks_, start);
+  return first != blocks_.end() && first->first < start + size;
+}
+
+Bytes Arrays::bytes_in_files(const char* start, Bytes size) const {
+  Bytes total = 0;
+  for (const auto& region : regions) {
+    for (const Segment& segment : region->segments_in(start, size)) {
+      if (segment.mode == Segment::Mode::kAnonymous) continue;
+      total += std::min<const char*>(start + size, segment.address + segment.span.size) -
+               std::max<const char*>(start, segment.address);
+    }
+  }
+  return total;
+}
+
+template <class Visit>
+bool Arrays::for_each_segment_in(char* start, Bytes size, Visit visit) {
+  std::optional<Mappings> mappings;
+  bool all = true;
+  for (const auto& region : regions) {
+    for (Segment& segment : region->segments_in(start, size)) {
+      all &= visit(segment, mappings ? *mappings : mappings.emplace());
+      any_private = true;
+    }
+  }
+  return all;
+}
+
+bool Arrays::make_private(char* start, Bytes size) {
+  return for_each_segment_in(start, size, [&](Segment& segment, const Mappings& mappings) {
+    return segment.make_private(start, size, mappings, advice);
+  });
+}
+
+bool Arrays::make_zero(char* start, Bytes size) {
+  return for_each_segment_in(start, size, [&](Segment& segment, const Mappings& mappings) {
+    return segment.make_zero(start, size, mappings, advice);
+  });
+}
+
+bool Arrays::pin(char* start, Bytes size) {
+  for (auto each = first_from(blocks_, start); each != blocks_.end() && each->first < start + size;
+       ++each) {
+    Block& block = each->second;
     if (block.is_adoptable()) ordinary -= block.size;
     block.pinned = true;
-    if (block.region && !block.region->pin(start, size)) return false;
   }
-  return true;
+  return for_each_segment_in(start, size, [&](Segment& segment, const Mappings& mappings) {
+    // The kernel lets no device keep writable pages of a file; from a private mapping it copies.
+    if (!segment.make_private(segment.address, segment.span.size, mappings, advice)) return false;
+    segment.mode = Segment::Mode::kPinned;
+    return true;
+  });
 }
 
-bool Arrays::is_in_file(const char* start, Bytes size) const {
-  return std::ranges::any_of(regions, [&](auto& region) { return region->overlaps(start, size); });
-}
-
-void Arrays::recount_untouched() {
+void Arrays::recount_untouched(bool zeros_too) {
   for (auto& [start, block] : blocks_) {
-    if (block.untouched == 0) continue;
+    if (block.untouched == 0 || (block.may_stay_zero && !zeros_too)) continue;
     const Pages pages = whole_pages(start, block.size);
     const bool is_gone = msync(pages.start, pages.size, MS_ASYNC) != 0;
-    const Bytes now = is_gone ? 0 : pages.size - resident_bytes(pages.start, pages.size);
-    untouched += now - std::exchange(block.untouched, now);
+    set_untouched(block, is_gone ? 0 : pages.size - resident_bytes(pages.start, pages.size));
   }
 }
 
 void Arrays::prepare_fork() {
-  for (const auto& region : regions) region->prepare_fork();
-  for (ArrayFile* file : files()) file->prepare_lease();
-  if (!regions.empty()) any_private = true;
+  const auto lend = [&](Segment& segment, const Mappings& mappings) {
+    segment.extent->lend();
+    return segment.make_private(segment.address, segment.span.size, mappings, advice);
+  };
+  fork_left_some_shared_ = !for_each_segment_in(nullptr, Bytes{1} << 62, lend);
+  lent_files_ = files();
+  leases_.reserve(lent_files_.size());
+  for (ArrayFile* file : lent_files_) file->prepare_lease();
 }
 
-void Arrays::after_fork(bool in_child) {
-  for (ArrayFile* file : files()) {
-    in_child ? file->keep_lease_in_child() : file->drop_lease_in_parent();
+void Arrays::after_fork_in_parent() {
+  for (ArrayFile* file : lent_files_) file->drop_lease_in_parent();
+}
+
+void Arrays::after_fork_in_child(void (*take_leases)(std::span<const int>)) {
+  mlocks_under_way = 0;
+  leases_.clear();
+  for (ArrayFile* file : lent_files_) {
+    if (const int lease = file->keep_lease_in_child(); lease >= 0) leases_.push_back(lease);
   }
-  if (!in_child) return;
+  if (!leases_.empty()) take_leases(leases_);
   store.forget_files();
-  bool closed = false;
-  for (const auto& region : regions) closed |= region->close_shared_in_child();
-  if (closed) {
+  advice.wipe_in_child();
+  for (const auto& region : regions) {
+    for (Segment& segment : region->segments) segment.counted_by = Segment::CountedBy::kAnother;
+  }
+  if (fork_left_some_shared_) {
     alert(
         "the kernel would not make a file-backed array copy-on-write (strict overcommit, or "
         "ulimit -d), so this forked process will crash if it touches that array");
@@ -224,8 +337,13 @@ void Arrays::add_region(const std::shared_ptr<Region>& region) {
 }
 
 void Arrays::remove_region(std::shared_ptr<Region> region) {
-  in_files -= region->size();
   region->release();
+  forget_region(std::move(region));
+}
+
+void Arrays::forget_region(std::shared_ptr<Region> region) {
+  in_files -= region->size();
+  region->segments.clear();
   regions.erase(region);
   if (regions.empty()) any_private = false;
 }

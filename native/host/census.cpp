@@ -6,10 +6,10 @@
 #include <thread>
 #include <utility>
 
+#include "common/own_threads.h"
 #include "host/gauge.h"
 #include "host/processes.h"
 #include "host/strangers.h"
-#include "host/threads.h"
 #include "ledger/budget.h"
 
 namespace oversub::host {

@@ -1,12 +1,13 @@
 #include "host/evictor.h"
 
+#include "common/own_threads.h"
 #include "host/arrays.h"
 #include "host/file_window.h"
 #include "host/gauge.h"
 #include "host/mover.h"
+#include "host/pages.h"
 #include "host/read_ahead.h"
 #include "host/standing.h"
-#include "host/threads.h"
 #include "insight/thrash_warning.h"
 
 namespace oversub::host {
@@ -50,11 +51,12 @@ class Evictor {
 
   bool keep_window(const State& state, const Plan& plan) {
     const auto start = Clock::now();
-    const bool changed = state.file_pages != surveyed_file_pages_;
+    const bool changed = state.file_pages != surveyed_file_pages_ || state.company.streaming > 0;
     const bool urgent = g_can_evict && (state.cached > plan.window || unfinished_);
     if (!urgent && start - surveyed_at_ < (changed ? 10 : 200) * survey_cost_) return false;
     const Bytes cached = window_.survey(plan.window);
     set_surveyed(cached, surveyed_file_pages_ = state.file_pages);
+    set_counted_elsewhere(window_.cached_and_counted_here(), window_.size_counted_elsewhere());
     surveyed_at_ = Clock::now();
     survey_cost_ = std::min<Clock::duration>(surveyed_at_ - start, 2 * survey_cost_ + 100us);
 
@@ -111,6 +113,7 @@ class Evictor {
 
 bool start_evictor() {
   g_at_disk = false;
+  page_map::open();
   const bool started =
       start_read_ahead() && start_own_thread("oversub-evictor", [] { Evictor().run(); });
   g_can_evict = g_can_move = started;

@@ -8,12 +8,17 @@
 
 #include "host/arrays.h"
 #include "host/evictor.h"
+#include "host/pages.h"
 #include "host/read_ahead.h"
 
 namespace oversub::host {
 namespace {
 
 using Mode = Segment::Mode;
+using CountedBy = Segment::CountedBy;
+
+// Linux 5.4.
+constexpr int kPageOut = 21;
 
 // The surveys in between trust that a full segment stays full, and sample an empty one.
 constexpr std::uint64_t kThoroughEvery = 16;
@@ -31,9 +36,9 @@ bool is_full(const Segment& segment) { return segment.cached >= segment.span.siz
 
 Bytes count_cached(const Segment& segment, bool thorough) {
   if (segment.mode == Mode::kAnonymous || segment.mode == Mode::kPinned) return 0;
-  // The cache is the parent's, unless this process uses it.
-  if (segment.file().is_inherited() && !segment.read_ahead &&
-      !PageMap().has_any_page(segment.address, segment.span.size)) {
+  // The cache is another's affair, unless this process uses it.
+  if (segment.counted_by == CountedBy::kAnother && !segment.read_ahead &&
+      !page_map::has_any_page(segment.address, segment.span.size)) {
     return 0;
   }
   if (!thorough && is_full(segment)) return segment.cached;
@@ -45,9 +50,17 @@ Bytes count_cached(const Segment& segment, bool thorough) {
   return any ? resident_bytes(segment.address, segment.span.size) : 0;
 }
 
-bool is_still_empty(const SegmentRef& first, std::size_t at_most) {
+Bytes size_elsewhere(const Segment& segment) {
+  return segment.counted_by == CountedBy::kAnother ? segment.span.size : 0;
+}
+
+std::span<const Segment> run_from(const SegmentRef& first, std::size_t at_most) {
   const auto rest = std::span(first.region->segments).subspan(first.index);
-  const auto run = rest.first(std::min(at_most, rest.size()));
+  return rest.first(std::min(at_most, rest.size()));
+}
+
+bool is_still_empty(const SegmentRef& first, std::size_t at_most) {
+  const auto run = run_from(first, at_most);
   const auto was_empty = [&](const Segment& segment) {
     return segment.cached == 0 && segment.extent == run.front().extent;
   };
@@ -57,18 +70,39 @@ bool is_still_empty(const SegmentRef& first, std::size_t at_most) {
   return run.front().file().cached({start, last.offset + last.size - start}) == Bytes{0};
 }
 
-// MADV_DONTNEED would throw away what the program has written to a private mapping.
-void unmap_private(Segment& segment) {
-  madvise(segment.address, segment.span.size, MADV_PAGEOUT);
-  const PageMap pages;
-  // A segment that was written to is the mover's.
-  if (!pages.has_any_page(segment.address, segment.span.size) ||
-      pages.has_own_pages(segment.address, segment.span.size)) {
-    return;
+// The parent may have let the segment go, or have ended. If two take it up at once, one gives way.
+void settle_who_counts(Segment& segment) {
+  const auto other = segment.file().other_that_counts(segment.span);
+  const bool is_ours = segment.counted_by == CountedBy::kThisProcess;
+  if (!other && !is_ours) {
+    segment.file().start_counting(segment.span);
+    segment.counted_by = CountedBy::kThisProcess;
+  } else if (other && is_ours && *other < getpid()) {
+    segment.file().stop_counting(segment.span);
+    segment.counted_by = CountedBy::kAnother;
   }
-  // MADV_PAGEOUT spares pages that another process maps too.
-  if (const StoppedWorld world; world && !pages.has_own_pages(segment.address, segment.span.size)) {
-    madvise(segment.address, segment.span.size, MADV_DONTNEED);
+}
+
+// MADV_DONTNEED would throw away any page that is not the file's. The program may have written to a
+// private mapping, or have put memory of its own in the place of a shared one.
+void unmap(Segment& segment) {
+  const auto for_each_stretch = [&](FunctionRef<void(char*, Bytes)> visit) {
+    page_map::for_each_stretch_of_file(segment.address, segment.span.size, visit);
+  };
+  const auto discard = [](char* start, Bytes size) { madvise(start, size, MADV_DONTNEED); };
+  if (!page_map::is_open()) {
+    madvise(segment.address, segment.span.size,
+            segment.mode == Mode::kShared ? MADV_DONTNEED : kPageOut);
+  } else if (segment.mode == Mode::kShared) {
+    for_each_stretch(discard);
+  } else {
+    for_each_stretch([](char* start, Bytes size) { madvise(start, size, kPageOut); });
+    // That spares pages which another process maps too. A segment that is being written to will go
+    // as it moves.
+    bool any_left = false;
+    for_each_stretch([&](char*, Bytes size) { any_left |= size >= segment.span.size / 2; });
+    if (!any_left) return;
+    if (const StoppedWorld world; world) for_each_stretch(discard);
   }
 }
 
@@ -78,11 +112,15 @@ Bytes FileWindow::survey(Bytes window) {
   std::vector<std::shared_ptr<Region>> regions;
   {
     const Arrays::Lock lock;
+    if (since(looked_for_unmapped_at_) > 2s) {
+      Arrays::instance().forget_what_is_gone(Mappings());
+      looked_for_unmapped_at_ = Clock::now();
+    }
     regions.assign(Arrays::instance().regions.begin(), Arrays::instance().regions.end());
   }
   const bool thorough = ++surveys_ % kThoroughEvery == 1;
   oldest_first_.clear();
-  cached_ = 0;
+  cached_ = cached_here_ = size_elsewhere_ = 0;
   const ArrayFile* checked = nullptr;
   for (auto& region : regions) {
     for (SegmentRef ref{std::move(region)};; ++ref.index) {
@@ -92,6 +130,7 @@ Bytes FileWindow::survey(Bytes window) {
       if (checked != &segment->file()) segment->file().check_writes();
       checked = &segment->file();
       if (ref.index % kRun == 0 && is_still_empty(ref, kRun)) {
+        for (const Segment& each : run_from(ref, kRun)) size_elsewhere_ += size_elsewhere(each);
         ref.index += kRun - 1;
       } else {
         survey_segment(ref, thorough);
@@ -114,6 +153,9 @@ void FileWindow::survey_segment(const SegmentRef& ref, bool thorough) {
   }
   segment.cached = cached;
   cached_ += cached;
+  if (cached > 0 && segment.file().is_inherited()) settle_who_counts(segment);
+  if (segment.counted_by == CountedBy::kThisProcess) cached_here_ += cached;
+  size_elsewhere_ += size_elsewhere(segment);
   if (cached > 0) oldest_first_.push_back(ref);
 }
 
@@ -194,9 +236,7 @@ void FileWindow::evict_segment(const SegmentRef& ref) {
     const Arrays::Lock lock;
     Segment* segment = ref.get();
     if (!segment) return;
-    if (segment->mode == Mode::kShared)
-      madvise(segment->address, segment->span.size, MADV_DONTNEED);
-    if (segment->mode == Mode::kPrivate) unmap_private(*segment);
+    if (segment->mode == Mode::kShared || segment->mode == Mode::kPrivate) unmap(*segment);
     // Whatever stays, because it was touched again, joins the back of the queue.
     segment->cached = 0;
     segment->read_ahead = false;

@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "common/wakeup.h"
 #include "host/region.h"
-#include "host/wakeup.h"
 
 namespace oversub::host {
 
@@ -20,6 +20,10 @@ class FileWindow {
 
   void evict(Bytes bytes);
 
+  // From the last survey. Since a fork, other processes may count some of the same cache.
+  Bytes cached_and_counted_here() const { return cached_here_; }
+  Bytes size_counted_elsewhere() const { return size_elsewhere_; }
+
  private:
   void survey_segment(const SegmentRef&, bool thorough);
   void find_passes(Bytes budget);
@@ -28,6 +32,9 @@ class FileWindow {
 
   std::vector<SegmentRef> oldest_first_;
   Bytes cached_ = 0;
+  Bytes cached_here_ = 0;
+  Bytes size_elsewhere_ = 0;
+  Instant looked_for_unmapped_at_ = Clock::now();
   std::uint64_t surveys_ = 0;
 };
 

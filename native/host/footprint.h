@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "common/bytes.h"
-#include "host/wakeup.h"
+#include "common/wakeup.h"
 
 namespace oversub::host {
 

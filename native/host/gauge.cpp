@@ -14,6 +14,7 @@ constinit FootprintMeter g_meter;
 constinit std::atomic<Bytes> g_birth_room{0};
 constinit std::atomic<Bytes> g_usual_slack{0};
 constinit std::atomic<std::int64_t> g_cached_less_file_pages{0};
+constinit std::atomic<Bytes> g_cached_here{0}, g_size_elsewhere{0};
 
 }  // namespace
 
@@ -32,6 +33,8 @@ State read_state() {
               .cached = std::min<Bytes>(std::max<std::int64_t>(estimate, 0), in_files),
               .file_pages = footprint.file_pages,
               .has_files = in_files > 0};
+  state.in_files_of_others = std::min<Bytes>(g_size_elsewhere, in_files);
+  state.cached_by_others = std::min(excess(state.cached, g_cached_here), state.in_files_of_others);
   exchange_with_company(footprint, state);
   const Plan plan = plan_for(state);
   const Bytes yielding = excess(state.cached, plan.streaming);
@@ -55,6 +58,11 @@ Bytes usual_slack() { return g_usual_slack; }
 
 void set_surveyed(Bytes cached, Bytes file_pages) {
   g_cached_less_file_pages = static_cast<std::int64_t>(cached - file_pages);
+}
+
+void set_counted_elsewhere(Bytes cached_here, Bytes size_elsewhere) {
+  g_cached_here = cached_here;
+  g_size_elsewhere = size_elsewhere;
 }
 
 bool may_have_unknown_pins() {
@@ -81,6 +89,7 @@ void reset_gauge_after_fork() {
   forget_standing_after_fork();
   const Footprint inherited = g_meter.read();
   set_surveyed(0, inherited.file_pages);
+  set_counted_elsewhere(0, Arrays::instance().in_files);
   leave_seat_to_parent(inherited.anonymous);
 }
 

@@ -22,6 +22,10 @@ Bytes usual_slack();
 // `file_pages` is `State::file_pages` from just before the survey.
 void set_surveyed(Bytes cached, Bytes file_pages);
 
+// Of the last survey's bytes, those that no other process counts; and the size of the segments
+// that another does count, since a fork.
+void set_counted_elsewhere(Bytes cached_here, Bytes size_elsewhere);
+
 // Whether a device may be using ordinary memory at its physical address, unknown to us.
 bool may_have_unknown_pins();
 

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "common/wakeup.h"
 #include "host/evictor.h"
 #include "host/plan.h"
-#include "host/wakeup.h"
 
 namespace oversub::host {
 

@@ -1,6 +1,5 @@
 #include "host/malloc_hooks.h"
 
-#include <dlfcn.h>
 #include <malloc.h>
 #include <sys/resource.h>
 
@@ -8,14 +7,16 @@
 #include <cstring>
 
 #include "common/notice.h"
+#include "common/own_threads.h"
 #include "host/arrays.h"
+#include "host/blocking_calls.h"
 #include "host/bus_error.h"
 #include "host/cells.h"
 #include "host/gauge.h"
-#include "host/preload/shim.h"
+#include "host/memory_calls.h"
 #include "host/refusal.h"
+#include "host/shim_loader.h"
 #include "host/standing.h"
-#include "host/threads.h"
 #include "host/watchdog.h"
 #include "insight/holders.h"
 #include "ledger/budget.h"
@@ -43,7 +44,7 @@ void* allocate_plainly(const Request& request) {
   return request.zeroed ? next().calloc(1, request.size) : next().malloc(request.size);
 }
 
-bool seems_to_fit(Bytes size) { return Arrays::instance().untouched + size <= birth_room(); }
+bool seems_to_fit(Bytes size) { return Arrays::instance().coming() + size <= birth_room(); }
 
 // Both figures overstate: the reading may predate a free, and blocks get filled.
 bool look_again(Bytes size) {
@@ -61,7 +62,7 @@ bool claims_room(Bytes size) {
   const Arrays::Lock lock;
   Arrays::instance().recount_untouched();
   Ledger::instance().note_busy();
-  expect_arrays(Arrays::instance().untouched + size);
+  expect_arrays(Arrays::instance().coming() + size);
   read_state();
   if (seems_to_fit(size)) return true;
   expect_arrays(0);
@@ -86,44 +87,53 @@ bool fits_at_all(Bytes size) {
   if (size > Ledger::instance().host.limit()) return false;
   if (runs_cells()) malloc_trim(0);
   look_again(kWorthALook);
-  return make_host_room(size + Arrays::instance().untouched);
+  return make_host_room(size + Arrays::instance().coming());
 }
 
-void note_ordinary(void* block, Bytes size) {
+// Zeros take RAM only where they are touched, and move to a file once that no longer fits. It is
+// enough that they could.
+bool may_stay_zero(Bytes size) {
+  Arrays& arrays = Arrays::instance();
+  const Arrays::Lock lock;
+  const Bytes on_disk = arrays.store.folder().empty() ? 0 : Ledger::instance().spill.room();
+  return !arrays.expects_filling(size) && arrays.untouched + size <= birth_room() + on_disk;
+}
+
+void note_ordinary(void* block, Bytes size, bool is_zeros = false) {
   try {
     const Arrays::Lock lock;
-    Arrays::instance().add_ordinary(static_cast<char*>(block), size);
+    Arrays::instance().add_ordinary(static_cast<char*>(block), size, is_zeros);
   } catch (const std::bad_alloc&) {
     // It merely cannot move.
   }
 }
 
-void* allocate_ordinary(const Request& request) {
+void* allocate_ordinary(const Request& request, bool is_zeros = false) {
   void* block = allocate_plainly(request);
-  if (block) note_ordinary(block, request.size);
+  if (block) note_ordinary(block, request.size, is_zeros);
   return block;
 }
 
 void* allocate_in_file(const Request& request) {
   char* block = nullptr;
-  bool is_zero = false;
+  Arrays::Fresh fresh;
   try {
     const Arrays::Lock lock;
-    block = Arrays::instance().add_in_file(request.size, request.alignment, is_zero);
+    block = Arrays::instance().add_in_file(request.size, request.alignment, fresh);
   } catch (const std::bad_alloc&) {
     errno = ENOMEM;
   }
   if (!block) return nullptr;
-  g_shim.load()->split_reads = true;
-  if (request.zeroed && !is_zero) std::memset(block, 0, request.size);
+  if (fresh.header_size) write_malloc_header(block, fresh.header_size);
+  if (request.zeroed && !fresh.is_zero) std::memset(block, 0, request.size);
   return block;
 }
 
 Message why_no_file(int error) {
   const Account& spill = Ledger::instance().spill;
   const char* folder = Arrays::instance().store.folder().c_str();
-  if (!*folder && runs_cells()) return Message("host arrays cannot go to disk in this kernel");
   if (!*folder) return Message("there is no local disk to spill to. Name one with --spill-dir");
+  if (error == Region::kAllIsLocked) return Message("mlockall keeps all new memory locked in RAM");
   if (error == ExtentStore::kOverBudget) {
     const bool is_budget = insight::is_at_spill_budget();
     return Message("%s is used of the %s that %s allows in %s. %s, or %s",
@@ -147,7 +157,7 @@ void explain_refusal(Bytes size, int file_error) {
   const State state = read_state();
   // Handling the error takes a little.
   const Bytes in_ram =
-      excess(state.own_room(), Arrays::instance().untouched + state.slack + 4 * kMiB);
+      excess(state.own_room(), Arrays::instance().coming() + state.slack + 4 * kMiB);
   const Bytes in_file = file_error == ExtentStore::kOverBudget
                             ? excess(Ledger::instance().spill.room(), 2 * segment_size(state.limit))
                             : 0;
@@ -158,8 +168,10 @@ void explain_refusal(Bytes size, int file_error) {
 }
 
 void* allocate_array(const Request& request) {
-  need_own_threads();
   watch_this_fork();
+  if (request.zeroed && may_stay_zero(request.size)) {
+    if (void* block = allocate_ordinary(request, true)) return block;
+  }
   // Under strict overcommit or ulimit -d the allocator can fail where a file will do.
   if (void* block = fits_as_ordinary(request.size) ? allocate_ordinary(request) : nullptr) {
     return block;
@@ -216,8 +228,11 @@ Bytes size_in_file(void* block) {
 }
 
 std::size_t usable_size(void* block) {
-  const Bytes size = size_in_file(block);
-  return size ? size : next().usable_size(block);
+  if (Arrays::Lock::is_held()) return next().usable_size(block);
+  const Arrays::Lock lock;
+  const Arrays& arrays = Arrays::instance();
+  char* start = static_cast<char*>(block);
+  return arrays.is_allocators(start) ? next().usable_size(block) : arrays.size_in_file(start);
 }
 
 void* reallocate_by_copying(void* block, Bytes old_size, const Request& request) {
@@ -280,7 +295,7 @@ void* reallocate(void* block, const Request& request) {
 }
 
 bool prepare_pin(const void* start, Bytes size, std::optional<HostClaim>& claim) {
-  const auto* first = static_cast<const char*>(start);
+  auto* first = static_cast<char*>(const_cast<void*>(start));
   {
     const Arrays::Lock lock;
     if (!Arrays::instance().is_in_file(first, size)) return Arrays::instance().pin(first, size);
@@ -295,11 +310,16 @@ constexpr Hooks kHooks{allocate, reallocate, free_block, usable_size};
 }  // namespace
 
 bool hook_malloc(const std::string& folder) {
-  auto* shim = static_cast<Shim*>(dlsym(RTLD_DEFAULT, kShimSymbol));
-  if (!shim || g_shim) return shim != nullptr;
+  if (g_shim) return true;
+  static const AttachedShim attached = attach_shim();
+  Shim* shim = attached.shim;
+  if (!shim) return false;
+  Arrays::instance().frees_may_be_missed = attached.is_late;
   Arrays::instance().store.set_folder(folder);
   if (!start_evictor()) return false;
   explain_bus_errors();
+  interpose_blocking_calls();
+  interpose_memory_calls();
   Ledger::instance().on_host_pin = prepare_pin;
   read_state();
   g_shim = shim;

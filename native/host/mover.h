@@ -1,5 +1,6 @@
 #pragma once
 
+#include "host/message.h"
 #include "host/region.h"
 
 namespace oversub::host {
@@ -18,14 +19,20 @@ class Mover {
     std::shared_ptr<Extent> to;
   };
 
-  void choose_from(const std::shared_ptr<Region>&, const PageMap&);
-  void explain_once(const char* problem);
+  void choose(const Mappings&);
+  void choose_from(const std::shared_ptr<Region>&, const Mappings&);
+  void add_untouched_after(Region&, std::size_t index, const Mappings&);
+  bool carry_out(Mappings&);
 
   std::vector<Move> moves_;
   Bytes wanted_ = 0;
   // A pass that writes is most likely just past what moved last.
   SegmentRef moved_last_;
+  Duration time_to_stop_{};
   bool explained_ = false;
 };
+
+// For messages: a clause, if something but the disk keeps arrays in RAM, or else "".
+Message what_keeps_arrays_in_ram();
 
 }  // namespace oversub::host

@@ -1,54 +1,42 @@
 #include "host/pause.h"
 
-#include <dirent.h>
+#include <linux/futex.h>
+#include <sys/mman.h>
 
-#include <algorithm>
-#include <cerrno>
-#include <cstdio>
-#include <cstdlib>
-#include <span>
 #include <thread>
 
+#include "common/wakeup.h"
 #include "host/arrays.h"
-#include "host/preload/shim.h"
-#include "host/proc_file.h"
-#include "host/wakeup.h"
+#include "host/program_threads.h"
+#include "host/signals.h"
 #include "ledger/exemption.h"
 
 namespace oversub::host {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr auto kTimeToStop = 1s;
 constexpr auto kLongestWaitForWatchdog = 200ms;
+constexpr auto kLongestWaitForMainThread = 50ms;
 constexpr std::size_t kHandlerStack = 16 << 10;
-
-struct StoppingThread {
-  std::atomic<pid_t> id;
-  std::atomic<std::uint32_t> stopped_for;
-  std::atomic<const char*> stack;
-};
+// PID_MAX_LIMIT
+constexpr std::size_t kThreadIds = 4 << 20;
 
 constinit Wakeup g_changed;
 constinit std::atomic<bool> g_paused{false};
 constinit std::atomic<Clock::time_point> g_paused_at{};
 constinit std::atomic<double> g_seconds_paused{0};
 constinit std::atomic<bool> g_even_in_hooks{false};
-// Odd while the world is being stopped.
-constinit std::atomic<std::uint32_t> g_stop{0};
-constinit StoppingThread g_threads[4096];
-constinit std::atomic<std::size_t> g_thread_count{0};
-struct sigaction g_previous;
-
-struct Leash {
-  pid_t thread;
-  int timer;
-};
-
-constinit Leash g_leashes[1024];
-constinit std::size_t g_leash_count = 0;
 constinit std::atomic<Clock::time_point> g_allowed_until{Clock::time_point::max()};
+
+// The process whose world is being stopped, or 0. A vfork child sees its parent's.
+constinit std::atomic<pid_t> g_stopping{0};
+// By thread id: the stack of a thread that is held. Mapped for the first stop.
+using HeldStack = std::atomic<const char*>;
+constinit std::atomic<HeldStack*> g_held{nullptr};
+constinit std::atomic<bool> g_main_thread_is_held{false};
+
+// One for the watchdog's thread, and one for the thread that stops the world.
+constinit CpuTimers g_leashes, g_stop_timers;
 
 bool must_wait(Clock::time_point since) {
   if (this_thread_is_exempt()) return g_paused && g_even_in_hooks && !Arrays::Lock::is_held();
@@ -56,138 +44,116 @@ bool must_wait(Clock::time_point since) {
   return g_paused || (now > g_allowed_until.load() && now < since + kLongestWaitForWatchdog);
 }
 
-StoppingThread* find_stopping(pid_t id) {
-  for (auto& thread : std::span(g_threads, g_thread_count)) {
-    if (thread.id == id) return &thread;
-  }
-  return nullptr;
-}
-
-void on_pause_signal(int signal, siginfo_t* info, void* context) {
-  const int saved_errno = errno;
-  const auto id = static_cast<pid_t>(syscall(SYS_gettid));
-  // One of ours can be signalled, or leashed, in the moment before it says what it is.
-  for (const auto since = Clock::now(); !is_own_thread(id);) {
+// With all signals blocked: a handler of the program's could write to an array.
+template <class Condition>
+void hold_while(pid_t thread, Condition also) {
+  for (;;) {
     const auto ticket = g_changed.ticket();
-    if (const auto stop = g_stop.load(); stop % 2) {
-      if (auto* self = find_stopping(id)) {
-        self->stack = static_cast<const char*>(__builtin_frame_address(0));
-        self->stopped_for = stop;
-      }
-    } else if (!must_wait(since)) {
-      break;
+    HeldStack* held = g_held;
+    if (!g_stopping && !also()) {
+      // Cleared before the last look, so that a stop which has seen it set is seen here.
+      if (held) held[thread] = nullptr;
+      if (!g_stopping) return;
     }
+    if (held) held[thread] = static_cast<const char*>(__builtin_frame_address(0));
     g_changed.wait(ticket, kLongestWaitForWatchdog);
   }
-  errno = saved_errno;
-  if (g_previous.sa_flags & SA_SIGINFO) {
-    g_previous.sa_sigaction(signal, info, context);
-  } else if (g_previous.sa_handler != SIG_DFL && g_previous.sa_handler != SIG_IGN &&
-             info->si_code != SI_TKILL && info->si_code != SI_TIMER) {
-    g_previous.sa_handler(signal);
+}
+
+// The call that the thread was seen in, if it is still there.
+std::optional<long> call_named_by(const siginfo_t& info, const ucontext_t& context) {
+  if (info.si_code != SI_QUEUE || info.si_errno < 0) return std::nullopt;
+  const auto seen = reinterpret_cast<std::uint64_t>(info.si_ptr);
+  const bool waits_on_futex =
+      (context.uc_mcontext.gregs[REG_RSI] & FUTEX_CMD_MASK) == FUTEX_WAIT_BITSET;
+  if (seen ? seen == fingerprint(context) : waits_on_futex) return info.si_errno;
+  return std::nullopt;
+}
+
+void on_pause_signal(const siginfo_t& info, ucontext_t& context) {
+  const auto thread = static_cast<pid_t>(syscall(SYS_gettid));
+  const bool is_main = thread == getpid();
+  InterruptedCall call(context, call_named_by(info, context));
+  if (is_main && call.was_waiting()) g_main_thread_is_held = true;
+  // One of ours can be signalled in the moment before it says what it is.
+  if (!is_own_thread(thread)) {
+    const auto since = Clock::now();
+    // A thread that only waits takes no memory.
+    hold_while(thread, [&] { return !call.was_waiting() && must_wait(since); });
   }
-}
-
-// The program may have taken the signal for itself.
-bool handler_is_ours() {
-  struct sigaction current;
-  return sigaction(kPauseSignal, nullptr, &current) == 0 && current.sa_sigaction == on_pause_signal;
-}
-
-void send_pause(pid_t thread) { syscall(SYS_tgkill, getpid(), thread, kPauseSignal); }
-
-template <class Visit>
-bool for_each_program_thread(Visit visit) {
-  const int folder = open("/proc/self/task", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (folder < 0) return false;
-  alignas(dirent64) char buffer[4096];
-  long size;
-  while ((size = syscall(SYS_getdents64, folder, buffer, sizeof buffer)) > 0) {
-    for (long at = 0; at < size;) {
-      const auto* entry = reinterpret_cast<const dirent64*>(buffer + at);
-      if (const pid_t id = std::atoi(entry->d_name); id > 0 && !is_own_thread(id)) visit(id);
-      at += entry->d_reclen;
-    }
+  // Linux offers a signal to the main thread first, and programs count on that.
+  for (const auto since = Clock::now(); !is_main && g_main_thread_is_held;) {
+    if (Clock::now() > since + kLongestWaitForMainThread) break;
+    std::this_thread::sleep_for(100us);
   }
-  close(folder);
-  return size == 0;
+  call.take_programs_signal();
+  if (is_main) g_main_thread_is_held = false;
+  call.finish();
 }
 
-// Running, or waiting for the disk.
-bool is_busy(pid_t thread) {
-  char path[64];
-  std::snprintf(path, sizeof path, "/proc/self/task/%d/stat", thread);
-  bool busy = false;
-  for_each_line(path, [&](std::string_view line) {
-    const std::string_view state = line.substr(line.rfind(')') + 1);
-    busy = state.starts_with(" R") || state.starts_with(" D");
+// Does what it can to hold the thread, and says whether it is held.
+bool try_to_hold(pid_t thread) {
+  if (g_held.load()[thread]) return true;
+  const ThreadStatus status = status_of(thread);
+  if (status.is_gone() || status.is_kernel_worker) return true;
+  if (status.blocks_pause || status.has_pause_pending) return false;
+  const auto blocked = status.state == 'R' ? std::nullopt : blocked_in(thread);
+  // A call that waits for the disk may go on to look for signals, and is over soon anyway.
+  const bool can_signal = blocked && (blocked->call.number < 0 ||
+                                      (status.state == 'S' && blocked->call.can_be_resumed()));
+  if (can_signal) {
+    send_pause_signal(thread, blocked->call.number, blocked->fingerprint.value_or(0));
+  } else {
+    g_stop_timers.add(thread);
+  }
+  return false;
+}
+
+// A thread that is not held yet, -1 if they could not be listed, or 0.
+pid_t try_to_hold_all() {
+  pid_t unheld = 0;
+  const pid_t main_thread = getpid();
+  const bool listed = for_each_program_thread([&](pid_t thread) {
+    if (thread != main_thread && !try_to_hold(thread)) unheld = thread;
   });
-  return busy;
+  // Until the others are held, a signal that it had blocked would go to one of them.
+  const bool may_wait = unheld && status_of(main_thread).state == 'S';
+  if (!may_wait && !try_to_hold(main_thread)) unheld = main_thread;
+  return listed ? unheld : -1;
 }
 
-// System calls, because glibc's timer_create allocates and needs a pthread_t for a thread's clock.
-void put_on_leash(pid_t thread) {
-  const std::span leashes(g_leashes, g_leash_count);
-  if (g_leash_count == std::size(g_leashes) ||
-      std::ranges::find(leashes, thread, &Leash::thread) != leashes.end()) {
-    return;
-  }
-  sigevent event{.sigev_signo = kPauseSignal, .sigev_notify = SIGEV_THREAD_ID};
-  event._sigev_un._tid = thread;
-  const clockid_t cpu_time_of_thread = (~static_cast<unsigned>(thread) << 3) | 6;
-  int timer;
-  if (syscall(SYS_timer_create, cpu_time_of_thread, &event, &timer) != 0) return;
-  constexpr timespec period{0, 1'000'000};
-  constexpr itimerspec every_period{period, period};
-  syscall(SYS_timer_settime, timer, 0, &every_period, nullptr);
-  g_leashes[g_leash_count++] = {thread, timer};
-}
-
-// Signals the threads that have not stopped yet; true if there are none.
-bool all_have_stopped(std::uint32_t stop) {
-  bool all = true;
-  const bool listed = for_each_program_thread([&](pid_t id) {
-    const StoppingThread* thread = find_stopping(id);
-    if (thread && thread->stopped_for == stop) return;
-    all = false;
-    if (thread || g_thread_count == std::size(g_threads)) return;
-    g_threads[g_thread_count].id = id;
-    ++g_thread_count;
-    send_pause(id);
-  });
-  // Threads that are paused already cannot take another signal.
-  if (!all) g_changed.notify();
-  return listed && all;
+bool map_table_of_held() {
+  if (g_held) return true;
+  void* table = mmap(nullptr, kThreadIds * sizeof(HeldStack), PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (table == MAP_FAILED) return false;
+  madvise(table, kThreadIds * sizeof(HeldStack), MADV_NOHUGEPAGE);
+  g_held = static_cast<HeldStack*>(table);
+  return true;
 }
 
 }  // namespace
 
-void install_pause_handler() {
-  if (handler_is_ours()) return;
-  struct sigaction action{};
-  action.sa_sigaction = on_pause_signal;
-  action.sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK;
-  sigfillset(&action.sa_mask);
-  sigaction(kPauseSignal, &action, &g_previous);
-}
+void install_pause_handler() { handle_pause_signal(on_pause_signal); }
 
 void forget_pauses_after_fork() {
-  g_paused = false;
+  g_paused = g_main_thread_is_held = false;
   g_seconds_paused = 0;
-  g_stop += g_stop % 2;
-  g_leash_count = 0;
+  g_stopping = 0;
+  if (HeldStack* held = g_held.exchange(nullptr)) munmap(held, kThreadIds * sizeof(HeldStack));
+  g_leashes.forget();
+  g_stop_timers.forget();
   g_allowed_until = Clock::time_point::max();
 }
 
 void pause_program(bool even_in_hooks) {
-  if (!handler_is_ours()) return;
   if (g_even_in_hooks.exchange(even_in_hooks) && !even_in_hooks) g_changed.notify();
   if (!g_paused) g_paused_at = Clock::now();
   g_paused = true;
   for_each_program_thread([](pid_t thread) {
-    if (!is_busy(thread)) return;
-    send_pause(thread);
-    put_on_leash(thread);
+    if (!g_leashes.has(thread) && (!g_leashes.is_full() || status_of(thread).is_busy())) {
+      g_leashes.add(thread);
+    }
   });
 }
 
@@ -204,45 +170,56 @@ double seconds_paused() {
 }
 
 void leash_program() {
-  if (!handler_is_ours()) return unleash_program();
-  for (std::size_t i = g_leash_count; i-- > 0;) {
-    if (syscall(SYS_tgkill, getpid(), g_leashes[i].thread, 0) == 0) continue;
-    syscall(SYS_timer_delete, g_leashes[i].timer);
-    g_leashes[i] = g_leashes[--g_leash_count];
-  }
-  for_each_program_thread(put_on_leash);
+  g_leashes.remove_those_of_dead_threads();
+  for_each_program_thread([](pid_t thread) {
+    if (!g_leashes.is_full()) g_leashes.add(thread);
+  });
 }
 
-void unleash_program() {
-  while (g_leash_count > 0) syscall(SYS_timer_delete, g_leashes[--g_leash_count].timer);
-}
+void unleash_program() { g_leashes.clear(); }
 
 void allow_until(Clock::time_point time) {
   if (g_allowed_until.exchange(time) < Clock::now()) g_changed.notify();
 }
 
+void wait_while_world_is_stopped() {
+  if (!g_stopping) [[likely]]
+    return;
+  const auto thread = static_cast<pid_t>(syscall(SYS_gettid));
+  if (g_stopping != getpid() || is_own_thread(thread)) return;
+  const int saved_errno = errno;
+  const auto blocked = SignalMask::all();
+  hold_while(thread, [] { return false; });
+  errno = saved_errno;
+}
+
 StoppedWorld::StoppedWorld() {
-  g_thread_count = 0;
-  const std::uint32_t stop = ++g_stop;
-  if (!handler_is_ours()) return;
-  const auto deadline = Clock::now() + kTimeToStop;
+  if (!map_table_of_held()) return;
+  g_stopping = getpid();
+  // Those that are paused already say so when they wake.
+  g_changed.notify();
   // Twice, since a listing can skip a thread while another one exits.
-  while (!(stopped_ = all_have_stopped(stop) && all_have_stopped(stop)) &&
-         Clock::now() < deadline) {
+  for (std::optional<Instant> deadline;
+       (unheld_ = try_to_hold_all()) != 0 || (unheld_ = try_to_hold_all()) != 0;) {
+    if (!deadline) deadline = Clock::now() + kTimeToStop;
+    if (Clock::now() > *deadline) break;
     std::this_thread::sleep_for(100us);
   }
 }
 
 StoppedWorld::~StoppedWorld() {
-  ++g_stop;
+  g_stop_timers.clear();
+  g_stopping = 0;
   g_changed.notify();
 }
 
 bool StoppedWorld::has_stack_in(const char* start, std::size_t size) const {
-  return std::ranges::any_of(std::span(g_threads, g_thread_count), [&](const auto& thread) {
-    const char* stack = thread.stack;
-    return stack >= start && stack < start + size + kHandlerStack;
+  bool found = false;
+  const bool listed = for_each_program_thread([&](pid_t thread) {
+    const char* stack = g_held.load()[thread];
+    found |= stack >= start && stack < start + size + kHandlerStack;
   });
+  return found || !listed;
 }
 
 }  // namespace oversub::host

@@ -2,12 +2,13 @@
 
 #include <cstddef>
 
-#include "host/wakeup.h"
+#include "common/clock.h"
 
-// Holds the program's threads in a signal handler. Nothing here takes a lock or allocates, since a
-// held thread may own any lock, malloc's too.
+// Holds the program's threads in a signal handler, in a way that they cannot tell but by the clock.
+// Nothing here takes a lock or allocates, since a held thread may own any lock, malloc's too.
 namespace oversub::host {
 
+// Call once the process has a second thread.
 void install_pause_handler();
 void forget_pauses_after_fork();
 
@@ -25,6 +26,10 @@ void leash_program();
 void unleash_program();
 void allow_until(Clock::time_point);
 
+// For a thread that is about to make a call that may block. A thread that has just woken must not
+// begin one while a signal is on its way that was meant for the call before.
+void wait_while_world_is_stopped();
+
 // Holds every thread but oversub's own for as long as it lives, so that no byte changes. One at a
 // time; its owner must not allocate or take a lock meanwhile.
 class StoppedWorld {
@@ -34,14 +39,15 @@ class StoppedWorld {
   StoppedWorld(const StoppedWorld&) = delete;
   StoppedWorld& operator=(const StoppedWorld&) = delete;
 
-  // False if some thread did not stop in time.
-  explicit operator bool() const { return stopped_; }
+  // False if some thread could not be held in time.
+  explicit operator bool() const { return unheld_ == 0; }
+  int unheld_thread() const { return unheld_; }
 
   // Whether a held thread's stack is in or near this range, which then does change.
   bool has_stack_in(const char* start, std::size_t size) const;
 
  private:
-  bool stopped_ = false;
+  int unheld_ = -1;
 };
 
 }  // namespace oversub::host

@@ -16,8 +16,11 @@ struct State {
   Bytes held = 0;    // by all processes, but for `chunks` and what is in a file
   Bytes others = 0;  // the part of `held` that other processes hold, their chunks too
   Bytes swapped = 0;
-  Bytes chunks = 0;      // this process's GPU pager's
-  Bytes cached = 0;      // pages of this process's file-backed arrays
+  Bytes chunks = 0;  // this process's GPU pager's
+  Bytes cached = 0;  // pages of this process's file-backed arrays
+  // Since a fork: the parts of `cached`, and of those arrays, that another process counts.
+  Bytes cached_by_others = 0;
+  Bytes in_files_of_others = 0;
   Bytes file_pages = 0;  // mapped, of those arrays and of other files
   bool has_files = false;
   bool is_busy = true;

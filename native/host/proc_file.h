@@ -9,15 +9,14 @@
 #include <string_view>
 
 #include "common/bytes.h"
+#include "common/own_threads.h"
 
 // Reads /proc without allocating, as malloc and the watchdog must.
 namespace oversub::host {
 
-// Calls `visit(std::string_view)` for each line. Returns false if the file cannot be opened.
+// Calls `visit(std::string_view)` for each line of an open file.
 template <class Visit>
-bool for_each_line(const char* path, Visit visit) {
-  const int fd = open(path, O_RDONLY | O_CLOEXEC);
-  if (fd < 0) return false;
+void for_each_line_in(int fd, Visit visit) {
   char buffer[4096];
   std::size_t kept = 0;
   for (ssize_t count; (count = read(fd, buffer + kept, sizeof buffer - kept)) > 0;) {
@@ -28,8 +27,19 @@ bool for_each_line(const char* path, Visit visit) {
     kept = text.size() == sizeof buffer ? 0 : text.size();
     std::memmove(buffer, text.data(), kept);
   }
-  close(fd);
-  return true;
+  if (kept > 0) visit(std::string_view(buffer, kept));
+}
+
+// Returns false if the file cannot be opened. `visit` may run on another thread.
+template <class Visit>
+bool for_each_line(const char* path, Visit visit) {
+  int fd;
+  with_brief_files([&] {
+    if ((fd = open(path, O_RDONLY | O_CLOEXEC)) < 0) return;
+    for_each_line_in(fd, [&](std::string_view line) { visit(line); });
+    close(fd);
+  });
+  return fd >= 0;
 }
 
 // The number in a line such as "Threads:\t4", if the line starts with `key`.

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "common/bytes.h"
-#include "host/wakeup.h"
+#include "common/wakeup.h"
 
 // What /proc says of other processes.
 namespace oversub::host {

@@ -4,10 +4,11 @@
 #include <deque>
 #include <list>
 
+#include "common/own_threads.h"
+#include "common/wakeup.h"
 #include "host/arrays.h"
 #include "host/gauge.h"
-#include "host/threads.h"
-#include "host/wakeup.h"
+#include "host/pages.h"
 
 namespace oversub::host {
 namespace {
@@ -64,9 +65,8 @@ class Reader {
   std::optional<Read> choose(bool& idle) {
     const State state = read_state();
     const Plan plan = plan_for(state);
-    const PageMap pages;
     const Arrays::Lock lock;
-    for (Pass& pass : passes_) follow(pass, pages);
+    for (Pass& pass : passes_) follow(pass);
     passes_.remove_if([](const Pass& pass) {
       const Segment* next = pass.next.get();
       return !next || next->read_ahead || Clock::now() - pass.advanced_at > kAbandonedAfter;
@@ -85,10 +85,10 @@ class Reader {
     return Read{segment.extent->file(), segment.span};
   }
 
-  static void follow(Pass& pass, const PageMap& pages) {
+  static void follow(Pass& pass) {
     while (!pass.ahead.empty()) {
       const Segment* segment = pass.ahead.front().get();
-      if (segment && !pages.is_mapped(segment->address)) return;
+      if (segment && !page_map::is_mapped(segment->address)) return;
       pass.ahead.pop_front();
       pass.advanced_at = Clock::now();
     }

@@ -12,56 +12,36 @@ namespace {
 
 using Mode = Segment::Mode;
 
+void release_addresses(char* start, Bytes size) {
+  munmap(start - getpagesize(), size + getpagesize());
+}
+
+// With a page for the header before them.
 char* reserve_addresses(Bytes size, Bytes alignment) {
+  const Bytes page = getpagesize();
   void* mapping = mmap(nullptr, size + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
   const auto at = reinterpret_cast<uintptr_t>(mapping);
-  const Bytes before = round_up(at, alignment) - at;
+  const Bytes before = round_up(at + page, alignment) - at;
   char* start = static_cast<char*>(mapping) + before;
-  if (before) munmap(mapping, before);
-  munmap(start + size, alignment - before);
+  if (before > page) munmap(mapping, before - page);
+  if (before < alignment) munmap(start + size, alignment - before);
+  const bool is_locked = has_locked_page(start, page);
+  if (is_locked || mprotect(start - page, page, PROT_READ | PROT_WRITE) != 0) {
+    release_addresses(start, size);
+    errno = is_locked ? Region::kAllIsLocked : ENOMEM;
+    return nullptr;
+  }
+  write_malloc_header(start, size);
   return start;
-}
-
-// A failed MAP_FIXED may or may not have removed what was there.
-bool is_still_mapped(const Segment& segment) {
-  return msync(segment.address, segment.span.size, MS_ASYNC) == 0;
-}
-
-// Atomic for other threads: earlier writes are in the file, and later ones are copied on write.
-bool make_private(Segment& segment) {
-  if (segment.file().map(segment.address, segment.span, MAP_PRIVATE)) {
-    segment.mode = Mode::kPrivate;
-    return true;
-  }
-  if (!is_still_mapped(segment) && !segment.file().map(segment.address, segment.span, MAP_SHARED)) {
-    end_with_data_lost("the kernel refused to map it");
-  }
-  return false;
 }
 
 }  // namespace
 
-Span Segment::cache_span() const {
-  const Bytes end = span.offset + span.size;
-  if (end < extent->span().offset + extent->span().size) return span;
-  return {span.offset, round_up(end, kHugePage) + kHugePage - span.offset};
-}
-
-bool Segment::move_to_file(const std::shared_ptr<Extent>& target, const StoppedWorld&) {
-  const Span place = target == extent ? span : target->span();
-  if (!target->file()->write(address, place)) return false;
-  if (!target->file()->map(address, place, MAP_SHARED)) {
-    const int error = errno;
-    if (!is_still_mapped(*this)) end_with_data_lost("the kernel refused to map it");
-    errno = error;
-    return false;
-  }
-  extent = target;
-  span = place;
-  mode = Mode::kShared;
-  cached = 0;
-  return true;
+void write_malloc_header(char* block, Bytes size) {
+  constexpr Bytes kHeader = 2 * sizeof(Bytes), kIsMapped = 2;
+  reinterpret_cast<Bytes*>(block)[-2] = getpagesize() - kHeader;
+  reinterpret_cast<Bytes*>(block)[-1] = (size + kHeader) | kIsMapped;
 }
 
 std::shared_ptr<Region> Region::create(ExtentStore& store, Bytes size, Bytes alignment,
@@ -73,7 +53,7 @@ std::shared_ptr<Region> Region::create(ExtentStore& store, Bytes size, Bytes ali
   region->segments.reserve(size / segment + 1);
   region->start_ = reserve_addresses(size, std::max(alignment, kHugePage));
   if (!region->start_) return nullptr;
-  region->add_segments(extent, segment, Mode::kShared);
+  region->add_segments(extent, 0, segment, Mode::kShared);
   if (extent->file()->map(region->start_, extent->span(), MAP_SHARED)) return region;
   region->release();
   errno = ENOMEM;
@@ -81,22 +61,26 @@ std::shared_ptr<Region> Region::create(ExtentStore& store, Bytes size, Bytes ali
 }
 
 std::shared_ptr<Region> Region::adopt(ExtentStore& store, char* start, Bytes size, Bytes segment) {
-  const auto extent = store.reserve(size);
+  // A huge page can be mapped only where the address and the offset are both aligned.
+  const Bytes skipped = size >= 16 * kHugePage ? reinterpret_cast<uintptr_t>(start) % kHugePage : 0;
+  const auto extent = store.reserve(skipped + size);
   if (!extent) return nullptr;
   auto region = std::make_shared<Region>();
   region->start_ = start;
   region->adopted_ = true;
-  region->add_segments(extent, segment, Mode::kAnonymous);
+  region->add_segments(extent, skipped, segment, Mode::kAnonymous);
   return region;
 }
 
-void Region::add_segments(const std::shared_ptr<Extent>& extent, Bytes segment, Mode mode) {
+void Region::add_segments(const std::shared_ptr<Extent>& extent, Bytes skipped, Bytes segment,
+                          Mode mode) {
   const Span whole = extent->span();
-  for (Bytes at = 0; at < whole.size; at += segment) {
-    const Span span{whole.offset + at, std::min(segment, whole.size - at)};
-    segments.push_back({start_ + size_ + at, extent, span, mode});
+  for (Bytes at = skipped; at < whole.size;) {
+    const Bytes size = std::min(round_down(at, segment) + segment, whole.size) - at;
+    segments.push_back({start_ + size_, extent, {whole.offset + at, size}, mode});
+    size_ += size;
+    at += size;
   }
-  size_ += whole.size;
 }
 
 bool Region::grow(ExtentStore& store, Bytes size, Bytes segment) {
@@ -113,19 +97,19 @@ bool Region::grow(ExtentStore& store, Bytes size, Bytes segment) {
   };
   if (!std::ranges::all_of(segments, remap) ||
       !extent->file()->map(start + size_, extent->span(), MAP_SHARED)) {
-    munmap(start, size);
+    release_addresses(start, size);
     return false;
   }
-  munmap(start_, size_);
+  release_addresses(start_, size_);
   for (Segment& each : segments) each.address = start + (each.address - start_);
   start_ = start;
-  add_segments(extent, segment, Mode::kShared);
+  add_segments(extent, 0, segment, Mode::kShared);
   return true;
 }
 
 void Region::release() {
   if (!adopted_) {
-    munmap(start_, size_);
+    release_addresses(start_, size_);
   } else if (mmap(start_, size_, PROT_READ | PROT_WRITE,
                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) == MAP_FAILED) {
     end_with_data_lost("the kernel refused to map ordinary memory in its place");
@@ -133,32 +117,26 @@ void Region::release() {
   segments.clear();
 }
 
-bool Region::pin(const char* start, Bytes size) {
-  for (Segment& segment : segments) {
-    if (segment.address >= start + size || segment.address + segment.span.size <= start) continue;
-    // The kernel lets no device keep writable pages of a file; from a private mapping it copies.
-    if (segment.mode == Mode::kShared && !make_private(segment)) return false;
-    segment.mode = Mode::kPinned;
+bool Region::is_gone(const Mappings& mappings) const {
+  const auto is_shared = [](const Segment& each) { return each.mode == Mode::kShared; };
+  const bool has_shared = std::ranges::any_of(segments, is_shared);
+  bool is_there = !mappings.is_complete();
+  for (const Segment& segment : segments) {
+    mappings.for_each_in(segment.address, segment.span.size, [&](const Mapping& part) {
+      const bool may_be_ours = part.kind == Mapping::Kind::kAnonymous && !has_shared;
+      is_there |= may_be_ours || segment.is_behind(part);
+    });
   }
-  return true;
+  return !is_there;
 }
 
-void Region::prepare_fork() {
-  for (Segment& segment : segments) {
-    segment.extent->lend();
-    if (segment.mode == Mode::kShared) make_private(segment);
-  }
-}
-
-bool Region::close_shared_in_child() {
-  bool any = false;
-  for (Segment& segment : segments) {
-    if (segment.mode != Mode::kShared) continue;
-    mprotect(segment.address, segment.span.size, PROT_NONE);
-    segment.mode = Mode::kPinned;
-    any = true;
-  }
-  return any;
+std::span<Segment> Region::segments_in(const char* start, Bytes size) {
+  const auto end_of = [](const Segment& each) -> const char* {
+    return each.address + each.span.size;
+  };
+  const auto start_of = [](const Segment& each) -> const char* { return each.address; };
+  const auto first = std::ranges::upper_bound(segments, start, {}, end_of);
+  return {first, std::ranges::lower_bound(first, segments.end(), start + size, {}, start_of)};
 }
 
 }  // namespace oversub::host

@@ -1,46 +1,23 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
-#include "host/array_file.h"
-#include "host/pages.h"
-#include "host/pause.h"
+#include "host/segment.h"
 
 namespace oversub::host {
 
-// The unit that is written, dropped and read ahead.
-struct Segment {
-  enum class Mode {
-    kShared,     // a shared mapping of its extent
-    kPrivate,    // a copy-on-write mapping of its extent, since a fork
-    kAnonymous,  // ordinary memory; its extent is still empty
-    kPinned,     // private or anonymous for good, because a device uses its pages
-  };
-
-  char* address;
-  std::shared_ptr<Extent> extent;
-  Span span;
-  Mode mode;
-
-  // The evictor's notes from its last survey.
-  Bytes cached = 0;
-  std::uint64_t grew_at = 0;
-  bool written = false;
-  bool read_ahead = false;
-
-  ArrayFile& file() const { return *extent->file(); }
-  // With the gap after its extent, which read-ahead may have cached.
-  Span cache_span() const;
-
-  // Puts its bytes in a file, and maps that in their place. False, with errno set and nothing
-  // changed, on failure. `target` is its own extent if that is writable, or else a new one.
-  bool move_to_file(const std::shared_ptr<Extent>& target, const StoppedWorld&);
-};
+// Writes, in the page before `block`, what glibc keeps before a block that it has mapped by itself.
+// Its own `free` can then unmap the block, if the program should call that behind our back.
+void write_malloc_header(char* block, Bytes size);
 
 // A range of addresses with disk space behind it. All use needs the lock of the arrays.
 class Region {
  public:
+  // An errno that no disk gives: mlockall would hold a new mapping in RAM.
+  static constexpr int kAllIsLocked = ENOLCK;
+
   // Each returns null on failure, with errno set.
   static std::shared_ptr<Region> create(ExtentStore&, Bytes size, Bytes alignment, Bytes segment);
   // Takes over whole pages in the middle of one of the allocator's blocks. Nothing moves yet.
@@ -53,12 +30,10 @@ class Region {
   // object, and finds no segments in it.
   void release();
 
-  bool pin(const char* start, Bytes size);
+  // Whether the program has unmapped it, or has freed it by a route that we do not see.
+  bool is_gone(const Mappings&) const;
 
-  // Makes it copy-on-write, so that parent and child do not see each other's writes.
-  void prepare_fork();
-  // Closes what could not be made so. Returns whether there was any.
-  bool close_shared_in_child();
+  std::span<Segment> segments_in(const char* start, Bytes size);
 
   char* start() const { return start_; }
   Bytes size() const { return size_; }
@@ -70,9 +45,11 @@ class Region {
   std::vector<Segment> segments;
   // Where a sequential pass is likely to go on.
   std::weak_ptr<Region> successor;
+  // It was adopted from a block of calloc's, and no part of it has been seen filled.
+  bool is_sparse = false;
 
  private:
-  void add_segments(const std::shared_ptr<Extent>&, Bytes segment, Segment::Mode);
+  void add_segments(const std::shared_ptr<Extent>&, Bytes skipped, Bytes segment, Segment::Mode);
 
   char* start_ = nullptr;
   Bytes size_ = 0;

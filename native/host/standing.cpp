@@ -43,7 +43,7 @@ void tell_use(BudgetSeat& seat, const Footprint& footprint, const State& state) 
   seat.swapped = footprint.swapped;
   seat.shared = footprint.shared;
   seat.unshared = footprint.held - footprint.anonymous - footprint.shared;
-  seat.cached = state.cached;
+  seat.cached = state.cached - state.cached_by_others;
   seat.managed = ledger.host_managed.load();
   ledger.host.publish();
   ledger.spill.publish();
@@ -57,8 +57,9 @@ void tell_needs(BudgetSeat& seat, const State& state, Instant now) {
   }
   seat.wanted = waiting_for + excess(g_with_growth.at(now), resident_or_charged(seat));
   seat.coming = excess(g_with_arrays.at(now), resident_or_charged(seat));
-  const Bytes elsewhere = excess(Arrays::instance().in_files, state.cached) +
-                          excess(ledger.host_overflow + ledger.host_managed, state.chunks);
+  const Bytes elsewhere =
+      excess(Arrays::instance().in_files, state.in_files_of_others + seat.cached) +
+      excess(ledger.host_overflow + ledger.host_managed, state.chunks);
   seat.hunger = ledger.is_busy() ? seat.coming + elsewhere : 0;
   seat.is_streaming = ledger.is_busy() && state.has_files;
 }
@@ -77,7 +78,7 @@ void tell_offer(BudgetSeat& seat, const State& state, Instant now) {
       g_pager_can_give ? excess(state.chunks, ledger.host_managed + with_no_disk) : 0;
   const Bytes kept = state.is_busy ? plan.least_window + plan.lead : 0;
   seat.movable_held = held;
-  seat.movable_rest = chunks + (evictor.can_evict ? excess(state.cached, kept) : 0);
+  seat.movable_rest = chunks + (evictor.can_evict ? excess(seat.cached, kept) : 0);
   seat.behind = std::min(held, excess(state.held, plan.keep_share)) +
                 (evictor.can_evict ? excess(state.cached, plan.window + plan.lead / 2) : 0);
   seat.progress =
@@ -100,7 +101,11 @@ void exchange_with_company(const Footprint& footprint, State& state) {
   tell_needs(seat, state, now);
 
   const Bytes claims = all_claims();
-  const Company& company = state.company = survey_company();
+  Company& company = state.company = survey_company();
+  // In this process's own reckoning it is ours, since it is we who must unmap it.
+  const Bytes common_cache = std::min(state.cached_by_others, company.cached);
+  const Company with_common_cache = company;
+  company.cached -= common_cache;
   state.others = company.held + company.chunks;
   state.held = company.own_held + state.others;
   state.swapped = std::min(footprint.swapped, company.own_held) + company.swapped;
@@ -110,14 +115,17 @@ void exchange_with_company(const Footprint& footprint, State& state) {
                          .still_to_pin = company.still_to_pin,
                          .claims = claims};
   if (company.exists) {
-    const Bytes own = company.own_held + state.chunks + state.cached;
+    const Bytes own = company.own_held + state.chunks + seat.cached;
     const Bytes fixed = excess(own, seat.movable_held + seat.movable_rest);
-    state.due = due_to_company(company, usable_part(state), fixed, state.is_busy);
+    state.due = due_to_company(with_common_cache, usable_part(state), fixed, state.is_busy);
     // The pager goes closer to the limit than arrays do.
     const Bytes for_pagers = excess(state.limit, state.slack + state.slack / 4);
-    others.due = due_to_company(company, for_pagers, fixed, state.is_busy);
+    others.due = due_to_company(with_common_cache, for_pagers, fixed, state.is_busy);
     others.due_if_busy =
-        state.is_busy ? others.due : due_to_company(company, for_pagers, fixed, true);
+        state.is_busy ? others.due : due_to_company(with_common_cache, for_pagers, fixed, true);
+    for (Bytes* due : {&state.due, &others.due, &others.due_if_busy}) {
+      *due = excess(*due, common_cache);
+    }
     state.promised = excess(others.due, company.total());
   }
   ledger.host.set_withheld(seat.still_to_pin());

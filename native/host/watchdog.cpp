@@ -1,7 +1,5 @@
 #include "host/watchdog.h"
 
-#include <pthread.h>
-
 #include <csignal>
 #include <cstdlib>
 #include <mutex>
@@ -10,16 +8,18 @@
 #include <utility>
 
 #include "common/notice.h"
+#include "common/own_threads.h"
 #include "host/arrays.h"
 #include "host/cells.h"
 #include "host/census.h"
 #include "host/ending.h"
+#include "host/fork.h"
 #include "host/gauge.h"
 #include "host/malloc_hooks.h"
+#include "host/mover.h"
 #include "host/pause.h"
 #include "host/refusal.h"
 #include "host/standing.h"
-#include "host/threads.h"
 #include "host/thresholds.h"
 #include "insight/holders.h"
 #include "ledger/budget.h"
@@ -105,7 +105,7 @@ class Watchdog {
     const Clock::duration until_full =
         std::clamp<Clock::duration>(std::chrono::microseconds(state.room() / speed),
                                     Ledger::instance().is_busy() ? 1ms : 10ms, 100ms);
-    const bool streaming = follow_streaming(state, orders);
+    const bool streaming = follow_streaming(state, orders, until_full);
     // The evictor's surveys follow these ticks, and it must find a pass early to read ahead of it.
     const auto rest = std::min<Clock::duration>(until_full, streaming         ? 2ms
                                                             : state.has_files ? 20ms
@@ -132,12 +132,16 @@ class Watchdog {
   }
 
   // Keeps the program on a leash while pages of its arrays come and go, and says whether they do.
-  bool follow_streaming(const State& state, const Orders& orders) {
+  bool follow_streaming(const State& state, const Orders& orders, Duration until_full) {
     const auto now = Clock::now();
-    const bool streaming = orders.pause || (state.has_files && state.file_pages != file_pages_);
+    // The pages of a file that a fork shares may be coming by the child's faults.
+    const bool streaming =
+        orders.pause ||
+        (state.has_files && (state.file_pages != file_pages_ || state.company.streaming > 0));
+    const bool may_overrun = Arrays::instance().untouched_zeros > state.room() && until_full < 20ms;
     if (state.has_files && state.file_pages > file_pages_ + kMiB) Ledger::instance().note_busy();
     file_pages_ = state.file_pages;
-    if (streaming && now > leashed_at_ + 50ms) {
+    if ((streaming || may_overrun) && now > leashed_at_ + 50ms) {
       leash_program();
       leashed_at_ = now;
     }
@@ -164,7 +168,7 @@ class Watchdog {
     const Message problem(
         "out of host memory: %s, and nothing more can move to disk%s. %s, or free some memory",
         describe_use(state).c_str(),
-        malloc_is_hooked() ? "" : " (host arrays can move only under `oversub run`, in Python)",
+        malloc_is_hooked() ? "" : " (host arrays can move only in a Python program)",
         insight::host_cure());
     const int signal = signal_to_end_with();
     if (!signal)
@@ -195,42 +199,14 @@ void observe_host() {
   if (const State state = read_state(); state.room() < state.slack) wake_evictor();
 }
 
-// Held from the first handler to the second.
-thread_local std::optional<Arrays::Lock> t_fork_lock;
-
-void before_fork() {
-  t_fork_lock.emplace();
-  Arrays::instance().prepare_fork();
-}
-
-void in_parent() {
-  Arrays::instance().after_fork(false);
-  t_fork_lock.reset();
-}
-
-void in_child() {
-  Arrays::instance().after_fork(true);
-  t_fork_lock.reset();
-  forget_own_threads();
-  forget_pauses_after_fork();
-  reset_gauge_after_fork();
-  forget_governor();
-  set_refusing(false);
-  Ledger::instance().on_host_pressure = nullptr;
-  g_running = false;
-  if (Arrays::instance().in_files == 0) return;
-  need_own_threads();
-  watch_this_fork();
-}
-
 }  // namespace
 
 bool start_watchdog() {
   if (!shared_budget()) return false;
   static std::once_flag once;
   std::call_once(once, [] {
-    install_pause_handler();
-    pthread_atfork(before_fork, in_parent, in_child);
+    with_own_files([] { install_pause_handler(); });
+    handle_forks();
     Ledger::instance().observe_host = observe_host;
     Ledger::instance().expect_growth = expect_growth;
   });
@@ -276,8 +252,10 @@ Message describe_use(const State& state) {
                      format_bytes(other.host).c_str(), other.pid, getpid());
     }
   }
-  return text;
+  return Message("%s%s", text.c_str(), what_keeps_arrays_in_ram().c_str());
 }
+
+void forget_watchdog() { g_running = false; }
 
 void watch_this_fork() {
   if (g_running || !shared_budget() || g_running.exchange(true)) return;

@@ -22,5 +22,6 @@ Message describe_use(const State&);
 
 // Gives a forked child its seat in the budget and our threads. Cheap if it has them.
 void watch_this_fork();
+void forget_watchdog();
 
 }  // namespace oversub::host

@@ -72,7 +72,7 @@ Breakdown host_breakdown() {
   using enum Part::Basis;
   const Ledger& ledger = Ledger::instance();
   host::Arrays& arrays = host::Arrays::instance();
-  if (const host::Arrays::Lock lock; true) arrays.recount_untouched();
+  if (const host::Arrays::Lock lock; true) arrays.recount_untouched(true);
   host::recount_driver_pages(kMiB);
   const host::State state = host::read_state();
   const Resident resident = read_resident();

@@ -1,5 +1,6 @@
 #include "ledger/exemption.h"
 
+#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -15,6 +16,7 @@ namespace {
 // Read in malloc and in a signal handler, where the other TLS models could allocate.
 [[gnu::tls_model("initial-exec")]] constinit thread_local std::atomic<int> t_exemptions{0};
 [[gnu::tls_model("initial-exec")]] constinit thread_local int t_own_memory_only = 0;
+[[gnu::tls_model("initial-exec")]] constinit thread_local bool t_in_background = false;
 
 void add_exemptions(int count) {
   std::atomic_signal_fence(std::memory_order_seq_cst);
@@ -33,17 +35,28 @@ void replace_own_thread(pid_t old_entry, pid_t new_entry) {
   }
 }
 
-struct OwnThread {
-  OwnThread() { replace_own_thread(0, id); }
-  ~OwnThread() { replace_own_thread(id, 0); }
-  const pid_t id = static_cast<pid_t>(syscall(SYS_gettid));
-};
+pid_t this_thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
+
+// Not a thread_local object, whose destructor would cost the thread a malloc, and so an arena.
+const pthread_key_t g_at_thread_exit = [] {
+  pthread_key_t key;
+  pthread_key_create(&key, [](void*) { replace_own_thread(this_thread_id(), 0); });
+  return key;
+}();
 
 }  // namespace
 
-void exempt_this_thread() {
+void exempt_python_thread() {
   add_exemptions(1);
-  thread_local OwnThread registration;
+  t_in_background = true;
+}
+
+bool this_thread_is_in_background() { return t_in_background; }
+
+void exempt_this_thread() {
+  exempt_python_thread();
+  if (!is_own_thread(this_thread_id())) replace_own_thread(0, this_thread_id());
+  pthread_setspecific(g_at_thread_exit, g_own_threads);
 }
 
 bool is_own_thread(pid_t thread) {

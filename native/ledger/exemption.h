@@ -12,7 +12,13 @@ namespace oversub {
 // thread runs on while a host array moves, so it must not write to the program's memory.
 void exempt_this_thread();
 
+// The same for a thread of ours that runs Python. It may write to any object, so it is held with
+// the program's threads while a host array moves.
+void exempt_python_thread();
+
 bool this_thread_is_exempt();
+// Whether it has called either of the above: it runs at times that the program cannot know.
+bool this_thread_is_in_background();
 
 // Whether that thread has called `exempt_this_thread`.
 bool is_own_thread(pid_t thread);

@@ -128,9 +128,8 @@ void bind_budget(nb::module_ module) {
 void set_host_limits(Bytes limit, Bytes signal_at, Bytes end_at, double grace_period,
                      const nb::bytes& cause) {
   const std::chrono::duration<double> grace(std::min(grace_period, 1e9));
-  host::set_host_limits(
-      limit, {signal_at, end_at, std::chrono::duration_cast<host::Clock::duration>(grace)},
-      {cause.c_str(), cause.size()});
+  host::set_host_limits(limit, {signal_at, end_at, std::chrono::duration_cast<Duration>(grace)},
+                        {cause.c_str(), cause.size()});
 }
 
 bool start_watchdog() {
@@ -157,9 +156,6 @@ bool hook_malloc(const nb::bytes& folder) {
   hook_arenas();
   return true;
 }
-
-// Not `exempt_this_thread`: a Python thread may write to any object, so it must stop with the rest.
-void exempt_python_thread() { thread_local const Exemption exemption; }
 
 }  // namespace
 

@@ -1,7 +1,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "host/cells.h"
-#include "host/late_malloc.h"
 #include "host/refusal.h"
 #include "python/bindings.h"
 
@@ -19,8 +18,6 @@ void bind_notebook(nb::module_ module) {
   module.def("take_failure", [] {
     return nb::steal(PyUnicode_DecodeFSDefault(host::take_cell_failure().c_str()));
   });
-  module.def("load_shim", &host::load_shim);
-  module.def("redirect_mallocs", &host::redirect_mallocs);
 }
 
 }  // namespace oversub::python

@@ -30,15 +30,6 @@ bool is_unlocked(int fd) {
   return fcntl(fd, F_GETLK, &whole) == 0 && whole.l_type == F_UNLCK;
 }
 
-// A program that has closed a standard stream must not find our file in its place.
-int create_file(const std::string& path) {
-  const int fd = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-  if (fd < 0 || fd > STDERR_FILENO) return fd;
-  const int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-  close(fd);
-  return moved;
-}
-
 }  // namespace
 
 // The report in force is `reports[sequence % 2]`, and ends at a zero byte.
@@ -66,7 +57,7 @@ void Page::ensure() {
   }
   // Passing `ulimit -f` would end the program with SIGXFSZ.
   if (rlimit cap; getrlimit(RLIMIT_FSIZE, &cap) == 0 && cap.rlim_cur < sizeof(Layout)) return;
-  const int fd = create_file(path_);
+  const int fd = open(path_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
   // Space is reserved, or a full filesystem would answer a write with SIGBUS.
   const bool ready = fd >= 0 && lock_file(fd) && fstat(fd, &file) == 0 &&
                      posix_fallocate(fd, 0, sizeof(Layout)) == 0;

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "host/threads.h"
+#include "common/own_threads.h"
 #include "ledger/exemption.h"
 #include "status/page.h"
 #include "status/reporter.h"
@@ -62,10 +62,10 @@ void start(const std::string& folder) {
     for (CallActivity& call : g_call_activity) call.entered = call.left = 0;
   }
   auto* publisher = new Publisher{getpid(), Page(folder)};
-  publisher->page.ensure();
+  with_own_files([&] { publisher->page.ensure(); });
   g_publisher = publisher;
   [[maybe_unused]] static const int registered = std::atexit(withdraw);
-  if (!host::start_own_thread("oversub-status", keep_publishing)) withdraw();
+  if (!start_own_thread("oversub-status", keep_publishing)) withdraw();
 }
 
 }  // namespace oversub::status

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
-from oversub import adapters, host_arrays
+from oversub import adapters
 from oversub._native import notebook as native
 from oversub.sizes import MIB
 
@@ -25,7 +25,6 @@ _ROOM_FOR_A_CELL = 4 * MIB
 _ROOM_TO_UNWIND = 16 * MIB
 _KERNEL_PACKAGES = ("ipykernel", "IPython", "debugpy", "_pydev", "pydevd", "zmq")
 _CURE = "The kernel and its variables are intact. Free some with del, or change the budget"
-_CURE_BY_DISK = "In a kernel that `oversub run` starts, arrays that do not fit go to disk."
 
 
 @functools.cache
@@ -65,18 +64,12 @@ class _Guard:
         signal.signal(_SIGNAL, self._interrupt)
         native.run_cells_here(_SIGNAL)
 
-        self._hooked_late = native.load_shim() and host_arrays.attach(None)
-        if self._hooked_late:
-            native.redirect_mallocs()
-            sys.meta_path.insert(0, _NewLibraries())
-
         self._run_code, shell.run_code = shell.run_code, self.run_code
         self._show_traceback, shell.showtraceback = shell.showtraceback, self.show_traceback
         shell.events.register("pre_execute", self._before_cell)
         shell.events.register("post_execute", self._after_cell)
 
     async def run_code(self, *arguments: Any, **keywords: Any) -> Any:
-        native.redirect_mallocs()
         with self._refusals(allowed=True):
             return await self._run_code(*arguments, **keywords)
 
@@ -126,21 +119,12 @@ class _Guard:
 
     def _explain(self, error: BaseException, reason: str) -> None:
         text = f"oversub: {reason}.\n{_CURE}: %oversub host_budget=SIZE"
-        if self._hooked_late:
-            text += f"\n{_CURE_BY_DISK}"
         if type(error) is MemoryError and not error.args:
             error.args = (text,)
         elif sys.version_info >= (3, 11):
             error.add_note(text)
         else:
             print(text, file=sys.stderr)
-
-
-class _NewLibraries:
-    """Finds no module. An import is the time to look for libraries that earlier ones loaded."""
-
-    def find_spec(self, *_: object) -> None:
-        native.redirect_mallocs()
 
 
 def _leave_out_our_handler(entry: TracebackType | None) -> None:

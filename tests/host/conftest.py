@@ -16,11 +16,13 @@ from oversub import _native
 PACKAGE = Path(_native.__file__).parent
 NATIVE = Path(__file__).parents[2] / "native"
 
-PRELUDE = """
+PRELUDE = '''
 import contextlib, ctypes, os, signal, sys, time
+from pathlib import Path
 import numpy as np
-from oversub._native.host import usage
+from oversub._native.host import make_room, usage
 MIB = 1 << 20
+libc = ctypes.CDLL("libc.so.6", use_errno=True)
 
 def array(mib, value=1):
     return np.full(mib * MIB // 8, value, dtype=np.int64)
@@ -29,21 +31,48 @@ def is_all(x, value):
     return x.min() == x.max() == value
 
 def spill_files():
+    tasks = Path("/proc/self/task").iterdir()
+    (table,) = (task for task in tasks if name_of(task) == "oversub-files")
     links = []
-    for fd in os.listdir("/proc/self/fd"):
+    for link in (table / "fd").iterdir():
         # Our threads open and close files of /proc meanwhile.
         with contextlib.suppress(FileNotFoundError):
-            target = os.readlink(link := f"/proc/self/fd/{fd}")
-            if int(fd) > 2 and target.endswith(" (deleted)") and not target.startswith("/memfd:"):
+            target = os.readlink(link)
+            if target.endswith(" (deleted)") and not target.startswith("/memfd:"):
                 links.append(link)
     return links
+
+def name_of(task):
+    return (task / "comm").read_text().strip()
+
+def mapping_of(address):
+    """Its rights, and whether it is of a file."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, rights, _, _, inode = line.split()[:5]
+        start, end = (int(word, 16) for word in span.split("-"))
+        if start <= address < end:
+            return rights, inode != "0"
+
+def is_in_file(x):
+    return mapping_of(x.ctypes.data + x.nbytes // 2)[1]
+
+def squeeze():
+    """Has ordinary arrays move to a file, as far as they can."""
+    make_room(usage().host.limit - 8 * MIB)
+
+def whole_pages(x):
+    x = x.view(np.uint8)[-x.ctypes.data % 4096 :]
+    return x[: x.size // 4096 * 4096]
+
+def span(x):
+    return ctypes.c_void_p(x.ctypes.data), ctypes.c_size_t(x.nbytes)
 
 def wait_until(condition):
     deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
-"""
+'''
 
 
 @dataclasses.dataclass
@@ -81,9 +110,14 @@ class Hosted(processes.Process):
 
 @pytest.fixture
 def start(tmp_path_factory):
-    def start_program(code, *flags, budget="256M", env=None, ulimit=None):
-        command = [sys.executable, "-m", "oversub", "run", "--host-budget", budget, *flags]
-        command += ["-c", PRELUDE + textwrap.dedent(code)]
+    def start_program(code, *flags, budget="256M", env=None, ulimit=None, late=None):
+        """With `late`, plain Python runs that code, then `oversub.start()`, and then `code`."""
+        launcher = ["-m", "oversub", "run", "--host-budget", budget, *flags]
+        code = textwrap.dedent(code)
+        if late is not None:
+            starting = f"import oversub; oversub.start(host_budget={budget!r})"
+            launcher, code = [], "\n".join([textwrap.dedent(late), starting, code])
+        command = [sys.executable, *launcher, "-c", PRELUDE + code]
         limit = f"ulimit {ulimit}; " if ulimit else ""
         command = ["sh", "-c", f'{limit}exec "$@"', "sh", *command]
         report = tmp_path_factory.mktemp("usage") / "usage"

@@ -80,7 +80,6 @@ def test_a_failed_write_back_is_reported_as_lost_data(on_bad_disk):
 @pytest.mark.parametrize(("fault", "moves"), [(SHORT_WRITES, True), (WRITE_FAILS, False)])
 def test_an_array_survives_a_bad_write_while_it_moves(on_bad_disk, fault, moves):
     code = f"""
-    from oversub._native.host import make_room
     x = np.arange(12 * MIB)
     assert make_room(180 * MIB) == {moves}
     assert x.sum() == len(x) * (len(x) - 1) // 2

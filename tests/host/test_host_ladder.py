@@ -118,7 +118,6 @@ def test_cold_gpu_chunks_give_way_even_if_the_paused_thread_holds_a_lock(hosted,
 
 def test_making_room_moves_gpu_chunks_and_arrays(hosted, library):
     code = f"""
-        from oversub._native.host import make_room
         x = array(128)
         user = ctypes.CDLL({library("ledger_user")!r})
         user.fill_budget_with_chunks()
@@ -133,7 +132,6 @@ def test_making_room_moves_gpu_chunks_and_arrays(hosted, library):
 
 def test_memory_that_a_device_pins_stays_in_ram(hosted, library):
     code = f"""
-        from oversub._native.host import make_room
         user = ctypes.CDLL({library("ledger_user")!r})
         user.pin.restype = ctypes.c_bool
         def pin(x):
@@ -179,7 +177,7 @@ def test_a_neighbour_that_takes_everything_ends_only_a_program_that_grows(tmp_pa
     outcome = processes.run(textwrap.dedent(code), driver="real", cwd=tmp_path, check=False)
     assert (outcome.returncode, outcome.stdout) == (75, "spared\n")
     assert "the machine's available memory" in outcome.stderr
-    assert "only under `oversub run`" in outcome.stderr
+    assert "there is no local disk" in outcome.stderr
 
 
 def test_a_pager_that_dips_into_the_slack_does_not_pause_the_program(hosted, library):
@@ -194,7 +192,6 @@ def test_a_pager_that_dips_into_the_slack_does_not_pause_the_program(hosted, lib
 def test_a_stray_pause_signal_never_holds_the_thread_that_moves_a_forks_arrays(hosted):
     hosted("""
         import pathlib
-        from oversub._native.host import make_room
         if os.fork():
             sys.exit(os.wait()[1] != 0)
         def evictors():
@@ -204,7 +201,8 @@ def test_a_stray_pause_signal_never_holds_the_thread_that_moves_a_forks_arrays(h
         wait_until(evictors)
         (evictor,) = evictors()
         if (pester := os.fork()) == 0:
-            while ctypes.CDLL(None).tgkill(os.getppid(), evictor, signal.SIGURG) == 0:
+            queued = (ctypes.c_int * 32)(33, -1, -1)
+            while libc.syscall(297, os.getppid(), evictor, 33, queued) == 0:  # rt_tgsigqueueinfo
                 time.sleep(0.0001)
             os._exit(0)
         time.sleep(0.1)

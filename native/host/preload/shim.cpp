@@ -3,32 +3,31 @@
 
 #include <dlfcn.h>
 #include <malloc.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <cerrno>
-#include <cstdio>
 #include <cstdlib>
+#include <cstring>
+
+#include "common/fast_thread_local.h"
+#include "host/preload/own_heap.h"
 
 using namespace oversub::host;
 using std::size_t;
 
 extern "C" {
-constinit Shim oversub_shim_v1 [[gnu::visibility("protected")]];
-void* __libc_malloc(size_t);
+constinit Shim oversub_shim_v2 [[gnu::visibility("protected")]];
 }
 
 namespace {
 
-constexpr Shim& shim = oversub_shim_v1;
-constexpr size_t kReadPiece = 4 << 20;
+constexpr Shim& shim = oversub_shim_v2;
 
-bool g_next_is_glibc = false;
+constinit OwnHeap g_own_heap;
+OVERSUB_FAST_THREAD_LOCAL bool t_uses_own_heap = false;
 
 template <class Function>
-Function* find_next(Function*& slot, const char* name) {
-  if (!slot) slot = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
-  return slot;
+void find_next(Function*& slot, const char* name) {
+  slot = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
 }
 
 // The first call comes before any thread exists. An old dlsym allocates, and copes with failure.
@@ -42,7 +41,6 @@ Function* find_next(Function*& slot, const char* name) {
   find_next(shim.next.memalign, "memalign");
   find_next(shim.next.usable_size, "malloc_usable_size");
   find_next(shim.next.free, "free");
-  g_next_is_glibc = shim.next.malloc == __libc_malloc;
   return true;
 }
 
@@ -58,7 +56,7 @@ bool may_be_array(void* block) {
   if (reinterpret_cast<uintptr_t>(block) % kArrayAlignment == 0) return true;
   // glibc keeps a block's size just before it.
   const size_t size =
-      g_next_is_glibc ? static_cast<size_t*>(block)[-1] : shim.next.usable_size(block);
+      shim.next_is_glibc ? static_cast<size_t*>(block)[-1] : shim.next.usable_size(block);
   return size >= kSmallestArray;
 }
 
@@ -67,46 +65,16 @@ void* allocate_aligned(size_t alignment, size_t size, const void* caller) {
   return ready() ? shim.next.memalign(alignment, size) : nullptr;
 }
 
-// A signal cannot pause a thread inside read(2), which could then fill all of RAM in one call.
-bool should_split(int fd, size_t size) {
-  struct stat file;
-  return size > kReadPiece && shim.split_reads && fstat(fd, &file) == 0 && S_ISREG(file.st_mode);
-}
+void* allocate_own(size_t size) { return t_uses_own_heap ? g_own_heap.allocate(size) : nullptr; }
 
-template <class ReadAt>
-ssize_t read_in_pieces(size_t size, ReadAt read_at) {
-  size_t done = 0;
-  while (done < size) {
-    const size_t piece = size - done < kReadPiece ? size - done : kReadPiece;
-    const ssize_t count = read_at(done, piece);
-    if (count < 0) return done ? static_cast<ssize_t>(done) : count;
-    done += count;
-    if (static_cast<size_t>(count) < piece) break;
-  }
-  return done;
-}
-
-// An array can move only while every thread is stopped, so none may block the signal for that.
-const sigset_t* sparing_pause(int how, const sigset_t* signals, sigset_t& copy) {
-  if (!signals || how == SIG_UNBLOCK || !shim.hooks) return signals;
-  copy = *signals;
-  sigdelset(&copy, kPauseSignal);
-  return &copy;
-}
-
-ssize_t (*g_read)(int, void*, size_t);
-ssize_t (*g_pread)(int, void*, size_t, off64_t);
-size_t (*g_fread)(void*, size_t, size_t, FILE*);
-int (*g_pthread_sigmask)(int, const sigset_t*, sigset_t*);
-int (*g_sigprocmask)(int, const sigset_t*, sigset_t*);
-
-// These are called from signal handlers, where dlsym is not safe.
-[[gnu::constructor]] void find_the_rest() {
-  ready();
-  find_next(g_read, "read");
-  find_next(g_pread, "pread64");
-  find_next(g_pthread_sigmask, "pthread_sigmask");
-  find_next(g_sigprocmask, "sigprocmask");
+void* reallocate_own(void* block, size_t size) {
+  const size_t usable = g_own_heap.usable_size(block);
+  if (size <= usable) return block;
+  void* larger = malloc(size);
+  if (!larger) return nullptr;
+  std::memcpy(larger, block, usable);
+  g_own_heap.free(block);
+  return larger;
 }
 
 }  // namespace
@@ -116,19 +84,28 @@ int (*g_sigprocmask)(int, const sigset_t*, sigset_t*);
 extern "C" {
 
 void* malloc(size_t size) noexcept {
+  if (void* block = allocate_own(size)) [[unlikely]]
+    return block;
   if (is_hooked(size)) [[unlikely]]
     return hooks().allocate({size, 0, false, CALLER});
   return ready() ? shim.next.malloc(size) : nullptr;
 }
 
 void* calloc(size_t count, size_t each) noexcept {
-  if (size_t size; !__builtin_mul_overflow(count, each, &size) && is_hooked(size)) [[unlikely]] {
-    return hooks().allocate({size, 0, true, CALLER});
+  if (size_t size; !__builtin_mul_overflow(count, each, &size)) {
+    if (void* block = allocate_own(size)) [[unlikely]]
+      return std::memset(block, 0, size);
+    if (is_hooked(size)) [[unlikely]]
+      return hooks().allocate({size, 0, true, CALLER});
   }
   return ready() ? shim.next.calloc(count, each) : nullptr;
 }
 
 void* realloc(void* block, size_t size) noexcept {
+  if (g_own_heap.holds(block)) [[unlikely]]
+    return reallocate_own(block, size);
+  if (void* own = block ? nullptr : allocate_own(size)) [[unlikely]]
+    return own;
   if (is_hooked(size) || may_be_array(block)) [[unlikely]] {
     return hooks().reallocate(block, {size, 0, false, CALLER});
   }
@@ -136,12 +113,15 @@ void* realloc(void* block, size_t size) noexcept {
 }
 
 void free(void* block) noexcept {
+  if (g_own_heap.holds(block)) [[unlikely]]
+    return g_own_heap.free(block);
   if (may_be_array(block)) [[unlikely]]
     return hooks().free(block);
   if (ready()) shim.next.free(block);
 }
 
 size_t malloc_usable_size(void* block) noexcept {
+  if (g_own_heap.holds(block)) return g_own_heap.usable_size(block);
   if (may_be_array(block)) return hooks().usable_size(block);
   return ready() ? shim.next.usable_size(block) : 0;
 }
@@ -162,47 +142,7 @@ int posix_memalign(void** result, size_t alignment, size_t size) noexcept {
   return 0;
 }
 
-ssize_t read(int fd, void* buffer, size_t size) {
-  find_next(g_read, "read");
-  if (!should_split(fd, size)) return g_read(fd, buffer, size);
-  return read_in_pieces(size, [&](size_t at, size_t piece) {
-    return g_read(fd, static_cast<char*>(buffer) + at, piece);
-  });
-}
-
-ssize_t pread64(int fd, void* buffer, size_t size, off64_t offset) {
-  find_next(g_pread, "pread64");
-  if (!should_split(fd, size)) return g_pread(fd, buffer, size, offset);
-  return read_in_pieces(size, [&](size_t at, size_t piece) {
-    return g_pread(fd, static_cast<char*>(buffer) + at, piece, offset + at);
-  });
-}
-
-ssize_t pread(int fd, void* buffer, size_t size, off_t offset) {
-  return pread64(fd, buffer, size, offset);
-}
-
-size_t fread(void* buffer, size_t each, size_t count, FILE* stream) {
-  find_next(g_fread, "fread");
-  size_t size;
-  if (__builtin_mul_overflow(count, each, &size) || size <= kReadPiece || !shim.split_reads) {
-    return g_fread(buffer, each, count, stream);
-  }
-  const size_t done = read_in_pieces(size, [&](size_t at, size_t piece) {
-    return g_fread(static_cast<char*>(buffer) + at, 1, piece, stream);
-  });
-  return done / each;
-}
-
-int pthread_sigmask(int how, const sigset_t* signals, sigset_t* old) noexcept {
-  sigset_t copy;
-  return find_next(g_pthread_sigmask, "pthread_sigmask")(how, sparing_pause(how, signals, copy),
-                                                         old);
-}
-
-int sigprocmask(int how, const sigset_t* signals, sigset_t* old) noexcept {
-  sigset_t copy;
-  return find_next(g_sigprocmask, "sigprocmask")(how, sparing_pause(how, signals, copy), old);
-}
+// For the rest of the calling thread's life.
+void oversub_use_own_heap() { t_uses_own_heap = true; }
 
 }  // extern "C"

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <csignal>
 #include <cstddef>
 #include <cstdint>
 
@@ -13,9 +12,6 @@ inline constexpr std::size_t kSmallestArray = 128 << 10;
 
 // Every block that is not the allocator's own starts at a multiple of this.
 inline constexpr std::size_t kArrayAlignment = 4096;
-
-// Ignored by default, so one that arrives late, even after exec, does no harm.
-inline constexpr int kPauseSignal = SIGURG;
 
 // The allocator that the program would have had without us.
 struct Allocator {
@@ -44,12 +40,12 @@ struct Hooks {
 // Until `hooks` is set, the library passes every call on.
 struct Shim {
   Allocator next{};
+  bool next_is_glibc = false;
   std::atomic<const Hooks*> hooks{nullptr};
   // Requests of this size or more go to the hooks.
   std::atomic<std::size_t> threshold{SIZE_MAX};
-  std::atomic<bool> split_reads{false};
 };
 
-inline constexpr char kShimSymbol[] = "oversub_shim_v1";
+inline constexpr char kShimSymbol[] = "oversub_shim_v2";
 
 }  // namespace oversub::host

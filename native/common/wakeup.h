@@ -9,9 +9,9 @@
 #include <climits>
 #include <cstdint>
 
-namespace oversub::host {
+#include "common/clock.h"
 
-using Clock = std::chrono::steady_clock;
+namespace oversub {
 
 // An event count. Unlike a condition variable it has no lock, so it is safe in a signal handler, in
 // a thread that may be paused, and across fork.
@@ -34,4 +34,4 @@ class Wakeup {
   std::atomic<std::uint32_t> count_{0};
 };
 
-}  // namespace oversub::host
+}  // namespace oversub

@@ -1,0 +1,63 @@
+#include "host/fork.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "common/own_threads.h"
+#include "host/arrays.h"
+#include "host/gauge.h"
+#include "host/refusal.h"
+#include "host/thresholds.h"
+#include "host/watchdog.h"
+#include "ledger/ledger.h"
+
+namespace oversub::host {
+namespace {
+
+constinit std::atomic<pid_t> g_process{0};
+// Held from the first handler to the second.
+thread_local std::optional<Arrays::Lock> t_lock;
+
+void start_afresh(void (*take_leases)(std::span<const int>)) {
+  g_process = getpid();
+  forget_own_threads();
+  forget_pauses_after_fork();
+  Arrays::instance().after_fork_in_child(take_leases);
+  t_lock.reset();
+  reset_gauge_after_fork();
+  forget_governor();
+  set_refusing(false);
+  Ledger::instance().on_host_pressure = nullptr;
+  forget_watchdog();
+}
+
+void after_fork_in_child() {
+  start_afresh(take_into_own_files);
+  if (Arrays::instance().in_files > 0) watch_this_fork();
+}
+
+}  // namespace
+
+void handle_forks() {
+  g_process = getpid();
+  pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+void before_fork() {
+  t_lock.emplace();
+  Arrays::instance().prepare_fork();
+}
+
+void after_fork_in_parent() {
+  Arrays::instance().after_fork_in_parent();
+  t_lock.reset();
+}
+
+void after_bare_fork_in_child() {
+  start_afresh([](std::span<const int> leases) { std::ranges::for_each(leases, close); });
+}
+
+bool is_attached_process() { return g_process == getpid(); }
+
+}  // namespace oversub::host
