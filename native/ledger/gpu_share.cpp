@@ -129,7 +129,8 @@ bool GpuShare::is_out_of_date(const Load& load) {
 bool GpuShare::divide(const Card& card, const Load& load) {
   const bool busy = is_busy(load);
   if (!roster_) {
-    account_.set_limit(std::min(card.budget, excess(card.reach, card.headroom)));
+    const Bytes headroom = card.headroom.value_or(automatic_headroom(card.total, card.reach));
+    account_.set_limit(std::min(card.budget, excess(card.reach, headroom)));
     return account_.limit() >= card.budget;
   }
   GpuHeader& header = roster_->header();
@@ -142,8 +143,10 @@ bool GpuShare::divide(const Card& card, const Load& load) {
 
   const Rivals of_budget(*roster_, Rivals::kOfBudget), on_card(*roster_, Rivals::kOnCard);
   const Bytes least_headroom = on_card.count > 0 ? std::min(kHeadroomInCompany, card.total / 8) : 0;
-  const Bytes kept_free = std::max(card.headroom, least_headroom) + roster_->wanted_for_contexts();
-  const Bytes on_offer = excess(std::min(card.reach + on_card.held, card.total), kept_free);
+  const Bytes reach_of_all = std::min(card.reach + on_card.held, card.total);
+  const Bytes headroom = card.headroom.value_or(automatic_headroom(card.total, reach_of_all));
+  const Bytes kept_free = std::max(headroom, least_headroom) + roster_->wanted_for_contexts();
+  const Bytes on_offer = excess(reach_of_all, kept_free);
   const Bytes fixed = account_.observed() + load.unmovable;
 
   // The limit is that of a busy process, so that an idle one is promised what it will get.

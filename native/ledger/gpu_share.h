@@ -12,6 +12,12 @@ namespace oversub {
 
 struct GpuRoster;
 
+// What is left free for what the driver allocates out of our sight: code, stacks and graphs. It
+// goes by `reach`, what other programs leave of the card, so that it is never a large part of that.
+constexpr Bytes automatic_headroom(Bytes total, Bytes reach) {
+  return std::max(reach / 64, std::min(total / 8, 256 * kMiB));
+}
+
 // One pager's part. It sets the limit of `account`, and checks each charge against the other
 // processes of the budget. Call it under the pager's lock; it never blocks.
 class GpuShare final : Account::Overseer {
@@ -25,8 +31,8 @@ class GpuShare final : Account::Overseer {
 
   struct Card {
     Bytes total;
-    Bytes reach;  // what we hold, and what is free
-    Bytes headroom;
+    Bytes reach;                    // what we hold, and what is free
+    std::optional<Bytes> headroom;  // automatic unless given
     Bytes budget;
   };
 

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "tiers/frames.h"
+#include "tiers/pin_limit.h"
+
 namespace oversub {
 
 struct Seat::Commons {
@@ -47,6 +50,7 @@ struct Seat::Commons {
   std::atomic<int> count{0};
   std::mutex mutex;
   std::vector<Seat*> seats;
+  PinLimit pin_limit;
 };
 
 Seat::Seat(const std::string& spill_dir, std::function<void()> wake) : wake_(std::move(wake)) {
@@ -103,6 +107,18 @@ bool Seat::is_owed_memory() const {
   return std::ranges::any_of(commons_->seats, [&](const Seat* seat) {
     return seat != this && seat->need_.held > seat->allowance_;
   });
+}
+
+void Seat::note_refusal(Bytes size) {
+  std::lock_guard lock(commons_->mutex);
+  commons_->pin_limit.refused_above(excess(Ledger::instance().host.charged(), size));
+}
+
+Bytes Seat::ceiling(const HostLocations& locations) const {
+  const std::optional<Bytes> room = locations.room();
+  const Bytes on_nodes = room ? Ledger::instance().host.charged() + *room : FramePool::kUnlimited;
+  std::lock_guard lock(commons_->mutex);
+  return std::min(on_nodes, commons_->pin_limit.in_force().value_or(on_nodes));
 }
 
 }  // namespace oversub

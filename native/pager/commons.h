@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "common/clock.h"
+#include "tiers/host_locations.h"
 #include "tiers/spill_file.h"
 
 namespace oversub {
@@ -42,6 +43,11 @@ class Seat {
   Bytes others(Bytes HostNeed::* field) const;
   // Whether another pager has yet to give up memory, which its unfinished work may be holding.
   bool is_owed_memory() const;
+
+  // The driver would not pin a frame of this size, although the budget had room for it.
+  void note_refusal(Bytes size);
+  // The most that the process can pin, whatever the budget says.
+  Bytes ceiling(const HostLocations& locations) const;
 
  private:
   struct Commons;

@@ -10,7 +10,7 @@ namespace {
 class CpuView {
  public:
   CpuView(const Gpu& gpu, Frame& frame)
-      : counted_(frame.size()), window_(gpu, frame.handle(), frame.size(), Window::User::kCpu) {}
+      : counted_(frame.size()), window_(gpu, frame.memory(), frame.size(), Window::User::kCpu) {}
 
   std::byte* data() const { return reinterpret_cast<std::byte*>(window_.address()); }
 

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "common/notice.h"
 #include "pager/threads.h"
 
 namespace oversub {
@@ -26,6 +27,8 @@ Pager::Pager(const PagerOptions& options)
       options_(options),
       residence_(gpu_, device_account_, Ledger::instance().host, spill_),
       planner_(table_, residence_, forecaster_) {
+  // A program without adapters would report the refusal of its allocation as a full GPU.
+  if (const std::string problem = gpu_.host_tier_problem(); !problem.empty()) alert(problem);
   count_driver_memory(0);
   Lock lock(mutex_);
   check(refresh_device_limit(lock), "cuMemGetInfo");
@@ -103,14 +106,15 @@ CUresult Pager::refresh_device_limit(Lock& lock) {
     return driver().cuMemGetInfo(&unused, &total);
   }();
   lock.lock();
+  residence_.pool(Tier::kHost).set_ceiling(seat_.ceiling(gpu_.host_locations()));
   if (status != CUDA_SUCCESS) return status;
 
   std::optional<Bytes> budget = GpuShare::agreed_budget(total);
   if ((!budget || options_.beside_managed) && options_.device_budget)
     budget = options_.device_budget->of(total);
-  // Headroom is for what the driver allocates out of our sight: code, stacks and graphs.
-  const Bytes usual = budget ? 0 : std::max(total / 64, std::min(total / 8, 256 * kMiB));
-  const Bytes headroom = options_.device_headroom ? options_.device_headroom->of(total) : usual;
+  std::optional<Bytes> headroom;
+  if (budget) headroom = 0;
+  if (options_.device_headroom) headroom = options_.device_headroom->of(total);
   const Bytes held = std::min(held_before, device_account_.used());
   is_at_device_budget_ =
       gpu_share_.divide({total, held + unused, headroom, budget.value_or(total)}, load()) && budget;
@@ -202,6 +206,11 @@ void Pager::work(int slot) {
     if (move.out_of_memory && move.target && move.target->tier() == Tier::kDevice) {
       device_account_.set_limit(excess(device_account_.used(), move.target->size()));
       device_limit_read_ = Clock::now();
+    }
+    if (move.out_of_memory && move.target && move.target->tier() == Tier::kHost) {
+      seat_.note_refusal(move.target->size());
+      residence_.pool(Tier::kHost).set_ceiling(seat_.ceiling(gpu_.host_locations()));
+      share_host_tier();
     }
     if (!move.error.empty() && !move.out_of_memory) fault_ = move.error, fault_time_ = Clock::now();
     const bool was_freed = move.chunk->owner->freed;

@@ -1,4 +1,6 @@
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "hook/hook.h"
 #include "python/bindings.h"
@@ -7,20 +9,23 @@
 namespace oversub::python {
 namespace {
 
-std::string paging_problem() try {
+HostLocations try_gpu() {
   const OwnCalls own;
-  const Gpu gpu;
-  return "";
-} catch (const std::runtime_error& error) {
-  return error.what();
+  return Gpu().host_locations();
 }
 
 }  // namespace
 
-// Each is for the current context, and gives "" if there is no problem.
+// Each is for the current context. A problem is "" if there is none.
 void bind_doctor(nanobind::module_ module) {
   module.def("hook_problem", &hook::problem);
-  module.def("paging_problem", &paging_problem);
+  nanobind::class_<HostLocations>(module, "HostLocations")
+      .def_prop_ro("empty", &HostLocations::empty)
+      .def_prop_ro("problem", &HostLocations::problem)
+      .def_prop_ro("cure", &HostLocations::cure)
+      .def_prop_ro("unreachable_nodes", &HostLocations::unreachable_nodes)
+      .def_prop_ro("room", &HostLocations::room);
+  module.def("try_gpu", &try_gpu);
 }
 
 }  // namespace oversub::python

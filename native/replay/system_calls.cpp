@@ -4,10 +4,13 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <cstring>
+#include <string_view>
 #include <utility>
 
 #include "replay/machine.h"
@@ -113,6 +116,8 @@ int pthread_cond_broadcast(pthread_cond_t* condition) noexcept {
 // The spill file is made, and stays empty.
 int fallocate(int, int, off_t, off_t) { return 0; }
 
+int fstatvfs(int, struct statvfs*) noexcept { return -1; }
+
 int fdatasync(int) { return 0; }
 
 ssize_t pwrite(int, const void* data, size_t size, off_t offset) {
@@ -123,6 +128,12 @@ ssize_t pwrite(int, const void* data, size_t size, off_t offset) {
 ssize_t pread(int, void* data, size_t size, off_t offset) {
   machine().read_file(offset, reinterpret_cast<CUdeviceptr>(data), size);
   return size;
+}
+
+// The NUMA nodes of the machine that replays a trace say nothing of the one that is modelled.
+FILE* fopen(const char* path, const char* mode) {
+  const auto open = reinterpret_cast<decltype(&fopen)>(dlsym(RTLD_NEXT, "fopen"));
+  return std::string_view(path).starts_with("/sys/") ? nullptr : open(path, mode);
 }
 
 // The driver's functions are this program's too, so a GPU that is there is never touched.

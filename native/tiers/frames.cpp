@@ -7,7 +7,7 @@ namespace oversub {
 Frame::~Frame() {
   replaced_.clear();
   window_.reset();
-  if (handle_) driver().cuMemRelease(*handle_);
+  if (memory_) driver().cuMemRelease(memory_->handle);
   account_.refund(charge_);
 }
 
@@ -16,16 +16,16 @@ void Frame::settle_trade() {
   account_.refund(std::exchange(charge_, size_) - size_);
 }
 
-Gpu::Handle Frame::handle() {
-  if (!handle_) {
+const Gpu::Memory& Frame::memory() {
+  if (!memory_) {
     settle_trade();
-    handle_ = gpu_.create(tier_, size_);
+    memory_ = gpu_.allocate(tier_, size_);
   }
-  return *handle_;
+  return *memory_;
 }
 
 CUdeviceptr Frame::window() {
-  if (!window_) window_.emplace(gpu_, handle(), size_, Window::User::kGpu);
+  if (!window_) window_.emplace(gpu_, memory(), size_, Window::User::kGpu);
   return window_->address();
 }
 

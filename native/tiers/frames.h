@@ -44,9 +44,10 @@ class Frame {
   Tier tier() const { return tier_; }
   Bytes size() const { return size_; }
 
-  // Destroys the frames that it was traded for, and refunds the change. `handle` does so too.
+  // Destroys the frames that it was traded for, and refunds the change. `memory` does so too.
   void settle_trade();
-  Gpu::Handle handle();
+  const Gpu::Memory& memory();
+  Gpu::Handle handle() { return memory().handle; }
   // The address through which oversub's own copies and kernels reach it.
   CUdeviceptr window();
 
@@ -60,7 +61,7 @@ class Frame {
   Tab& account_;
   const Bytes size_;
   Bytes charge_;
-  std::optional<Gpu::Handle> handle_;
+  std::optional<Gpu::Memory> memory_;
   std::optional<Window> window_;
   // Frames of other sizes whose charge this one took over. They go before it is allocated.
   std::vector<FramePtr> replaced_;
@@ -79,6 +80,8 @@ class FramePool {
   void set_slack(Bytes slack) { slack_ = slack; }
   // Beside other GPUs' pools: the most that this one may hold for now, and what it can never have.
   void set_share(Bytes allowance, Bytes withheld) { allowance_ = allowance, withheld_ = withheld; }
+  // The most that the account's charges can come to, where the driver gives less than the budget.
+  void set_ceiling(Bytes ceiling) { ceiling_ = ceiling; }
 
   // Each returns null if it cannot be done that way.
   FramePtr reuse(Bytes size);
@@ -94,19 +97,23 @@ class FramePool {
   Bytes cached() const { return cached_; }
   Bytes available() const { return cached_ + room(); }
   Bytes held() const { return tab_.total(); }
-  // By how much the account has less room than the slack, or the pool is over its allowance.
+  // By how much the account has less room than the slack, or an allowance or ceiling is passed.
   Bytes shortfall() const {
-    return std::max(account_.shortfall(slack_), excess(held(), allowance_));
+    return std::max({account_.shortfall(slack_), excess(held(), allowance_),
+                     excess(account_.charged(), ceiling_)});
   }
   // All that the pool could hold, in use or not.
   Bytes capacity() const { return excess(capacity_of_account(), withheld_); }
-  Bytes capacity_of_account() const { return excess(account_.capacity(), margin()); }
+  Bytes capacity_of_account() const {
+    return std::min(excess(account_.capacity(), margin()), ceiling_);
+  }
 
  private:
   // Growth stops short of the slack, so that a jitter in the account does not make and drop frames.
   Bytes margin() const { return slack_ + slack_ / 4; }
   Bytes room() const {
-    return std::min(excess(account_.room(), margin()), excess(allowance_, held()));
+    return std::min({excess(account_.room(), margin()), excess(allowance_, held()),
+                     excess(ceiling_, account_.charged())});
   }
   FramePtr pop_smallest();
 
@@ -117,6 +124,7 @@ class FramePool {
   Bytes slack_ = 0;
   Bytes allowance_ = kUnlimited;
   Bytes withheld_ = 0;
+  Bytes ceiling_ = kUnlimited;
   Bytes cached_ = 0;
   std::multimap<Bytes, FramePtr> cache_;
 };

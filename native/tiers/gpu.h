@@ -4,6 +4,7 @@
 
 #include "common/bytes.h"
 #include "driver/driver.h"
+#include "tiers/host_locations.h"
 #include "tiers/peer_access.h"
 
 namespace oversub {
@@ -17,6 +18,10 @@ inline constexpr Bytes kGranule = 2 * kMiB;
 class Gpu {
  public:
   using Handle = CUmemGenericAllocationHandle;
+  struct Memory {
+    Handle handle;
+    CUmemLocation location;
+  };
 
   // Throws std::runtime_error if this GPU cannot have paged memory.
   Gpu();
@@ -31,7 +36,13 @@ class Gpu {
   // Whether its frames can be handed to another process.
   bool exports() const { return exports_; }
 
-  Handle create(Tier tier, Bytes size) const;
+  const HostLocations& host_locations() const { return host_locations_; }
+  // Why no host frame can be made, and the cure, or "". The second throws it as a runtime_error.
+  std::string host_tier_problem() const;
+  void require_host_tier() const;
+
+  Handle create(Tier tier, Bytes size) const { return allocate(tier, size).handle; }
+  Memory allocate(Tier tier, Bytes size) const;
   // At an address of the program's. Leaves nothing mapped if it throws.
   void map(CUdeviceptr address, Bytes size, Handle handle) const;
   void unmap(CUdeviceptr address, Bytes size) const;
@@ -39,13 +50,15 @@ class Gpu {
  private:
   friend class Window;
 
-  CUmemLocation location(Tier tier) const;
-  CUmemAllocationProp properties(Tier tier) const;
-  void map_for(Tier user, CUdeviceptr address, Bytes size, Handle handle) const;
+  CUmemLocation own_location() const { return {CU_MEM_LOCATION_TYPE_DEVICE, device_}; }
+  CUmemAllocationProp properties(CUmemLocation location) const;
+  bool maps_granules(CUmemLocation location) const;
+  Memory allocate_at(CUmemLocation location, Bytes size) const;
+  void try_host_frame(CUmemLocation location) const;
 
   CUcontext context_ = nullptr;
   CUdevice device_ = 0;
-  int numa_node_ = 0;
+  HostLocations host_locations_;
   bool exports_ = false;
   mutable PeerAccess access_;
 };
@@ -55,7 +68,7 @@ class Window {
  public:
   enum class User { kGpu, kCpu };
 
-  Window(const Gpu& gpu, Gpu::Handle handle, Bytes size, User user);
+  Window(const Gpu& gpu, const Gpu::Memory& memory, Bytes size, User user);
   ~Window();
   Window(const Window&) = delete;
   Window& operator=(const Window&) = delete;

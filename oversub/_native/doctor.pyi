@@ -1,2 +1,9 @@
+class HostLocations:
+    empty: bool
+    problem: str
+    cure: str
+    unreachable_nodes: list[int]
+    room: int | None
+
 def hook_problem() -> str: ...
-def paging_problem() -> str: ...
+def try_gpu() -> HostLocations: ...

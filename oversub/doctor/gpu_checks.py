@@ -163,11 +163,7 @@ def self_check(settings: Settings, ordinal: int) -> Iterator[Finding]:
             yield problem("hook", f"{reason}, so no data would move", _cure_for_hook(reason))
             return
         yield ok("hook", "CUPTI shows the driver's calls, and they can be answered")
-        if reason := doctor.paging_problem():
-            report = warning if settings.memory == "managed" else problem
-            yield report("paging", reason, "use a newer GPU or driver, outside WSL2 and vGPU")
-        else:
-            yield from _round_trip(calls)
+        yield from _paging(calls, is_needed=settings.memory != "managed")
     except (DriverError, OversubError, MemoryError) as error:
         yield from_error("self-check", error, "see with nvidia-smi whether the GPU is full")
 
@@ -178,6 +174,30 @@ def _cure_for_hook(reason: str) -> str:
     if "answer" in reason:
         return "use another driver or CUPTI release, or managed memory (--profile managed)"
     return "pip install 'oversub[cuda12]' or 'oversub[cuda13]', whichever the driver supports"
+
+
+def _paging(calls: Driver, *, is_needed: bool) -> Iterator[Finding]:
+    from oversub._native import doctor
+
+    report = problem if is_needed else warning
+    try:
+        host = doctor.try_gpu()
+    except RuntimeError as error:
+        yield report("paging", str(error), "use a newer GPU or driver, outside WSL2 and vGPU")
+        return
+    if host.empty:
+        text = f"the driver gives no host memory to page through: {host.problem}"
+        yield report("paging", text, host.cure)
+        return
+    yield from _round_trip(calls)
+    if host.problem and host.room is not None:
+        nodes = ", ".join(map(str, host.unreachable_nodes))
+        text = (
+            f"GPU data cannot go to node {nodes} ({host.problem}), "
+            f"so what exceeds {format_size(host.room)} goes to disk"
+        )
+        cure = "allow the process that memory (see its cpuset), or install driver 580 or newer"
+        yield warning("NUMA", text, cure, unreachable=host.unreachable_nodes, room=host.room)
 
 
 def _round_trip(calls: Driver) -> Iterator[Finding]:

@@ -36,3 +36,15 @@ def test_the_capacity_that_is_reported_can_be_allocated_and_little_more(cuda, sp
         cuda.alloc(4 * MiB)
     assert ask(cuda)[0] < 12 * MiB
     assert cuda.status.cuMemAlloc_v2(OUT, 20 * MiB) == Status.OUT_OF_MEMORY
+
+
+@pytest.mark.environment(SIM_DEVICE_MEMORY="80G", SIM_CONTEXT_MEMORY="76G")
+def test_the_headroom_on_a_large_card_goes_by_what_is_free(cuda):
+    start(device="auto", mem_get_info="budget")
+    assert 3700 * MiB < ask(cuda)[1] < 3900 * MiB
+
+
+@pytest.mark.environment(SIM_DEVICE_MEMORY="80G")
+def test_an_empty_large_card_keeps_a_64th_free(cuda):
+    start(device="auto", mem_get_info="budget")
+    assert ask(cuda)[1] == pytest.approx(80 * 1008 * MiB, abs=MiB)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support import numa
 
 from oversub.doctor import findings
 
@@ -23,6 +24,7 @@ def count():
             print(*map(counter, [b"managed_peak", b"cuMemAllocManaged", b"device_peak"]), file=file)
 atexit.register(count)
 """
+IN_DOCKER = {"SIM_REFUSED_NODES": 2**64 - 1}
 STUB_DRIVER = """
 #include <signal.h>
 #include <stdio.h>
@@ -113,6 +115,7 @@ def test_it_tells_of_managed_memory_and_allocates_none(doctor, tmp_path, flags, 
         ({"SIM_CUPTI_TAKEN": 1}, "hook", "a profiler holds CUPTI", "without the profiler"),
         ({"OVERSUB_CUPTI_LIBRARY": "gone.so"}, "hook", "CUPTI does not load", "pip install"),
         ({"SIM_VMM": 0}, "paging", "no virtual memory management", "newer GPU"),
+        (IN_DOCKER | {"SIM_DRIVER_VERSION": 12080}, "paging", "no host memory", "SYS_NICE"),
         ({"SIM_DRIVER_VERSION": 12020}, "kind of memory", "too old", "driver 555"),
         ({"SIM_FAIL": "cuInit:1:803"}, "GPUs", "cuInit failed", "reboot after an upgrade"),
         ({"SIM_DEVICE_MEMORY": "32M"}, "device", "OUT_OF_MEMORY", "whether it is full"),
@@ -126,6 +129,18 @@ def test_a_problem_comes_with_its_cure(doctor, env, name, cause, cure):
     assert report.problems == [name]
     assert cause in report[name]["text"]
     assert cure in report[name]["cure"]
+
+
+def test_a_container_without_numa_calls_is_healthy_on_cuda_13(doctor):
+    report = doctor(**IN_DOCKER)
+    assert report.problems == [] and "moved off the GPU intact" in report["paging"]["text"]
+
+
+def test_a_node_that_is_out_of_reach_is_named(doctor, tmp_path):
+    two_sockets = numa.machine(tmp_path, numa.ROOMY, numa.ROOMY)
+    report = doctor(**two_sockets, SIM_REFUSED_NODES=0b10, SIM_DRIVER_VERSION=12080)
+    assert (report.problems, report["NUMA"]["status"]) == ([], "warning")
+    assert report["NUMA"]["values"] == {"unreachable": [1], "room": numa.ROOMY}
 
 
 def test_no_gpu_is_only_a_warning(doctor):

@@ -15,8 +15,13 @@ int location_of(const CUmemLocation& location) {
     require_device(location.id);
     return location.id;
   }
-  require(location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA && location.id == 0);
-  require(options().host_numa && options().driver_version >= 12020);
+  require(options().host_numa);
+  if (location.type == CU_MEM_LOCATION_TYPE_HOST) {
+    require(options().driver_version >= 13000);
+    return kHost;
+  }
+  require(location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA && options().driver_version >= 12020);
+  require(location.id >= 0 && location.id < options().numa_nodes);
   return kHost;
 }
 
@@ -33,6 +38,11 @@ int location_of(const CUmemAllocationProp* properties) {
 
 }  // namespace
 
+SIM_EXPORT int64_t simBytesOnNode(int node) {
+  Locked locked;
+  return bytes_on_node(node);
+}
+
 SIM_CALL(cuMemGetAllocationGranularity, kInit, granularity, prop, option) {
   location_of(prop);
   out(granularity) = kGranularity;
@@ -48,7 +58,12 @@ SIM_CALL(cuMemAddressFree, kInit, ptr, size) { address_space().unreserve({ptr, s
 
 SIM_CALL(cuMemCreate, kInit, handle, size, prop, flags) {
   require(handle && size && size % kGranularity == 0 && !flags);
-  auto physical = std::make_shared<Physical>(location_of(prop), size);
+  const int location = location_of(prop);
+  const bool names_node = prop->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA;
+  // As in a container or a cpuset, only this call tells that a node is out of bounds.
+  require(!names_node || !(options().refused_nodes >> prop->location.id & 1));
+  auto physical =
+      std::make_shared<Physical>(location, size, names_node ? prop->location.id : kAnyNode);
   physical->exportable = prop->requestedHandleTypes;
   *handle = publish<CUmemGenericAllocationHandle>(physical);
 }

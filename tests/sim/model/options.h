@@ -18,6 +18,9 @@ struct Options {
   uint64_t latency_us = number_from_environment("SIM_LATENCY_US", 400);
   bool vmm = number_from_environment("SIM_VMM", 1);
   bool host_numa = number_from_environment("SIM_HOST_NUMA", 1);
+  int numa_nodes = number_from_environment("SIM_NUMA_NODES", 1);
+  int nearest_node = number_from_environment("SIM_NEAREST_NODE", 0);
+  uint64_t refused_nodes = number_from_environment("SIM_REFUSED_NODES", 0);  // A bit for each.
   bool peer_access = number_from_environment("SIM_PEER_ACCESS", 1);
   bool exports = number_from_environment("SIM_EXPORTS", 1);
   bool managed = number_from_environment("SIM_MANAGED", 1);

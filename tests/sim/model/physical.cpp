@@ -49,11 +49,20 @@ uint64_t free_bytes(int location) {
   return capacity - std::min(capacity, used_bytes(location) + others);
 }
 
-Physical::Physical(int where, size_t bytes) : location(where), size(bytes) {
+uint64_t& bytes_on_node(int node) {
+  struct Nodes : std::map<int, uint64_t> {};
+  return immortal<Nodes>()[node];
+}
+
+Physical::Physical(int where, size_t bytes, int node) : location(where), size(bytes), node_(node) {
+  require(node == kAnyNode ||
+              bytes_on_node(node) + size <= options().host_memory / options().numa_nodes,
+          CUDA_ERROR_OUT_OF_MEMORY);
   require(location == kUnplaced || reclaim_managed(location, size), CUDA_ERROR_OUT_OF_MEMORY);
   file_ = memfd_create(on_host() ? "sim-host" : "sim-device", MFD_CLOEXEC);
   check_system(file_ >= 0, "memfd_create");
   charge_physical(location, size);
+  if (node != kAnyNode) bytes_on_node(node) += size;
   fill_with_garbage();
 }
 
@@ -62,6 +71,7 @@ Physical::Physical(int file) : location(kUnplaced), size(lseek(file, 0, SEEK_END
 Physical::~Physical() {
   close(file_);
   charge_physical(location, -int64_t(size));
+  if (node_ != kAnyNode) bytes_on_node(node_) -= size;
 }
 
 void Physical::fill_with_garbage() {

@@ -11,12 +11,13 @@ namespace sim {
 
 constexpr int kHost = -1;      // In place of a device's ordinal.
 constexpr int kUnplaced = -2;  // Imported memory, or managed, whose pages are counted one by one.
+constexpr int kAnyNode = -1;
 
 // Made and destroyed under the driver's lock.
 class Physical : public Object {
  public:
   // Charges the location's capacity, and holds garbage.
-  Physical(int location, size_t size);
+  Physical(int location, size_t size, int node = kAnyNode);
   // Another process's, which is charged there. It takes over the open `file`.
   explicit Physical(int file);
   Physical(const Physical&) = delete;
@@ -38,10 +39,13 @@ class Physical : public Object {
  private:
   void fill_with_garbage();
 
+  const int node_ = kAnyNode;
   int file_;
 };
 
 uint64_t free_bytes(int location);
+// Of the handles that were made on one NUMA node. The nodes divide the host's capacity evenly.
+uint64_t& bytes_on_node(int node);
 void charge_physical(int location, int64_t bytes);
 
 }  // namespace sim
