@@ -1,7 +1,11 @@
 #include "tiers/spill_file.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -33,6 +37,23 @@ void punch(int descriptor, const SpillFile::Blocks& blocks) {
   });
 }
 
+Bytes space_held_by(int descriptor) {
+  struct stat file;
+  return fstat(descriptor, &file) == 0 ? file.st_blocks * Bytes{512} : 0;
+}
+
+// Has Btrfs rewrite blocks in place, so that a reservation outlasts the first write.
+void forbid_copy_on_write(int descriptor) {
+  int flags = 0;
+  if (ioctl(descriptor, FS_IOC_GETFLAGS, &flags) != 0) return;
+  flags |= FS_NOCOW_FL;
+  ioctl(descriptor, FS_IOC_SETFLAGS, &flags);
+}
+
+bool is_for_want_of_space(const std::system_error& error) {
+  return error.code().value() == ENOSPC || error.code().value() == EDQUOT;
+}
+
 }  // namespace
 
 SpillFile::~SpillFile() {
@@ -46,7 +67,18 @@ void SpillFile::close_in_child() {
 
 Bytes SpillFile::room() const {
   if (folder_.empty()) return 0;
-  return excess(reserved_, used_) + round_down(account_.room(), kBlock);
+  const Bytes in_budget = excess(reserved_, used_) + round_down(account_.room(), kBlock);
+  if (reservations_hold_) return in_budget;
+  if (since(measured_at_) > 100ms) measure_disk();
+  return std::min(in_budget, excess(reach_, used_));
+}
+
+void SpillFile::measure_disk() const {
+  struct statvfs disk;
+  const bool is_known = fstatvfs(descriptor_, &disk) == 0 && disk.f_blocks > 0;
+  const Bytes unused = is_known ? Bytes{disk.f_bavail} * disk.f_frsize : account_.limit();
+  reach_ = round_down(space_held_by(descriptor_) + unused, kBlock);
+  measured_at_ = Clock::now();
 }
 
 void SpillFile::open() {
@@ -58,6 +90,7 @@ void SpillFile::open() {
   }
   if (descriptor < 0) fail(errno, "cannot create a spill file in " + folder_);
   fcntl(descriptor, F_SETFL, O_DIRECT);  // Refused where the filesystem has no direct I/O.
+  forbid_copy_on_write(descriptor);
   descriptor_ = descriptor;
 }
 
@@ -80,6 +113,11 @@ void SpillFile::grow(Bytes bytes) {
         if (errno != EINTR) fail(errno, action);
       }
     });
+    if (space_held_by(descriptor_) < reserved_ + bytes) reservations_hold_ = false;
+    if (!reservations_hold_) {
+      measure_disk();
+      if (reserved_ + bytes > reach_) fail(ENOSPC, action);
+    }
   } catch (...) {
     if (descriptor_ >= 0) punch(descriptor_, blocks);
     account_.refund(bytes);
@@ -126,7 +164,23 @@ void SpillFile::give(Blocks& blocks) {
   blocks.clear();
 }
 
-void SpillFile::write(const Blocks& blocks, std::byte* data) { transfer(blocks, data, true); }
+void SpillFile::write(const Blocks& blocks, std::byte* data) {
+  try {
+    transfer(blocks, data, true);
+  } catch (const std::system_error& error) {
+    if (!is_for_want_of_space(error)) throw;
+    free_stale_space(blocks);
+    transfer(blocks, data, true);
+  }
+}
+
+void SpillFile::free_stale_space(const Blocks& being_replaced) {
+  std::lock_guard lock(mutex_);
+  punch(descriptor_, being_replaced);
+  punch(descriptor_, {free_.begin(), free_.end()});
+  measure_disk();
+  reservations_hold_ = false;
+}
 
 void SpillFile::read(const Blocks& blocks, std::byte* data) { transfer(blocks, data, false); }
 
@@ -141,7 +195,9 @@ void SpillFile::transfer_run(std::byte* data, Bytes offset, Bytes size, bool wri
   const auto action = [&] {
     return std::string(writing ? "cannot write" : "cannot read") + " the spill file in " + folder_;
   };
-  bool direct = fcntl(file, F_GETFL) & O_DIRECT;
+  const bool direct = fcntl(file, F_GETFL) & O_DIRECT;
+  std::unique_lock only_writer(buffered_write_, std::defer_lock);
+  if (writing && !direct) only_writer.lock();
   for (Bytes done = 0; done < size;) {
     const ssize_t count = writing ? pwrite(file, data + done, size - done, offset + done)
                                   : pread(file, data + done, size - done, offset + done);
@@ -151,13 +207,14 @@ void SpillFile::transfer_run(std::byte* data, Bytes offset, Bytes size, bool wri
       fail(EIO, action());
     } else if (direct && (errno == EINVAL || errno == EFAULT)) {
       // Some filesystems and drivers take the flag and then refuse the transfer.
-      fcntl(file, F_SETFL, 0);
-      direct = false;
+      if (fcntl(file, F_SETFL, 0) != 0) fail(errno, action());
+      break;
     } else if (errno != EINTR) {
       fail(errno, action());
     }
   }
   if (fcntl(file, F_GETFL) & O_DIRECT) return;
+  if (direct) return transfer_run(data, offset, size, writing);  // It may have been buffered.
   // Otherwise the page cache would hold the very memory that spilling is meant to free.
   if (writing && fdatasync(file) != 0) fail(errno, action());
   posix_fadvise(file, offset, size, POSIX_FADV_DONTNEED);

@@ -7,13 +7,17 @@
 #include <string>
 #include <vector>
 
+#include "common/clock.h"
 #include "ledger/ledger.h"
 
 namespace oversub {
 
 // A private, unlinked file of 2 MiB blocks. A chunk's blocks need not be adjacent, so no order of
 // use can fragment it. Disk space is charged and reserved before it is written. Thread-safe.
-// Failures throw std::system_error.
+// Failures throw std::system_error. A write that returns is on the disk.
+//
+// Some filesystems, such as ZFS, only pretend to reserve, and need new space for each rewrite.
+// There the disk's free space limits the file, and stale blocks are freed to make room.
 class SpillFile {
  public:
   using Blocks = std::vector<std::uint32_t>;
@@ -46,6 +50,8 @@ class SpillFile {
  private:
   void open();
   void grow(Bytes bytes);
+  void measure_disk() const;
+  void free_stale_space(const Blocks& being_replaced);
   void transfer(const Blocks& blocks, std::byte* data, bool writing);
   void transfer_run(std::byte* data, Bytes offset, Bytes size, bool writing);
 
@@ -54,6 +60,15 @@ class SpillFile {
   std::atomic<int> descriptor_{-1};
   std::atomic<Bytes> used_{0};
   std::atomic<Bytes> reserved_{0};
+
+  std::atomic<bool> reservations_hold_{true};
+  // Unless they do: the disk space that the file has, and what is free, when last measured.
+  mutable std::atomic<Bytes> reach_{0};
+  mutable std::atomic<Instant> measured_at_{};
+
+  // A failed write-back is reported once, to whoever syncs first, so only one writer may wait for
+  // it.
+  std::mutex buffered_write_;
 
   std::mutex mutex_;
   std::set<std::uint32_t> free_;   // Reserved on disk.

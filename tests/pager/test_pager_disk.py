@@ -189,3 +189,49 @@ def test_a_call_that_takes_all_of_memory_gets_it_from_the_disk(cuda, room_mib):
         cuda.launch("add", array.pointer, 1, 0, grid=1, block=1)
     for array in arrays:
         array.check()
+
+
+@pytest.fixture
+def on_overcommitted_disk(run, stand_in):
+    env = {"LD_PRELOAD": stand_in("overcommitted_disk", "libovercommitted_disk.so")}
+    return lambda function: run(function, env=env)
+
+
+def set_disk_size(size):
+    ctypes.c_long.in_dll(ctypes.CDLL(None), "disk_size").value = size
+
+
+def allocate_all_and_then_write(cuda):
+    start(device="16M", host_room=32 * MiB, stall_timeout=12)
+    set_disk_size(32 * MiB)
+    pointers, pointer = [], OUT()
+    while len(pointers) < 40 and cuda.status.cuMemAlloc_v2(pointer, 4 * MiB) == Status.SUCCESS:
+        pointers.append(pointer.value)
+    assert "--spill-dir with more space" in gpu.take_refusal()
+    for _ in range(2):  # As in fill_up.
+        cuda.free(pointers.pop())
+    for array in [Array(cuda, seed=seed, pointer=at) for seed, at in enumerate(pointers)]:
+        array.check()
+    assert settle().moved.from_spill > 0
+
+
+def test_a_disk_that_only_pretends_to_reserve_is_not_promised_twice(on_overcommitted_disk):
+    on_overcommitted_disk(allocate_all_and_then_write)
+
+
+def rewrite_on_a_disk_that_others_filled(cuda):
+    arrays = overflow(cuda, stall_timeout=12)
+    for array in arrays:
+        array.check()
+    [file] = spill_files()
+    set_disk_size(os.stat(file).st_blocks * 512)
+    for array in arrays * 2:
+        array.add()
+    assert disk("writes_refused").value > 0
+    assert cuda.status.cuMemAlloc_v2(OUT, 28 * MiB) == Status.OUT_OF_MEMORY
+    for array in arrays:
+        array.check()
+
+
+def test_data_can_be_rewritten_on_a_full_disk_that_copies_on_write(on_overcommitted_disk):
+    on_overcommitted_disk(rewrite_on_a_disk_that_others_filled)
