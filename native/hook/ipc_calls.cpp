@@ -117,9 +117,22 @@ class Receiver {
   std::map<std::pair<Handle, CUcontext>, Received> arrays_;
 };
 
+// The driver shares no managed memory, and the program does not know that it was given any.
+void explain_if_managed(Call& call, CUdeviceptr address) {
+  ManagedMemory* memory = Session::instance().managed();
+  if (!memory || !memory->allocation_at(address)) return;
+  call.at_exit = [](CUresult& result) {
+    if (result == CUDA_SUCCESS) return;
+    alert(
+        std::string("cannot send an array to another process through CUDA IPC: it is in managed ") +
+        "memory. Use paged memory (--memory paged, with driver 555 or newer). " + kCure);
+  };
+}
+
 void get_handle(Call& call, cuIpcGetMemHandle_params& params) {
   const auto whole = pagers().extent_of(params.dptr);
-  if (!whole || !params.pHandle) return;
+  if (!params.pHandle) return;
+  if (!whole) return explain_if_managed(call, params.dptr);
   params.dptr = 0;
   try {
     const OwnCalls own;
@@ -149,8 +162,8 @@ void open_handle(Call& call, Params& params) {
     call.answer(CUDA_SUCCESS);
     call.at_exit = [output = params.pdptr, address](CUresult&) { *output = address; };
   } catch (const std::system_error& error) {
-    fail(std::string(error.what()) + ". The sender must still be running, as this user and in " +
-         "this network namespace. " + kCure);
+    fail(std::string(error.what()) + ". The sender must still be running, as this user and with " +
+         "the same shared folder (see OVERSUB_SHARED_DIR). " + kCure);
   } catch (const DriverError& error) {
     fail(std::string(error.what()) + ". " + kCure);
   } catch (const std::runtime_error& error) {
@@ -170,7 +183,7 @@ void oversub::add_ipc_handlers(Handlers& handlers) {
     params.dptr = 0;
     call.answer(CUDA_SUCCESS);
   };
-  OVERSUB_ON(kPaged, cuIpcGetMemHandle, get);
+  OVERSUB_ON(kAlways, cuIpcGetMemHandle, get);
   OVERSUB_ON(kAlways, cuIpcOpenMemHandle, open);
   OVERSUB_ON(kAlways, cuIpcOpenMemHandle_v2, open);
   OVERSUB_ON(kAlways, cuIpcCloseMemHandle, close);

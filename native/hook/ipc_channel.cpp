@@ -1,12 +1,17 @@
 #include "hook/ipc_channel.h"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include <cinttypes>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
+#include <random>
 #include <system_error>
+
+#include "ledger/members.h"
+#include "ledger/roster.h"
 
 namespace oversub::ipc {
 namespace {
@@ -26,21 +31,58 @@ auto uninterrupted(const char* action, Call call) {
   }
 }
 
-struct Address {
-  explicit Address(std::uint64_t sender) {
-    length =
-        offsetof(sockaddr_un, sun_path) + 1 +
-        std::snprintf(name.sun_path + 1, sizeof name.sun_path - 1, "oversub-%016" PRIx64, sender);
-  }
-  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&name); }
+constexpr std::string_view kSuffix = ".ipc";
 
-  sockaddr_un name{.sun_family = AF_UNIX};
-  socklen_t length;
+std::string folder_for_sockets() { return private_folder_of(budget_path()); }
+
+std::string file_name(Endpoint endpoint) {
+  return "oversub-" + std::to_string(endpoint.name) + std::string(kSuffix);
+}
+
+std::string path_of(Endpoint endpoint) { return folder_for_sockets() + "/" + file_name(endpoint); }
+
+// An address holds only 107 bytes, so it goes by a descriptor of the folder.
+class Address {
+ public:
+  Address(const std::string& file, bool is_abstract)
+      : folder_(is_abstract
+                    ? -1
+                    : uninterrupted("the shared folder",
+                                    [] {
+                                      return open(folder_for_sockets().c_str(),
+                                                  O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+                                    })),
+        path_(is_abstract ? '\0' + file
+                          : "/proc/self/fd/" + std::to_string(folder_.get()) + "/" + file) {
+    path_.copy(name_.sun_path, sizeof name_.sun_path - 1);
+  }
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&name_); }
+  socklen_t length() const { return offsetof(sockaddr_un, sun_path) + path_.size(); }
+  const char* path() const { return path_.c_str(); }
+
+ private:
+  File folder_;
+  std::string path_;
+  sockaddr_un name_{.sun_family = AF_UNIX};
 };
 
-File new_socket() {
-  return File(
-      uninterrupted("socket", [] { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0); }));
+File new_socket(int flags = 0) {
+  return File(uninterrupted(
+      "socket", [&] { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0); }));
+}
+
+// What killed senders have left.
+void remove_abandoned_sockets() {
+  std::error_code unreadable;
+  for (const auto& entry : std::filesystem::directory_iterator(folder_for_sockets(), unreadable)) {
+    if (entry.path().extension() != kSuffix) continue;
+    const Address address(entry.path().filename(), false);
+    const File socket = new_socket(SOCK_NONBLOCK);
+    if (connect(socket.get(), address.get(), address.length()) != 0 && errno == ECONNREFUSED) {
+      unlink(entry.path().c_str());
+    }
+  }
 }
 
 void limit_waits(const File& socket) {
@@ -49,11 +91,11 @@ void limit_waits(const File& socket) {
   }
 }
 
-void require_same_user(const File& socket) {
+bool is_same_user(const File& socket) {
   ucred other{};
   socklen_t size = sizeof other;
-  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &other, &size) != 0) fail("getsockopt");
-  if (other.uid != geteuid()) fail("the other process is another user's", EACCES);
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &other, &size) == 0 &&
+         other.uid == geteuid();
 }
 
 // One message, with room for one file.
@@ -80,28 +122,47 @@ CUipcMemHandle Handle::bytes() const {
   return result;
 }
 
-File listen_as(std::uint64_t sender) {
+Endpoint new_endpoint() {
+  std::random_device random;
+  return {std::uniform_int_distribution<std::uint64_t>()(random), folder_for_sockets().empty()};
+}
+
+File listen_at(Endpoint endpoint) {
   File socket = new_socket();
-  const Address address(sender);
-  if (bind(socket.get(), address.get(), address.length) != 0) fail("bind");
+  // A file gets its name last, since one that nobody listens at is taken for abandoned.
+  const Address address(file_name(endpoint), endpoint.is_abstract);
+  const Address draft(file_name(endpoint) + (endpoint.is_abstract ? "" : "~"),
+                      endpoint.is_abstract);
+  if (bind(socket.get(), draft.get(), draft.length()) != 0) fail("bind");
   if (listen(socket.get(), SOMAXCONN) != 0) fail("listen");
+  if (endpoint.is_abstract) return socket;
+  remove_abandoned_sockets();
+  if (std::rename(draft.path(), address.path()) != 0) fail("rename");
   return socket;
 }
 
-File accept(int listener) {
+bool can_be_reached(Endpoint endpoint) {
+  return endpoint.is_abstract || access(path_of(endpoint).c_str(), F_OK) == 0;
+}
+
+void remove(Endpoint endpoint) {
+  if (!endpoint.is_abstract) unlink(path_of(endpoint).c_str());
+}
+
+std::optional<File> accept(int listener) {
   File socket(
       uninterrupted("accept", [&] { return accept4(listener, nullptr, nullptr, SOCK_CLOEXEC); }));
-  require_same_user(socket);
+  if (!is_same_user(socket)) return std::nullopt;
   limit_waits(socket);
   return socket;
 }
 
-File connect_to(std::uint64_t sender) {
+File connect_to(Endpoint endpoint) {
   File socket = new_socket();
-  const Address address(sender);
+  const Address address(file_name(endpoint), endpoint.is_abstract);
   limit_waits(socket);
-  uninterrupted("connect", [&] { return connect(socket.get(), address.get(), address.length); });
-  require_same_user(socket);
+  uninterrupted("connect", [&] { return connect(socket.get(), address.get(), address.length()); });
+  if (!is_same_user(socket)) fail("the other process is another user's", EACCES);
   return socket;
 }
 

@@ -13,9 +13,18 @@
 // opens it connects to the sender, names the array, and is passed each of its frames as a file.
 namespace oversub::ipc {
 
+// Names a sender's socket. That is in the user's private folder, where nobody else can connect, or
+// for want of one in the abstract namespace.
+struct Endpoint {
+  auto operator<=>(const Endpoint&) const = default;
+
+  std::uint64_t name = 0;  // Random.
+  std::uint64_t is_abstract = false;
+};
+
 struct Handle {
   static constexpr std::uint64_t kMagic = 0x6275'7372'6576'6f00;  // "\0oversub"
-  static constexpr std::uint64_t kVersion = 1;
+  static constexpr std::uint64_t kVersion = 2;
 
   // Nothing for a handle of the driver's.
   static std::optional<Handle> from(const CUipcMemHandle& bytes);
@@ -24,7 +33,7 @@ struct Handle {
 
   std::uint64_t magic = kMagic;
   std::uint64_t version = kVersion;
-  std::uint64_t sender = 0;  // Random, and names its socket.
+  Endpoint sender;
   std::uint64_t array = 0;
 };
 
@@ -50,13 +59,19 @@ class File {
   int descriptor_;
 };
 
-// The sockets are in the abstract namespace, so they leave nothing behind, and each end refuses any
-// user but its own. All of these throw std::system_error, and none but `accept` waits for ever.
-File listen_as(std::uint64_t sender);
-File accept(int listener);
-File connect_to(std::uint64_t sender);
+// Each end refuses any user but its own. All of these throw std::system_error, and none but
+// `accept` waits for ever.
+Endpoint new_endpoint();
+File listen_at(Endpoint);
+// Nothing if the caller is another user.
+std::optional<File> accept(int listener);
+File connect_to(Endpoint);
 void send(const File& socket, const void* message, std::size_t size, int file = -1);
 // Gives the file that came with the message, if any.
 File receive(const File& socket, void* message, std::size_t size);
+
+// False once its file has been removed, as systemd does at a logout.
+bool can_be_reached(Endpoint);
+void remove(Endpoint);
 
 }  // namespace oversub::ipc

@@ -1,6 +1,6 @@
 #include "hook/ipc_sender.h"
 
-#include <random>
+#include <cstdlib>
 #include <system_error>
 
 #include "pager/threads.h"
@@ -13,25 +13,25 @@ Sender& Sender::instance() {
 }
 
 void Sender::start() {
-  std::random_device random;
-  name_ = std::uniform_int_distribution<std::uint64_t>()(random);
-  File listener = listen_as(name_);
-  listener_ = listener.get();
-  try {
-    start_thread("oversub-ipc", nullptr, [this] { serve(); }).detach();
-  } catch (...) {
-    listener_ = -1;
-    throw;
-  }
-  listener.release();
   // A child that kept the socket open would leave receivers waiting, once we had gone.
-  pthread_atfork(nullptr, nullptr, [] { const File inherited(instance().listener_.exchange(-1)); });
+  [[maybe_unused]] static const int at_fork = pthread_atfork(
+      nullptr, nullptr, [] { const File inherited(instance().listener_.exchange(-1)); });
+  [[maybe_unused]] static const int at_exit = std::atexit([] {
+    if (instance().listener_ >= 0) remove(instance().endpoint_);
+  });
+  const Endpoint endpoint = new_endpoint();
+  File listener = listen_at(endpoint);
+  start_thread("oversub-ipc", nullptr, [this, socket = listener.get()] {
+    listen(socket);
+  }).detach();
+  endpoint_ = endpoint;
+  listener_ = listener.release();  // An earlier one can have no more callers.
 }
 
 Handle Sender::offer(Pager& pager, Extent whole) {
   if (!pager.gpu().exports()) throw std::runtime_error("this driver cannot export mapped memory");
   std::lock_guard one_at_a_time(offering_);
-  if (listener_ < 0) start();
+  if (listener_ < 0 || !can_be_reached(endpoint_)) start();
   std::unique_lock lock(mutex_);
   if (!offers_.contains(whole.address)) {
     lock.unlock();
@@ -40,7 +40,7 @@ Handle Sender::offer(Pager& pager, Extent whole) {
     const Offer& offer = offers_[whole.address] = {++arrays_, whole.size, std::move(frames)};
     by_array_[offer.array] = &offer;
   }
-  return {.sender = name_, .array = offers_[whole.address].array};
+  return {.sender = endpoint_, .array = offers_[whole.address].array};
 }
 
 void Sender::withdraw(Extent range) {
@@ -52,19 +52,29 @@ void Sender::withdraw(Extent range) {
   }
 }
 
-void Sender::serve() {
+// Each receiver gets a thread, so that one which is stopped holds up no other.
+void Sender::listen(int listener) {
   while (true) {
     try {
-      const File receiver = accept(listener_);
-      Handle wanted;
-      receive(receiver, &wanted, sizeof wanted);
-      send_frames(receiver, wanted.array);
+      if (std::optional<File> caller = accept(listener)) {
+        const auto receiver = std::make_shared<File>(std::move(*caller));
+        start_thread("oversub-ipc", nullptr, [this, receiver] { serve(*receiver); }).detach();
+      }
     } catch (const std::system_error& error) {
-      // It is the receiver that reports a failure, unless the program has closed our socket.
-      if (error.code().value() == EBADF || error.code().value() == ENOTSOCK) return;
+      // Closed by the program. Otherwise threads or descriptors have run out.
+      const int code = error.code().value();
+      if (code == EINVAL || code == EBADF || code == ENOTSOCK) return;
       std::this_thread::sleep_for(10ms);
     }
   }
+}
+
+void Sender::serve(const File& receiver) try {
+  Handle wanted;
+  receive(receiver, &wanted, sizeof wanted);
+  send_frames(receiver, wanted.array);
+} catch (const std::system_error&) {
+  // It is the receiver that reports a failure.
 }
 
 void Sender::send_frames(const File& receiver, std::uint64_t array) {

@@ -27,12 +27,13 @@ class Sender {
   };
 
   void start();
-  void serve();
+  void listen(int listener);
+  void serve(const File& receiver);
   void send_frames(const File& receiver, std::uint64_t array);
   std::pair<FrameMessage, File> export_frame(std::uint64_t array, std::size_t index);
 
   std::mutex offering_;  // Held while an array is paged in, which `mutex_` never is.
-  std::uint64_t name_ = 0;
+  Endpoint endpoint_;
   std::uint64_t arrays_ = 0;
   std::atomic<int> listener_{-1};
   std::mutex mutex_;

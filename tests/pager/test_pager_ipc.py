@@ -3,6 +3,9 @@
 import contextlib
 import ctypes
 import os
+import shutil
+import signal
+import socket
 from ctypes import c_uint64
 
 import pytest
@@ -14,6 +17,7 @@ from support.paging import Array, Arrays, evicted, said, settle, start
 
 import oversub
 from oversub._native import gpu
+from oversub.shared_folder import user_folder
 
 _BEFORE_START = dict(os.environ)  # With which a child does not inherit oversub.
 
@@ -187,7 +191,65 @@ def open_each(handles, cuda):
 
 def test_a_handle_of_a_sender_that_has_gone_or_of_another_version_is_explained(run):
     handle = run(send_and_exit).value
-    result = run(open_each, [handle, handle[:8] + b"\x02" + handle[9:]])
+    result = run(open_each, [handle, handle[:8] + b"\x09" + handle[9:]])
     assert result.value == [Status.INVALID_HANDLE] * 2
     assert "The sender must still be running" in result.stderr
-    assert "its handle is of version 2" in result.stderr
+    assert "its handle is of version 9" in result.stderr
+
+
+def sockets():
+    """This test's own sender's."""
+    return list(user_folder().glob("*.ipc"))
+
+
+@pytest.fixture
+def in_own_folder(run, tmp_path):
+    return lambda function, **options: run(
+        function, env={"OVERSUB_SHARED_DIR": tmp_path}, **options
+    )
+
+
+def open_after_other_callers(cuda):
+    start(device="32M")
+    array = Array(cuda)
+    cuda.synchronize()
+    handle = handle_of(cuda, array.pointer)
+    with contextlib.ExitStack() as silent, receiver() as there:
+        [path] = sockets()
+        os.chdir(path.parent)
+        for index in range(4000):
+            caller = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            caller.connect(path.name)
+            silent.enter_context(caller) if index < 3 else caller.close()
+        status, pointer, told = there(receive, handle)
+        assert status == Status.SUCCESS, told
+        assert there(check_and_add, pointer, array.size, array.seed) == 0
+
+
+def test_callers_that_hang_up_or_say_nothing_hold_up_no_receiver(in_own_folder):
+    in_own_folder(open_after_other_callers)
+
+
+def send_and_die(cuda):
+    send_and_exit(cuda)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_no_socket_is_left_for_long(in_own_folder, tmp_path):
+    in_own_folder(send_and_die, check=False)
+    assert len(list(tmp_path.glob("*/*.ipc"))) == 1
+    in_own_folder(send_and_exit)
+    assert list(tmp_path.glob("*/*.ipc")) == []
+
+
+def send_after_the_folder_has_gone(cuda):
+    send_and_exit(cuda)
+    shutil.rmtree(user_folder())
+    handle = handle_of(cuda, cuda.alloc(4 * MiB))
+    with receiver() as there:
+        status, _, told = there(receive, handle)
+    assert status == Status.SUCCESS, told
+
+
+def test_arrays_can_be_sent_without_a_shared_folder(in_own_folder):
+    in_own_folder(send_after_the_folder_has_gone)
