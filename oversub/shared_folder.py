@@ -1,5 +1,7 @@
 """The private folder through which one user's processes find each other."""
 
+import errno
+import itertools
 import os
 import stat
 from pathlib import Path
@@ -15,18 +17,17 @@ _PLACES = ("/dev/shm", "/tmp")
 def user_folder() -> Path:
     """Made if need be, in shared memory where there is any. Only this user can enter it.
 
-    Raises OversubError if there is no place for it, or if what is there is not such a folder.
+    Raises OversubError if there is no place for it, or if this user has put something else there.
     """
     chosen = os.environ.get(VARIABLE)
     problems = []
-    for place in (os.path.abspath(chosen),) if chosen else _PLACES:
-        folder = Path(place, f"oversub-{os.geteuid()}")
+    for place in map(Path, (os.path.abspath(chosen),) if chosen else _PLACES):
+        first = place / f"oversub-{os.geteuid()}"
         try:
-            if not os.path.lexists(folder):
-                folder.mkdir(mode=0o700, exist_ok=True)
+            folder = _find(first) or _make(first)
             found = folder.lstat()
         except OSError as error:
-            problems.append(f"{quoted(folder)} ({error.strerror})")
+            problems.append(f"{quoted(first)} ({error.strerror})")
             continue
         if problem := _why_not_private(found):
             raise OversubError(
@@ -36,6 +37,37 @@ def user_folder() -> Path:
     raise OversubError(
         f"cannot create {' or '.join(problems)}; set {VARIABLE} to a writable local folder"
     )
+
+
+def _find(first: Path) -> Path | None:
+    """A later name stays in use even if whoever took the first gives it up."""
+    if _is_ours(first):
+        return first
+    return min(filter(_is_ours, first.parent.glob(f"{first.name}.[0-9]*")), default=None)
+
+
+def _make(first: Path) -> Path:
+    """Anyone can take a name, but not all of them. Processes that race arrive at the same one."""
+    folder, numbers = first, itertools.count(1)
+    while True:
+        try:
+            folder.mkdir(mode=0o700)
+        except FileExistsError:
+            if _is_ours(folder):
+                return folder
+            folder = first.with_name(f"{first.name}.{next(numbers)}")
+            continue
+        if _is_ours(folder):
+            return folder
+        folder.rmdir()
+        raise PermissionError(errno.EPERM, "a new folder there belongs to another user")
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return path.lstat().st_uid == os.geteuid()
+    except FileNotFoundError:
+        return False
 
 
 def _why_not_private(found: os.stat_result) -> str | None:

@@ -66,6 +66,17 @@ void* hold_locks(int fd) {
   return mapping == MAP_FAILED ? nullptr : mapping;
 }
 
+// A file with no name is reached through its descriptor's link.
+bool is_descriptor_link(const std::string& path) { return path.starts_with("/proc/"); }
+
+int opening_flags(const std::string& path) {
+  return O_RDWR | O_CLOEXEC | (is_descriptor_link(path) ? 0 : O_NOFOLLOW);
+}
+
+bool is_only_ours(const struct stat& file) {
+  return file.st_uid == geteuid() && (file.st_mode & 077) == 0;
+}
+
 bool is_still_at(int fd, const char* path) {
   struct stat opened, named;
   return fstat(fd, &opened) == 0 && stat(path, &named) == 0 && opened.st_dev == named.st_dev &&
@@ -84,6 +95,14 @@ constinit std::atomic<std::uint64_t> g_pid_namespace{0};
 }
 
 }  // namespace
+
+std::string private_folder_of(const std::string& path) {
+  if (is_descriptor_link(path)) return "";
+  const std::string folder = path.substr(0, path.rfind('/'));
+  struct stat found;
+  const bool exists = lstat(folder.c_str(), &found) == 0 && S_ISDIR(found.st_mode);
+  return exists && is_only_ours(found) ? folder : "";
+}
 
 bool RosterSeat::is_visible() const { return pid_namespace == g_pid_namespace; }
 
@@ -119,10 +138,14 @@ RosterFile::RosterFile(std::string path, Layout layout, Opening opening)
 // False if another process is making or removing the file just now.
 bool RosterFile::try_to_open(Opening opening) {
   const bool afresh = opening == Opening::kAfresh;
-  const OpenFile fd(open(path_.c_str(), O_RDWR | O_CLOEXEC | (afresh ? O_CREAT : 0), 0600));
+  // The folder may have been removed since it was chosen, and its name taken by someone else.
+  if (!is_descriptor_link(path_) && private_folder_of(path_).empty()) {
+    throw RosterError("is not in a folder that only this user can enter");
+  }
+  const OpenFile fd(open(path_.c_str(), opening_flags(path_) | (afresh ? O_CREAT : 0), 0600));
   struct stat file;
   if (fd < 0 || fstat(fd, &file) != 0) fail_for_errno("opened");
-  if (!S_ISREG(file.st_mode) || file.st_uid != geteuid() || (file.st_mode & 077) != 0) {
+  if (!S_ISREG(file.st_mode) || !is_only_ours(file)) {
     throw RosterError("is not a file that only this user can read");
   }
   device_ = file.st_dev;
@@ -190,7 +213,7 @@ int RosterFile::open_again() const {
   char link[32];
   std::snprintf(link, sizeof link, "/proc/self/fd/%d", fd_);
   int fd = is_our_file(fd_) ? open(link, O_RDWR | O_CLOEXEC) : -1;
-  if (fd < 0) fd = open(path_.c_str(), O_RDWR | O_CLOEXEC);
+  if (fd < 0) fd = open(path_.c_str(), opening_flags(path_));
   if (fd < 0 || is_our_file(fd)) return fd;
   close(fd);
   return -1;

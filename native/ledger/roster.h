@@ -57,6 +57,9 @@ struct RosterError : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
+// The folder that holds `path`, if it is this user's and closed to others. Otherwise "".
+std::string private_folder_of(const std::string& path);
+
 enum class Opening {
   kExisting,
   // Makes it anew unless a live process has it open.

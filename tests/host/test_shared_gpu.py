@@ -142,3 +142,26 @@ def test_two_launches_page_to_disk_and_one_is_killed(stage):
     with watched([second], "the second takes the whole GPU budget"):
         second.wait_until(f"data.update_all() or {DEVICE}.used > 55 * MIB")
     assert together([second], CHECK) == [True]
+
+
+def test_a_link_in_place_of_the_gpus_file_is_not_followed(stage):
+    first = stage.launch(*ROOMY_HOST)
+    begin_filling(first, 4)
+    first.result()
+    [file] = stage.shared.glob("*.gpu")
+    file.unlink()
+    file.symlink_to(target := stage.folder / "target")
+    second = stage.launch(*ROOMY_HOST)
+    begin_filling(second, 4)
+    second.result()
+    assert not target.exists()
+
+
+def test_nothing_is_made_where_a_replaced_folder_leads(stage):
+    puppet = stage.launch(*ROOMY_HOST)
+    stage.shared.rename(stage.folder / "former")
+    (target := stage.folder / "target").mkdir(0o700)
+    stage.shared.symlink_to(target)
+    begin_filling(puppet, 4)
+    puppet.result()
+    assert list(target.glob("*.gpu")) == []
