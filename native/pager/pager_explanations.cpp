@@ -63,8 +63,10 @@ std::string Pager::describe_tiers() const {
 
 // Only what would raise a limit that is in force.
 std::string Pager::cure_for(Lack lack) const {
-  const std::string host = insight::host_cure();
-  if (lack == Lack::kHost) return host;
+  const std::string host = residence_.pool(Tier::kHost).is_held_to_ceiling()
+                               ? "let the driver pin more RAM (see `oversub doctor`)"
+                               : insight::host_cure();
+  if (lack == Lack::kHost) return either({host});
   if (lack == Lack::kAddresses) return "Free some arrays, or raise `ulimit -v`";
   const std::string device = is_at_device_budget_ ? "raise --device-budget"
                              : insight::describe_other_processes(gpu_.device()).empty()

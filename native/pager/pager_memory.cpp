@@ -81,6 +81,7 @@ void Pager::back(Lock& lock, Allocation& allocation, Tier tier, std::vector<Fram
 }
 
 CUdeviceptr Pager::allocate(Bytes size) {
+  gpu_.require_host_tier();
   Lock lock(mutex_);
   if (since(device_limit_read_) > 100ms) refresh_device_limit(lock);
   const Bytes rounded = round_up(std::min(size, kLargestRequest), kGranule);

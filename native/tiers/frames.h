@@ -102,6 +102,7 @@ class FramePool {
     return std::max({account_.shortfall(slack_), excess(held(), allowance_),
                      excess(account_.charged(), ceiling_)});
   }
+  bool is_held_to_ceiling() const { return ceiling_ < excess(account_.capacity(), margin()); }
   // All that the pool could hold, in use or not.
   Bytes capacity() const { return excess(capacity_of_account(), withheld_); }
   Bytes capacity_of_account() const {

@@ -32,6 +32,21 @@ def allocate(cuda):
     return cuda.status.cuMemAlloc_v2(OUT, 4 * MiB), gpu.take_refusal()
 
 
+@pytest.mark.parametrize(
+    ("env", "cause", "cure"),
+    [
+        (EVERY_NODE_REFUSED | CUDA_12, "INVALID_VALUE", "--cap-add SYS_NICE), or install driver"),
+        ({"SIM_FAIL": "cuMemCreate:1:801:9"}, "NOT_SUPPORTED", "outside this container"),
+    ],
+)
+def test_without_a_host_tier_the_first_array_is_refused_with_the_cure(run, env, cause, cure):
+    outcome = run(allocate, env=env)
+    status, refusal = outcome.value
+    assert status == Status.OUT_OF_MEMORY
+    for text in (refusal, outcome.stderr):
+        assert "no host memory to page through" in text and cause in text and cure in text
+
+
 def test_a_full_node_is_followed_by_the_nearest_other(run, tmp_path):
     env = machine(tmp_path, ROOMY, ROOMY, ROOMY) | CUDA_12
     env |= {"SIM_HOST_MEMORY": "168M", "SIM_NEAREST_NODE": 2}
@@ -59,6 +74,7 @@ def fill_without_disk(cuda):
     count = 0
     while cuda.status.cuMemAlloc_v2(OUT, 4 * MiB) == Status.SUCCESS:
         count += 1
+    assert "let the driver pin more RAM" in gpu.take_refusal()
     return count * 4 * MiB
 
 
