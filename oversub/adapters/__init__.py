@@ -35,6 +35,14 @@ def install(settings: Settings, governor: Governor) -> None:
     after_import("torch", adapt_torch)
     after_import("accelerate.hooks", lambda: offloaders().watch_accelerate())
     after_import("dask_cuda.device_host_file", lambda: offloaders().watch_dask_cuda())
+    if settings.ipc == "paged":
+        after_import("bitsandbytes.optim.optimizer", _adapt_bitsandbytes)
+
+
+def _adapt_bitsandbytes() -> None:
+    from oversub.adapters import paged_optimizers
+
+    paged_optimizers.install()
 
 
 def _install_tiling(framework: str) -> None:
