@@ -65,7 +65,7 @@ void ManagedMemory::refresh_capacity() {
   if (driver().cuMemGetInfo(&unused, &total) != CUDA_SUCCESS) return;
   if (!shares_gpu_) reach_ = std::clamp<Bytes>(reach_, unused, unused + steering_.allocated());
 
-  const Bytes usual = std::max(total / 64, std::min(total / 8, 256 * kMiB));
+  const Bytes usual = automatic_headroom(total, reach_);
   const Bytes headroom = options_.device_headroom ? options_.device_headroom->of(total) : usual;
   const Bytes asked = options_.device_budget ? options_.device_budget->of(total) : total;
   const Bytes capacity = std::min(asked, excess(reach_, headroom));
