@@ -22,6 +22,7 @@ struct Kernel {
   CUfunction function = nullptr;
   std::vector<std::size_t> argument_sizes;
   int multiprocessors = 1;
+  int stack_bytes = 0;
   bool single_pass = false;
   bool has_shared_memory = false;
   bool named_like_table_builder = false;
@@ -84,9 +85,12 @@ Kernel describe(CUfunction function) {
   const char* symbol = nullptr;
   if (is_function) {
     cu.cuFuncGetAttribute(&shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
+    cu.cuFuncGetAttribute(&kernel.stack_bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, function);
     cu.cuFuncGetName(&symbol, function);
   } else {
     cu.cuKernelGetAttribute(&shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, as_kernel, device);
+    cu.cuKernelGetAttribute(&kernel.stack_bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, as_kernel,
+                            device);
     cu.cuKernelGetName(&symbol, as_kernel);
   }
   kernel.has_shared_memory = shared > 0;
@@ -150,7 +154,8 @@ KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
   // is about to be used in earnest.
   const bool loops = !small && launch.blocks % kernel.multiprocessors == 0;
   return {alone && !loops && !kernel.named_like_table_builder, kernel.single_pass,
-          small || kernel.named_like_table_builder, threads};
+          small || kernel.named_like_table_builder, threads,
+          static_cast<std::uint64_t>(kernel.stack_bytes)};
 }
 
 }  // namespace

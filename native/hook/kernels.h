@@ -25,6 +25,7 @@ struct KernelTraits {
   // It may be turning a base address into a table of pointers, for a later kernel.
   bool may_build_table = false;
   std::uint64_t threads = 0;
+  std::uint64_t stack_bytes = 0;  // For each thread.
 };
 
 // Appends each argument word that could be a GPU address.

@@ -1,6 +1,7 @@
 // Kernel launches, and the modules that kernels come from.
 #include "hook/call.h"
 #include "hook/pointer_tables.h"
+#include "hook/stack_room.h"
 
 namespace oversub {
 namespace {
@@ -14,7 +15,11 @@ bool launch(Call& call, const Shape& shape, CUfunction function, void** argument
                             shape.sharedMemBytes,
                             arguments,
                             extra};
-  call.operands.add_launch(scan_arguments(kernel, call.operands.words()));
+  const KernelTraits traits = scan_arguments(kernel, call.operands.words());
+  if (traits.stack_bytes > kUsualStack && call.context == call.pager->gpu().context()) {
+    make_room_for_stack(*call.pager, traits.stack_bytes);
+  }
+  call.operands.add_launch(traits);
   return call.use(shape.hStream);
 }
 

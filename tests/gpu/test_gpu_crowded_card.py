@@ -16,6 +16,7 @@ NEIGHBOUR = """
 """
 
 PROGRAM = """
+    import cupy
     import oversub
     import torch
 
@@ -30,6 +31,19 @@ PROGRAM = """
     assert torch.allclose(torch.linalg.cholesky(4 * identity @ identity), 2 * identity)
     images, filters = (torch.ones(8, 8, side, side, device="cuda") for side in (64, 3))
     assert (torch.nn.functional.conv2d(images, filters).round() == 72).all()
+
+    # A stack of 4 KiB for every thread is more than the headroom.
+    deep = cupy.RawKernel(
+        '''extern "C" __global__ void deep(int* out, int at) {
+            volatile int frame[1024];
+            for (int i = 0; i < 1024; ++i) frame[i] = i;
+            *out = frame[at];
+        }''',
+        "deep",
+    )
+    out = cupy.empty(1, cupy.int32)
+    deep((1,), (1,), (out, cupy.int32(77)))
+    assert out.get()[0] == 77
     assert all(block.min() == block.max() == i for i, block in enumerate(blocks))
 """
 

@@ -3,7 +3,12 @@
 import pytest
 from support.abi import Status
 from support.cuda import OUT, MiB
-from support.paging import Array, start
+from support.paging import Array, Arrays, start
+
+DEEP_KERNEL = b""".version 8.0
+.visible .entry add(.param .u64 data, .param .u64 count, .param .u32 value) {
+  .local .b8 frame[8192];
+}"""
 
 
 def ask(cuda):
@@ -48,3 +53,14 @@ def test_the_headroom_on_a_large_card_goes_by_what_is_free(cuda):
 def test_an_empty_large_card_keeps_a_64th_free(cuda):
     start(device="auto", mem_get_info="budget")
     assert ask(cuda)[1] == pytest.approx(80 * 1008 * MiB, abs=MiB)
+
+
+@pytest.mark.environment(SIM_DEVICE_MEMORY="64M")
+def test_data_makes_way_for_a_stack_that_is_larger_than_the_headroom(cuda):
+    start(device="auto")
+    arrays, array = Arrays(cuda, count=16, size=4 * MiB), Array(cuda)
+    deep = cuda.cuModuleGetFunction(OUT, cuda.cuModuleLoadData(OUT, DEEP_KERNEL), b"add")
+    assert ask(cuda)[0] < 16 * MiB
+    array.launch(deep, 1)
+    array.check(added=1)
+    arrays.check_all()
