@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdio>
 
 #include "common/directory.h"
 #include "common/soft_limit.h"
@@ -28,6 +29,7 @@ constinit TaskQueue g_own_tasks, g_program_tasks;
 // The process that has begun to start the two threads that serve those, and that has finished.
 constinit std::atomic<pid_t> g_starting_in{0}, g_started_in{0};
 constinit std::atomic<bool> g_has_own_files{false};
+constinit std::atomic<pid_t> g_owner_of_files{0};
 constinit std::span<const int> g_kept;
 [[gnu::tls_model("initial-exec")]] constinit thread_local bool t_has_own_files = false;
 
@@ -89,6 +91,7 @@ bool leave_programs_table() {
 
 void serve_own_files() {
   const OwnMemoryOnly own_memory;
+  g_owner_of_files = syscall(SYS_gettid);
   prefer_short_turns();
   g_own_tasks.serve();
 }
@@ -137,6 +140,11 @@ void with_brief_files(FunctionRef<void()> task) {
 }
 
 void take_into_own_files(std::span<const int> descriptors) { start_servers(descriptors); }
+
+OwnLink::OwnLink(int own_descriptor) {
+  const long thread = g_has_own_files ? g_owner_of_files.load() : getpid();
+  std::snprintf(path_, sizeof path_, "/proc/%d/task/%ld/fd/%d", getpid(), thread, own_descriptor);
+}
 
 int renumbered_high(int descriptor) {
   if (descriptor < 0) return descriptor;

@@ -13,7 +13,7 @@ namespace oversub {
 enum class Files { kOwn, kProgram };
 
 // Starts a detached, exempt thread that takes none of the program's signals, and little of its
-// address space. It must never return to be freed. False if it cannot be started.
+// address space. False if it cannot be started.
 bool start_own_thread(const char* name, void (*run)(), Files = Files::kOwn);
 
 // Each runs a task on a thread with that table, which may be this one, and waits for it. The task
@@ -28,6 +28,17 @@ void with_brief_files(FunctionRef<void()> task);
 // A forked child's own table starts empty. Call this before any of the above, to move these
 // descriptors into it from the program's, under the same numbers.
 void take_into_own_files(std::span<const int> descriptors);
+
+// The path by which any thread, and any process that may look into this one, reaches a descriptor.
+class OwnLink {
+ public:
+  OwnLink() = default;
+  explicit OwnLink(int own_descriptor);
+  const char* c_str() const { return path_; }
+
+ private:
+  char path_[48] = "";
+};
 
 // Renumbers a descriptor that has to be in the program's table, away from the low numbers that
 // programs and shells count on. -1, with errno set, if that fails or if it was -1.

@@ -10,6 +10,7 @@
 #include <random>
 #include <system_error>
 
+#include "common/own_threads.h"
 #include "ledger/members.h"
 #include "ledger/roster.h"
 
@@ -68,8 +69,9 @@ class Address {
 };
 
 File new_socket(int flags = 0) {
-  return File(uninterrupted(
-      "socket", [&] { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0); }));
+  return File(uninterrupted("socket", [&] {
+    return renumbered_high(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0));
+  }));
 }
 
 // What killed senders have left.

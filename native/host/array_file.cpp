@@ -262,9 +262,9 @@ void ArrayFile::drop(Span span) const {
 
 // A fork copies the program's table, so that is where the lease is opened.
 void ArrayFile::prepare_lease() {
-  std::optional<Message> link;
-  with_own_files([&] { link.emplace("/proc/self/task/%ld/fd/%d", syscall(SYS_gettid), fd()); });
-  lease_ = renumbered_high(open(link->c_str(), O_RDONLY | O_CLOEXEC));
+  bool is_open;
+  with_own_files([&] { is_open = fd() >= 0; });
+  lease_ = is_open ? renumbered_high(open(OwnLink(fd_).c_str(), O_RDONLY | O_CLOEXEC)) : -1;
   if (lease_ < 0 || flock(lease_, LOCK_SH | LOCK_NB) != 0) lent_for_good_ = true;
 }
 

@@ -16,6 +16,8 @@ namespace oversub::host {
 namespace {
 
 constexpr Duration kLookForChildren = 250ms;
+// A program that forks without end must still be counted.
+constexpr int kMostRetries = 2;
 constexpr Bytes kGrowthPerMicrosecond = 2 * kKiB;
 // Less than this is not worth a walk of every page table.
 constexpr Bytes kLittleSharing = 4 * kMiB;
@@ -108,9 +110,22 @@ class Census {
       for (ProcessId id : descendants_.find(visible_members(budget))) counts.push_back({id});
     }
     measure(counts);
+    if (counts.size() > 1 && has_newcomer(budget, counts) && ++retries_ <= kMostRetries) {
+      walked_.clear();
+      return true;
+    }
+    retries_ = 0;
     publish(budget, counts);
     if (counts_strangers_) strangers_.end_one_if_to_blame(budget.header());
     return counts.size() > 1;
+  }
+
+  // A process that was forked meanwhile has lowered the others' shares, and its own is missing.
+  bool has_newcomer(const BudgetRoster& budget, const std::vector<Count>& counts) {
+    std::set<pid_t> now = visible_members(budget);
+    for (const ProcessId id : descendants_.find(now)) now.insert(id.pid);
+    for (const Count& count : counts) now.erase(count.process.pid);
+    return std::ranges::any_of(now, [](pid_t pid) { return forked_from(pid).has_value(); });
   }
 
   void measure(std::vector<Count>& counts) {
@@ -236,6 +251,7 @@ class Census {
 
   Descendants descendants_;
   Strangers strangers_;
+  int retries_ = 0;
   bool counts_strangers_ = false;
   bool strangers_moved_ = false;
   std::vector<Count> walked_;

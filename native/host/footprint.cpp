@@ -8,6 +8,10 @@
 namespace oversub::host {
 namespace {
 
+// What the GPU's driver takes in the kernel shows in no figure of the process's. By the fall in
+// MemAvailable, with driver 580, it is this and 1/128 of what is pinned.
+constexpr Bytes kKernelsPartOfContext = 112 * kMiB;
+
 // Up to `doubtful` bytes of the reading may be the pager's chunks, which are charged already.
 // Whether they are depends on the driver, so the figure changes only as far as it surely has.
 Bytes settle(std::atomic<Bytes>& figure, Bytes reading, Bytes doubtful) {
@@ -43,7 +47,9 @@ Footprint FootprintMeter::read() {
   const Bytes anonymous = excess(total, file + shared);
   const Bytes driver = std::min<Bytes>(driver_, file);
   shared = settle(shared_, shared, doubtful);
-  return {.held = anonymous + shared + driver + tables + swapped,
+  const Bytes in_kernel =
+      has_context_ ? kKernelsPartOfContext + Ledger::instance().host.charged() / 128 : 0;
+  return {.held = anonymous + shared + driver + in_kernel + tables + swapped,
           .anonymous = anonymous + swapped,
           .swapped = swapped,
           .shared = shared,
@@ -58,11 +64,12 @@ void FootprintMeter::recount_driver_pages(Bytes change) {
   if (!has_gpu_driver()) return;
 
   Bytes pinned = 0, managed = 0;
+  bool has_context = false;
   const Bytes doubtful = cpu_mapped_during([&] {
     bool of_driver = false, of_managed = false;
     for_each_line("/proc/self/smaps", [&](std::string_view line) {
       if (line.find(" /dev/nvidia") != line.npos) of_driver = true;
-      if (line.ends_with(" /dev/nvidia-uvm")) of_managed = true;
+      if (line.ends_with(" /dev/nvidia-uvm")) has_context = of_managed = true;
       if (auto size = number_after("Rss:", line)) {
         if (of_driver) pinned += *size * kKiB;
         if (of_managed) managed += *size * kKiB;
@@ -72,6 +79,7 @@ void FootprintMeter::recount_driver_pages(Bytes change) {
   });
   managed = std::min(managed, std::max<Bytes>(charged, Ledger::instance().host_managed));
   managed_ = managed;
+  has_context_ = has_context;
   settle(driver_, pinned - managed, doubtful);
 }
 

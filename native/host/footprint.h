@@ -9,7 +9,7 @@ namespace oversub::host {
 
 // What the kernel says that this process holds.
 struct Footprint {
-  // Counts against the budget: anonymous, shared and driver-pinned pages, page tables and swap.
+  // Counts against the budget: anonymous, shared and the driver's pages, page tables and swap.
   Bytes held = 0;
   // Parts of that, which other processes may hold too. The first includes the second.
   Bytes anonymous = 0;
@@ -32,12 +32,13 @@ class FootprintMeter {
   void recount_driver_pages(Bytes change);
 
   // A forked child has none of the driver's pages.
-  void forget_driver_pages() { driver_ = managed_ = file_rss_at_recount_ = 0; }
+  void forget_driver_pages() { driver_ = managed_ = file_rss_at_recount_ = has_context_ = false; }
 
  private:
   std::atomic<Bytes> shared_{0};
   std::atomic<Bytes> driver_{0};
   std::atomic<Bytes> managed_{0};  // Mapped, and charged already.
+  std::atomic<bool> has_context_{false};
   std::atomic<Bytes> file_rss_{0};
   std::atomic<Bytes> file_rss_at_recount_{0};
 };

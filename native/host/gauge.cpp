@@ -37,8 +37,9 @@ State read_state() {
   state.cached_by_others = std::min(excess(state.cached, g_cached_here), state.in_files_of_others);
   exchange_with_company(footprint, state);
   const Plan plan = plan_for(state);
-  const Bytes yielding = excess(state.cached, plan.streaming);
-  ledger.host.set_observed(state.own_held() + state.cached - yielding, yielding);
+  const Bytes cached = state.cached - state.cached_by_others;
+  const Bytes yielding = excess(cached, plan.streaming);
+  ledger.host.set_observed(state.own_held() + cached - yielding, yielding);
   g_birth_room = excess(plan.birth_share, state.held);
   return state;
 }

@@ -5,8 +5,8 @@
 // Decides, inside malloc, where each large block goes.
 namespace oversub::host {
 
-// Start the watchdog first. `folder` is empty if there is nowhere to spill. False if malloc is a
-// sanitizer's, or if a thread cannot be started.
+// Start the watchdog first. `folder` is empty if there is nowhere to spill. False if that
+// cannot be done.
 bool hook_malloc(const std::string& folder);
 
 bool malloc_is_hooked();

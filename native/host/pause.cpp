@@ -37,6 +37,7 @@ constinit std::atomic<bool> g_main_thread_is_held{false};
 
 // One for the watchdog's thread, and one for the thread that stops the world.
 constinit CpuTimers g_leashes, g_stop_timers;
+constinit Instant g_next_leashing;
 
 bool must_wait(Clock::time_point since) {
   if (this_thread_is_exempt()) return g_paused && g_even_in_hooks && !Arrays::Lock::is_held();
@@ -150,11 +151,7 @@ void pause_program(bool even_in_hooks) {
   if (g_even_in_hooks.exchange(even_in_hooks) && !even_in_hooks) g_changed.notify();
   if (!g_paused) g_paused_at = Clock::now();
   g_paused = true;
-  for_each_program_thread([](pid_t thread) {
-    if (!g_leashes.has(thread) && (!g_leashes.is_full() || status_of(thread).is_busy())) {
-      g_leashes.add(thread);
-    }
-  });
+  leash_program();
 }
 
 void resume_program() {
@@ -170,10 +167,16 @@ double seconds_paused() {
 }
 
 void leash_program() {
+  const Instant start = Clock::now();
+  if (start < g_next_leashing) return;
   g_leashes.remove_those_of_dead_threads();
   for_each_program_thread([](pid_t thread) {
-    if (!g_leashes.is_full()) g_leashes.add(thread);
+    if (!g_leashes.is_full() || (!g_leashes.has(thread) && status_of(thread).is_busy())) {
+      g_leashes.add(thread);
+    }
   });
+  // With thousands of threads, this takes a while.
+  if (g_leashes.is_full()) g_next_leashing = Clock::now() + 8 * since(start);
 }
 
 void unleash_program() { g_leashes.clear(); }

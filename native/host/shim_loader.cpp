@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "common/loaded_library.h"
 #include "host/interpose.h"
 
 namespace oversub::host {
@@ -16,10 +17,19 @@ void* open_shim(int flags) {
   return dlopen((path.substr(0, path.rfind('/') + 1) + "liboversub_malloc.so").c_str(), flags);
 }
 
+// Its own calls of `free` would go past us.
+bool is_malloc_linked_in() {
+  bool is_linked_in = false;
+  LoadedLibrary::for_each([&](const LoadedLibrary& library) {
+    is_linked_in |= library.path().empty() && library.definition("malloc");
+  });
+  return is_linked_in;
+}
+
 }  // namespace
 
 AttachedShim attach_shim() {
-  if (dlsym(RTLD_DEFAULT, "__sanitizer_get_allocated_size")) return {};
+  if (dlsym(RTLD_DEFAULT, "__sanitizer_get_allocated_size") || is_malloc_linked_in()) return {};
   const bool is_late = !dlsym(RTLD_DEFAULT, kShimSymbol);
   void* library = is_late ? open_shim(RTLD_NOW) : RTLD_DEFAULT;
   auto* shim = is_late && !library ? nullptr : static_cast<Shim*>(dlsym(library, kShimSymbol));

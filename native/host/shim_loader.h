@@ -5,7 +5,7 @@
 namespace oversub::host {
 
 struct AttachedShim {
-  Shim* shim = nullptr;  // null if a sanitizer owns malloc
+  Shim* shim = nullptr;  // null if malloc is a sanitizer's, or is part of the interpreter
   // It was not preloaded, so the program may hold the address of the allocator's own `free`.
   bool is_late = false;
 };

@@ -85,6 +85,14 @@ void tell_offer(BudgetSeat& seat, const State& state, Instant now) {
       evictor.progress + (ledger.host_cpu_mapped > 0 ? now.time_since_epoch().count() : 0);
 }
 
+// Workers and compilers grow faster than the pager can spill, and neither what they copy after a
+// fork nor a program without oversub is seen at once.
+Bytes room_for_helpers(const Company& company, const State& state) {
+  constexpr Bytes kForEach = 48 * kMiB;
+  if (state.chunks == 0 || Ledger::instance().spill.room() < state.limit / 16) return 0;
+  return std::min(company.helpers * kForEach, state.limit / 16);
+}
+
 }  // namespace
 
 void exchange_with_company(const Footprint& footprint, State& state) {
@@ -101,11 +109,7 @@ void exchange_with_company(const Footprint& footprint, State& state) {
   tell_needs(seat, state, now);
 
   const Bytes claims = all_claims();
-  Company& company = state.company = survey_company();
-  // In this process's own reckoning it is ours, since it is we who must unmap it.
-  const Bytes common_cache = std::min(state.cached_by_others, company.cached);
-  const Company with_common_cache = company;
-  company.cached -= common_cache;
+  const Company company = survey_company();
   state.others = company.held + company.chunks;
   state.held = company.own_held + state.others;
   state.swapped = std::min(footprint.swapped, company.own_held) + company.swapped;
@@ -117,17 +121,20 @@ void exchange_with_company(const Footprint& footprint, State& state) {
   if (company.exists) {
     const Bytes own = company.own_held + state.chunks + seat.cached;
     const Bytes fixed = excess(own, seat.movable_held + seat.movable_rest);
-    state.due = due_to_company(with_common_cache, usable_part(state), fixed, state.is_busy);
+    state.due = due_to_company(company, usable_part(state), fixed, state.is_busy);
     // The pager goes closer to the limit than arrays do.
     const Bytes for_pagers = excess(state.limit, state.slack + state.slack / 4);
-    others.due = due_to_company(with_common_cache, for_pagers, fixed, state.is_busy);
+    others.due = due_to_company(company, for_pagers, fixed, state.is_busy);
     others.due_if_busy =
-        state.is_busy ? others.due : due_to_company(with_common_cache, for_pagers, fixed, true);
-    for (Bytes* due : {&state.due, &others.due, &others.due_if_busy}) {
-      *due = excess(*due, common_cache);
-    }
+        state.is_busy ? others.due : due_to_company(company, for_pagers, fixed, true);
+    others.due += room_for_helpers(company, state);
     state.promised = excess(others.due, company.total());
   }
+  // In this process's plan a cache that a fork shares is its own, since it must unmap it.
+  const Bytes common_cache = std::min(state.cached_by_others, company.cached);
+  state.company = company;
+  state.company.cached -= common_cache;
+  state.due = excess(state.due, common_cache);
   ledger.host.set_withheld(seat.still_to_pin());
   ledger.host.set_others(others);
   ledger.spill.set_others({.charged = company.spill});

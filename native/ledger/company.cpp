@@ -92,6 +92,7 @@ Company survey_company() {
   const BudgetHeader& header = budget.header();
   all.held = excess(header.strangers, budget.has_seat() ? 0 : all.own_held);
   all.blame = budget.has_seat() ? header.stranger_blame.load() : 0;
+  all.helpers = header.strangers > 0;
   all.is_ending = now < header.ending_stranger_until.load();
   budget.for_each_other([&](const BudgetSeat& seat) {
     // Read first, so that pages which arrive meanwhile are not missed.
@@ -107,6 +108,7 @@ Company survey_company() {
     if (!seat.is_responsive(now)) return;
     const Bytes movable_held = meter.movable_held_by(seat);
     all.busy += seat.is_busy;
+    all.helpers += seat.is_busy && seat.host_charged == 0;
     all.streaming += seat.is_streaming;
     all.movable += movable_held + seat.movable_rest;
     all.movable_held += movable_held;

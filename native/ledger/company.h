@@ -11,6 +11,7 @@ namespace oversub {
 struct Company {
   bool exists = false;
   int members = 0, busy = 0, streaming = 0;
+  int helpers = 0;  // at work, with no data of a GPU's; all strangers count as one
 
   Bytes held = 0;  // neither chunks nor in any file
   Bytes swapped = 0;

@@ -17,6 +17,8 @@
 #include <thread>
 #include <utility>
 
+#include "common/own_threads.h"
+
 namespace oversub {
 namespace {
 
@@ -24,8 +26,6 @@ constexpr std::uint64_t kRosterMagic = 0x0a6275737265766f;  // "oversub\n"
 // Every process that has the file open shares this byte, so whoever can have it alone is alone.
 constexpr off_t kPresenceByte = 0;
 constexpr off_t kFirstSeatByte = 1;
-// Out of the way of programs that count on the low numbers.
-constexpr int kLeastDescriptor = 200;
 constexpr auto kLongestOpening = 10s;
 constexpr auto kSuspiciousSilence = 150ms;
 
@@ -129,7 +129,10 @@ RosterFile::RosterFile(std::string path, Layout layout, Opening opening)
     memory_ = static_cast<char*>(memory);
     return;
   }
-  for (const Instant start = Clock::now(); !try_to_open(opening);) {
+  for (const Instant start = Clock::now();;) {
+    bool is_open;
+    with_own_files([&] { is_open = try_to_open(opening); });
+    if (is_open) return;
     if (since(start) > kLongestOpening) throw RosterError("is locked by a process that is stopped");
     std::this_thread::sleep_for(200us);
   }
@@ -181,11 +184,12 @@ bool RosterFile::try_to_open(Opening opening) {
   if (lseek(fd, 0, SEEK_END) != static_cast<off_t>(size())) throw RosterError("is damaged");
 
   // The memory stays mapped for good, so its descriptor must hold no lock.
-  const OpenFile plain(open_again());
+  const OpenFile plain(open(OwnLink(fd).c_str(), O_RDWR | O_CLOEXEC));
   void* memory = mmap(nullptr, size(), PROT_READ | PROT_WRITE, MAP_SHARED, plain, 0);
   if (memory == MAP_FAILED || !(presence_lock_ = hold_locks(fd))) fail_for_errno("mapped");
   memory_ = static_cast<char*>(memory);
-  fd_ = fcntl(plain, F_DUPFD_CLOEXEC, kLeastDescriptor);
+  fd_ = renumbered_high(fcntl(plain, F_DUPFD_CLOEXEC, 0));
+  link_ = OwnLink(fd_);
   return true;
 }
 
@@ -208,11 +212,12 @@ bool RosterFile::is_our_file(int fd) const {
   return fstat(fd, &file) == 0 && file.st_dev == device_ && file.st_ino == inode_;
 }
 
-// The program may have closed our descriptor, or someone may have removed the file.
+// Someone may have removed the file. A forked child goes by its parent's descriptor.
 int RosterFile::open_again() const {
-  char link[32];
-  std::snprintf(link, sizeof link, "/proc/self/fd/%d", fd_);
-  int fd = is_our_file(fd_) ? open(link, O_RDWR | O_CLOEXEC) : -1;
+  struct stat file;
+  const bool leads_to_it =
+      stat(link_.c_str(), &file) == 0 && file.st_dev == device_ && file.st_ino == inode_;
+  int fd = leads_to_it ? open(link_.c_str(), O_RDWR | O_CLOEXEC) : -1;
   if (fd < 0) fd = open(path_.c_str(), opening_flags(path_));
   if (fd < 0 || is_our_file(fd)) return fd;
   close(fd);
@@ -241,14 +246,19 @@ RosterSeat* RosterFile::occupy_seat(std::uint32_t index) {
 RosterSeat* RosterFile::claim_seat() {
   if (is_private()) return occupy_seat(0);
   const std::lock_guard no_forks(g_no_forks);
-  const OpenFile fd(open_again());
-  for (std::uint32_t index = 0; fd >= 0 && index < kMostSeats; ++index) {
-    if (!try_lock(fd, kFirstSeatByte + index, F_WRLCK)) continue;
-    if (!(seat_lock_ = hold_locks(fd))) break;
+  RosterSeat* seat = nullptr;
+  with_own_files([&] {
+    const OpenFile fd(open_again());
+    std::uint32_t index = 0;
+    while (fd >= 0 && index < kMostSeats && !try_lock(fd, kFirstSeatByte + index, F_WRLCK)) ++index;
+    if (fd < 0 || index == kMostSeats || !(seat_lock_ = hold_locks(fd))) return;
     madvise(seat_lock_, 1, MADV_DONTFORK);
-    return occupy_seat(index);
-  }
-  return nullptr;
+    seat = occupy_seat(index);
+    if (is_our_file(fd_)) return;
+    fd_ = renumbered_high(open_again());
+    link_ = OwnLink(fd_);
+  });
+  return seat;
 }
 
 void RosterFile::release_seat(RosterSeat* seat) {
@@ -258,7 +268,10 @@ void RosterFile::release_seat(RosterSeat* seat) {
 }
 
 void RosterFile::sweep(bool thorough) {
-  if (is_private()) return;
+  if (!is_private()) with_own_files([&] { sweep_seats(thorough); });
+}
+
+void RosterFile::sweep_seats(bool thorough) {
   const Instant now = Clock::now();
   int fd = -1;
   for (std::uint32_t index = 0; index < std::min(head().seats_used.load(), kMostSeats); ++index) {

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "common/clock.h"
+#include "common/own_threads.h"
 
 // A file of shared memory in which each of several processes has a seat. Nobody ever waits for
 // another member, so one that is stopped or killed at any moment blocks nothing.
@@ -105,12 +106,14 @@ class RosterFile {
   void format(int fd);
   bool is_our_file(int fd) const;
   int open_again() const;
+  void sweep_seats(bool thorough);
   std::size_t size() const { return layout_.header_size + kMostSeats * layout_.seat_size; }
   RosterHeader& head() const { return *reinterpret_cast<RosterHeader*>(memory_); }
 
   const std::string path_;
   const Layout layout_;
-  int fd_ = -1;
+  int fd_ = -1;  // among oversub's own descriptors
+  OwnLink link_;
   dev_t device_ = 0;
   ino_t inode_ = 0;
   void* presence_lock_ = nullptr;  // Forks share it.

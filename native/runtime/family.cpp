@@ -11,6 +11,7 @@
 #include <cstdlib>
 
 #include "common/notice.h"
+#include "common/own_threads.h"
 #include "hook/session.h"
 #include "ledger/ledger.h"
 
@@ -32,12 +33,10 @@ struct Page {
 constexpr int kPidBits = 22;
 // The number is the version of Page. Another version's family is not joined.
 constexpr std::string_view kName = "oversub-family-1-";
-// Clear of the numbers that programs and shells redirect.
-constexpr int kLowestDescriptor = 100;
 
 struct Membership {
   Page* page;
-  std::string link;  // /proc/HEAD/fd/N
+  std::string link;  // to the head's descriptor
   std::string name;
   pid_t head = 0;  // Known only to the head and its forks.
   std::atomic<pid_t> counted{0};
@@ -81,12 +80,9 @@ bool enter(Page* page, const std::string& link, const std::string& name, pid_t h
 bool found() {
   const auto now = std::chrono::steady_clock::now().time_since_epoch().count();
   const std::string name = std::string(kName) + std::to_string(now);
-  const int created = memfd_create(name.c_str(), MFD_CLOEXEC);
-  if (created < 0) return false;
-  const int file = fcntl(created, F_DUPFD_CLOEXEC, kLowestDescriptor);
-  close(created);
+  const int file = renumbered_high(memfd_create(name.c_str(), MFD_CLOEXEC));
   if (file < 0) return false;
-  const std::string link = "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(file);
+  const std::string link = OwnLink(file).c_str();
   if (ftruncate(file, sizeof(Page)) == 0 && enter(map_page(file), link, name, getpid()))
     return true;
   close(file);
@@ -118,7 +114,8 @@ bool join() {
 }
 
 std::string join_or_found() {
-  if (!join() && !found()) return "";
+  if (!join()) with_own_files([] { found(); });
+  if (!g_membership) return "";
   const Membership& member = *g_membership;
   return member.name + ":" + member.link;
 }

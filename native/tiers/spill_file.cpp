@@ -12,6 +12,8 @@
 #include <cstdlib>
 #include <system_error>
 
+#include "common/own_threads.h"
+
 namespace oversub {
 namespace {
 
@@ -88,6 +90,7 @@ void SpillFile::open() {
     descriptor = mkostemp(path.data(), O_CLOEXEC);
     if (descriptor >= 0) unlink(path.c_str());
   }
+  descriptor = renumbered_high(descriptor);
   if (descriptor < 0) fail(errno, "cannot create a spill file in " + folder_);
   fcntl(descriptor, F_SETFL, O_DIRECT);  // Refused where the filesystem has no direct I/O.
   forbid_copy_on_write(descriptor);

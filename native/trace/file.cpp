@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "common/notice.h"
+#include "common/own_threads.h"
 
 namespace oversub::trace {
 namespace {
@@ -188,11 +189,7 @@ File::File(const std::string& path, Bytes limit, Instant zero)
   file.release();
 }
 
-File::~File() {
-  if (is_still_ours()) close(descriptor_);
-}
-
-// A program that closes every descriptor may have opened a file of its own under this number.
+// Where Linux gives us no table of our own, the program may have this number for a file of its own.
 bool File::is_still_ours() const {
   struct stat now;
   return fstat(descriptor_, &now) == 0 && now.st_dev == identity_.st_dev &&
@@ -200,6 +197,12 @@ bool File::is_still_ours() const {
 }
 
 int File::write_at(Bytes offset, format::Piece bytes) {
+  int error;
+  with_own_files([&] { error = write_with_own_files(offset, bytes); });
+  return error;
+}
+
+int File::write_with_own_files(Bytes offset, format::Piece bytes) {
   if (!is_still_ours()) return EBADF;
   while (!bytes.empty()) {
     const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
@@ -216,7 +219,9 @@ bool File::append(format::Piece frame) {
   error_ = write_at(size_, frame);
   if (!error_) size_ += frame.size();
   // If even this fails, the reader finds a torn tail.
-  if (error_ && is_still_ours()) std::ignore = ftruncate(descriptor_, size_);
+  if (error_) {
+    with_own_files([&] { std::ignore = is_still_ours() && ftruncate(descriptor_, size_); });
+  }
   return !error_;
 }
 

@@ -11,14 +11,14 @@
 namespace oversub::trace {
 
 // One process's file: a header, two slots for its latest state, and a log of frames. It is written
-// and never mapped, so a full disk is an error code and not a signal. Not thread-safe.
+// and never mapped, so a full disk is an error code and not a signal. Not thread-safe. Make it
+// `with_own_files`; it stays open for as long as the process lives.
 class File {
  public:
   // Both throw std::runtime_error.
   static void begin_run(const std::string& path);
   // Takes `path` if this is the run's first process, and otherwise a new name beside it.
   File(const std::string& path, Bytes limit, Instant zero);
-  ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;
 
@@ -40,6 +40,7 @@ class File {
  private:
   bool is_still_ours() const;
   int write_at(Bytes offset, format::Piece bytes);
+  int write_with_own_files(Bytes offset, format::Piece bytes);
 
   int descriptor_ = -1;
   struct stat identity_{};

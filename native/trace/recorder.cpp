@@ -1,12 +1,10 @@
 #include "trace/recorder.h"
 
-#include <pthread.h>
-
-#include <csignal>
 #include <cstring>
 #include <thread>
 
 #include "common/notice.h"
+#include "common/own_threads.h"
 #include "trace/readings.h"
 
 namespace oversub::trace {
@@ -31,23 +29,8 @@ std::unique_lock<Mutex> lock_or_give_up(Mutex& mutex) {
   return {};
 }
 
-void start_thread(const char* name, auto work) {
-  // The program's signals are for its own threads.
-  struct Blocked {
-    Blocked() {
-      sigset_t all;
-      sigfillset(&all);
-      pthread_sigmask(SIG_SETMASK, &all, &before);
-    }
-    ~Blocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-    sigset_t before;
-  } const blocked;
-  std::thread([=] {
-    exempt_this_thread();
-    pthread_setname_np(pthread_self(), name);
-    work();
-  }).detach();
-}
+// The one that is being written, for its threads.
+constinit std::atomic<Recorder*> g_open{nullptr};
 
 }  // namespace
 
@@ -59,11 +42,15 @@ Recorder::Recorder(std::string path, Bytes limit)
 void Recorder::open() {
   {
     std::lock_guard lock(file_mutex_);
-    file_.emplace(path_, limit_, zero_);
+    with_own_files([&] { file_.emplace(path_, limit_, zero_); });
   }
   flush();
-  start_thread("oversub-trace", [this] { keep_writing(); });
-  start_thread("oversub-sample", [this] { keep_sampling(); });
+  g_open = this;
+  if (!start_own_thread("oversub-trace", [] { g_open.load()->keep_writing(); }) ||
+      !start_own_thread(
+          "oversub-sample", [] { g_open.load()->keep_sampling(); }, Files::kProgram)) {
+    throw std::runtime_error("cannot write a trace to " + path_ + ": cannot start a thread");
+  }
 }
 
 void Recorder::open_in_child() {
@@ -79,7 +66,6 @@ void Recorder::open_in_child() {
 
 Recorder* Recorder::after_fork_in_child() {
   const Exemption exemption;
-  file_.reset();  // Or the parent's lock on it would outlive the parent.
   auto* child = new Recorder(path_, limit_);
   child->journal_.inherit(journal_);
   child->awaits_event_ = true;

@@ -150,19 +150,20 @@ def test_a_wait_ends_for_the_programs_own_signal_and_no_other(paused, wait):
     """)
 
 
+SIGNAL_WHEN_HELD = """
+import os, signal, sys
+sys.stdin.readline()
+while "SigBlk:\\tffff" not in open(f"/proc/{os.getppid()}/status").read():
+    pass
+os.kill(os.getppid(), signal.SIGUSR1)
+"""
+
+
 @pytest.mark.parametrize("wait", ["libc.pause()", "libc.read(pipe[0], None, 1)"])
 def test_a_signal_that_comes_while_threads_are_held_still_ends_the_main_threads_wait(paused, wait):
     paused(f"""
         import subprocess
-        SENDER = '''
-import os, signal, sys, time
-held = lambda: "SigBlk:\\\\tffff" in open(f"/proc/{{os.getppid()}}/status").read()
-for line in sys.stdin:
-    while not held():
-        pass
-    os.kill(os.getppid(), signal.SIGUSR1)
-'''
-        sender = subprocess.Popen([sys.executable, "-IS", "-c", SENDER], stdin=subprocess.PIPE)
+        sender = subprocess.Popen([sys.executable, "-IS", "-c", {SIGNAL_WHEN_HELD!r}], stdin=subprocess.PIPE)
         pipe, done = os.pipe(), threading.Event()
         signal.signal(signal.SIGUSR1, lambda *_: None)
         def keep_moving():
@@ -212,10 +213,10 @@ def test_no_write_is_lost_and_no_call_is_cut_short_under_stress(hosted, library)
 
 def test_a_thread_that_cannot_be_held_is_named_and_nothing_is_lost(hosted, library):
     code = f"""
-        x = array(128, 7)
+        x = array(96, 7)
         print(ctypes.CDLL({library("traffic")!r}).start_deaf_thread())
         with contextlib.suppress(MemoryError):
-            kept = [bytes(900) + b"." for _ in range(200_000)]
+            kept = [bytes(900) + b"." for _ in range(220_000)]
         assert is_all(x, 7)
     """
     outcome = hosted(code)
