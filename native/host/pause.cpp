@@ -57,7 +57,7 @@ void hold_while(pid_t thread, Condition also) {
       if (!g_stopping) return;
     }
     if (held) held[thread] = static_cast<const char*>(__builtin_frame_address(0));
-    g_changed.wait(ticket, kLongestWaitForWatchdog);
+    g_changed.wait(ticket, g_stopping ? Duration(1h) : kLongestWaitForWatchdog);
   }
 }
 
@@ -201,12 +201,13 @@ StoppedWorld::StoppedWorld() {
   g_stopping = getpid();
   // Those that are paused already say so when they wake.
   g_changed.notify();
-  // Twice, since a listing can skip a thread while another one exits.
-  for (std::optional<Instant> deadline;
-       (unheld_ = try_to_hold_all()) != 0 || (unheld_ = try_to_hold_all()) != 0;) {
-    if (!deadline) deadline = Clock::now() + kTimeToStop;
-    if (Clock::now() > *deadline) break;
-    std::this_thread::sleep_for(100us);
+  for (std::optional<Instant> deadline; !deadline || Clock::now() < *deadline;) {
+    const Instant start = Clock::now();
+    // Twice, since a listing can skip a thread while another one exits.
+    if ((unheld_ = try_to_hold_all()) == 0 && (unheld_ = try_to_hold_all()) == 0) return;
+    if (!deadline) deadline = Clock::now() + kTimeToStop + 8 * since(start);
+    // They need the processor to answer.
+    std::this_thread::sleep_for(std::max<Duration>(100us, since(start) / 2));
   }
 }
 
