@@ -242,6 +242,7 @@ squeeze()
 entries[:32] = struct.pack("BBHiQQII", 4, 0, 0, file, PIECE, target.ctypes.data, PIECE, 0)
 struct.pack_into("I", queues, parameters[11], 1)
 assert libc.syscall(426, ring, 1, 1, 1, None, long(0)) == 1
+assert struct.unpack_from("i", queues, parameters[25] + 8)[0] == PIECE, queues[64:80]
 assert is_all(target, 1)
 
 assert libc.syscall(427, ring, 1, None, 0) == 0
