@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <stdexcept>
 #include <string>
 
 namespace oversub {
@@ -15,6 +16,11 @@ struct CallbackData {
   CUresult* result;
   const char* symbol_name;
   CUcontext context;
+};
+
+// There is none, or it is of the wrong release. The message says what to install.
+class UnsuitableCupti : public std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 // The process's one subscription to CUPTI's driver callbacks.
@@ -30,8 +36,12 @@ class Cupti {
 
   // False for a call that is newer than this CUPTI.
   bool watch(std::uint32_t id);
+  // Of the CUDA that it came with, in the driver's form. CUPTI 12 does not tell its minor version.
+  int cuda_version() const { return cuda_version_; }
+  static std::string how_to_install();
 
  private:
+  int cuda_version_ = 0;
   void* subscriber_ = nullptr;
   int (*enable_)(std::uint32_t on, void* subscriber, int domain, std::uint32_t id);
   int (*unsubscribe_)(void* subscriber);

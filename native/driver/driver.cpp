@@ -23,6 +23,9 @@ Driver load() {
 #define OVERSUB_QUOTE(symbol) #symbol
 #define OVERSUB_RESOLVE(name) resolve(library, OVERSUB_QUOTE(name), table.name);
   OVERSUB_DRIVER_CALLS(OVERSUB_RESOLVE)
+  table.cuDriverGetVersion(&table.version);
+  // The header asks for a form that came with CUDA 12.8.
+  if (table.version < 12080) resolve(library, "cuEventElapsedTime", table.cuEventElapsedTime);
   return table;
 }
 
@@ -37,6 +40,27 @@ std::string describe(const char* call, CUresult result) {
 const Driver& driver() {
   static const Driver table = load();
   return table;
+}
+
+bool driver_has(const char* symbol) {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  return library && dlsym(library, symbol);
+}
+
+int loaded_runtime_version() {
+  for (const char* name : {"libcudart.so.13", "libcudart.so.12"}) {
+    void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
+    void* ask = library ? dlsym(library, "cudaRuntimeGetVersion") : nullptr;
+    int version = 0;
+    if (ask && reinterpret_cast<int (*)(int*)>(ask)(&version) == 0) return version;
+  }
+  return 0;
+}
+
+std::string format_cuda_version(int version) {
+  const std::string major = std::to_string(version / 1000);
+  if (version % 1000 == kAnyMinorVersion) return major;
+  return major + "." + std::to_string(version % 1000 / 10);
 }
 
 DriverError::DriverError(const char* call, CUresult result)

@@ -30,6 +30,7 @@
   X(cuEventRecord)                  \
   X(cuEventSynchronize)             \
   X(cuFuncGetAttribute)             \
+  X(cuFuncGetModule)                \
   X(cuFuncGetName)                  \
   X(cuFuncGetParamInfo)             \
   X(cuGetErrorName)                 \
@@ -40,6 +41,7 @@
   X(cuGraphMemsetNodeGetParams)     \
   X(cuGraphNodeGetType)             \
   X(cuKernelGetAttribute)           \
+  X(cuKernelGetLibrary)             \
   X(cuKernelGetName)                \
   X(cuKernelGetParamInfo)           \
   X(cuLaunchKernel)                 \
@@ -52,6 +54,7 @@
   X(cuMemExportToShareableHandle)   \
   X(cuMemFree)                      \
   X(cuMemFreeHost)                  \
+  X(cuMemGetAddressRange)           \
   X(cuMemGetAllocationGranularity)  \
   X(cuMemGetInfo)                   \
   X(cuMemHostAlloc)                 \
@@ -67,6 +70,7 @@
   X(cuMemcpy3DPeerAsync)            \
   X(cuMemcpyAsync)                  \
   X(cuMemcpyDtoDAsync)              \
+  X(cuMemcpyDtoHAsync)              \
   X(cuMemcpyHtoDAsync)              \
   X(cuMemcpyPeerAsync)              \
   X(cuMemsetD16Async)               \
@@ -79,6 +83,7 @@
   X(cuModuleLoadData)               \
   X(cuModuleUnload)                 \
   X(cuPointerGetAttribute)          \
+  X(cuPointerGetAttributes)         \
   X(cuStreamCreateWithPriority)     \
   X(cuStreamDestroy)                \
   X(cuStreamGetCtx)                 \
@@ -94,10 +99,18 @@ struct Driver {
   OVERSUB_DRIVER_CALLS(OVERSUB_MEMBER)
 #undef OVERSUB_MEMBER
   bool installed = false;
+  int version = 0;
 };
 
 // Loads libcuda on first use, without initialising it.
 const Driver& driver();
+
+bool driver_has(const char* symbol);
+// Of the newest CUDA runtime that is loaded as a library of its own, or 0.
+int loaded_runtime_version();
+// Added to a major version whose minor one is not known.
+inline constexpr int kAnyMinorVersion = 999;
+std::string format_cuda_version(int version);
 
 class DriverError : public std::runtime_error {
  public:

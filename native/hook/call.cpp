@@ -4,6 +4,7 @@
 
 #include "common/fast_thread_local.h"
 #include "hook/crossing.h"
+#include "hook/graph_words.h"
 
 namespace oversub {
 
@@ -30,11 +31,24 @@ void Call::enter(CUcontext current_context, bool per_thread_default) {
   if (pager) operands.begin(*pager);
 }
 
+// A call that needs only its own context's pager must not hold up the end of another context.
+void Call::hand_over() {
+  if (!visits_.empty() || at_exit) alive_.emplace();
+}
+
+void Call::take_back() {
+  if (!pager || alive_ || pagers().find([&](const Pager& each) { return &each == pager; })) return;
+  pager = nullptr;
+  timeline_ = nullptr;
+  lease_ = {};
+}
+
 void Call::leave(CUresult& result) {
   if (answer_) result = *std::exchange(answer_, std::nullopt);
   finish_use(result);
   if (at_exit) std::exchange(at_exit, nullptr)(result);
   host_claim.reset();
+  alive_.reset();
 }
 
 CUstream Call::stream(CUstream handle) const {
@@ -63,10 +77,14 @@ bool Call::use(CUstream handle) {
         const CUdeviceptr address = operand.extent.address;
         if (Pager* owner = pagers().at(address)) owner->note_graph_use(address);
       }
+      note_graph_words(operands.words());
       return operands.of_launch() || keep_operands();
     }
     try {
-      spans_gpus() ? pin_on_each_gpu(stream(handle)) : pin(stream(handle));
+      while (!(spans_gpus() ? pin_on_each_gpu(stream(handle)) : pin(stream(handle)))) {
+        release(CUDA_ERROR_NOT_READY);
+        operands.follow_tables();
+      }
       return true;
     } catch (const PagingError& error) {
       finish_use(error.status);
@@ -83,35 +101,50 @@ bool Call::use(CUstream handle) {
   return false;
 }
 
-void Call::pin(CUstream stream) {
+bool Call::acquire(Pager& owner, Lease& lease) {
+  const std::vector<Operand>& list = operands.list();
+  lease.places = operands.places();
+  lease.kernel = operands.kernel();
+  lease.tables_version = operands.tables_version();
+  return (list.empty() && lease.places.empty()) || owner.acquire(list, lease);
+}
+
+bool Call::pin(CUstream stream) {
   const std::tuple key(pager->fences().generation(), context, stream);
   if (key != stream_key_) {
     lease_.stream = &pager->fences().timeline(context, stream);
     stream_key_ = key;
   }
   if (pager->acquire_if_calm(lease_)) {
-    operands.revive_pooled_blocks();
-    operands.put_off();
-  } else if (!operands.list().empty()) {
-    pager->acquire(operands.list(), lease_);
+    operands.note_calm_use();
+  } else if (!acquire(*pager, lease_)) {
+    return false;
   }
   timeline_ = lease_.stream;
+  return true;
 }
 
 // All threads go through the pagers in one order, so no two hold pins that the other waits for.
-void Call::pin_on_each_gpu(CUstream stream) {
-  const std::vector<Operand>& list = operands.list();
-  pagers().for_each([&](Pager& each) {
-    if (&each == pager && each.gpu().context() == context) return pin(stream);
+bool Call::pin_on_each_gpu(CUstream stream) {
+  operands.link_across_gpus();
+  const auto fails = [&](Pager& each) {
+    if (&each == pager && each.gpu().context() == context) return !pin(stream);
     const auto is_here = [&](const Operand& operand) {
       return each.table().covers(operand.extent.address);
     };
     // Following another context costs an event for each call.
-    if (std::ranges::none_of(list, is_here)) return;
-    Lease lease{.stream = &each.fences().timeline(context, stream)};
-    each.acquire(list, lease);
-    visits_.push_back({&each, std::move(lease)});
-  });
+    if (std::ranges::none_of(operands.list(), is_here)) return false;
+    Lease& lease = visits_.emplace_back(&each).lease;
+    lease.stream = &each.fences().timeline(context, stream);
+    try {
+      return !acquire(each, lease);
+    } catch (const PagingError&) {
+      // Its context is being destroyed, so the call has stale addresses, as it would without us.
+      if (pagers().of_device(each.gpu().device()) == &each) throw;
+      return false;
+    }
+  };
+  return !pagers().find(fails);
 }
 
 bool Call::keep_operands() try {
@@ -127,6 +160,13 @@ bool Call::keep_operands() try {
 }
 
 void Call::finish_use(CUresult result) {
+  const bool ran = result == CUDA_SUCCESS && (timeline_ || !visits_.empty());
+  release(result);
+  // Only now, since the source may have been found to be a table while the call waited.
+  if (ran) operands.copy_tables();
+}
+
+void Call::release(CUresult result) {
   Timeline* timeline = std::exchange(timeline_, nullptr);
   if (timeline) pager->release(lease_, result == CUDA_SUCCESS ? timeline : nullptr);
   for (; !visits_.empty(); visits_.pop_back()) {

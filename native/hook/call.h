@@ -2,9 +2,10 @@
 
 #include <array>
 #include <functional>
+#include <list>
 #include <string_view>
 
-#include "driver/call_params.h"
+#include "driver/newer_calls.h"
 #include "hook/operands.h"
 #include "hook/session.h"
 #include "ledger/host_claim.h"
@@ -21,6 +22,9 @@ class Call {
   static Call& current();
 
   void enter(CUcontext current_context, bool per_thread_default);
+  // Between these two the driver has the call, for any length of time.
+  void hand_over();
+  void take_back();
   void leave(CUresult& result);
 
   // Whether memory that the call names may belong to another context than its own.
@@ -46,10 +50,12 @@ class Call {
 
   void answer(CUresult result) { answer_ = result; }
 
+  const char* name = "";
   CUcontext context = nullptr;
   // The context's own, or else another. Null until the first allocation. For what is at an
   // address, ask `pagers()`.
   Pager* pager = nullptr;
+  ManagedMemory* managed = nullptr;  // While a `steer` handler runs.
   Operands operands;
   std::function<void(CUresult&)> at_exit;
   std::optional<HostClaim> host_claim;
@@ -66,6 +72,7 @@ class Call {
     CUDA_MEMCPY2D copy_2d;
     CUDA_MEMCPY3D copy_3d;
     CUDA_MEMCPY3D_PEER copy_3d_peer;
+    CUDA_MEMCPY3D_BATCH_OP batch_op;
   } stand_in;
 
  private:
@@ -75,15 +82,19 @@ class Call {
     Lease lease;
   };
 
-  void pin(CUstream stream);
-  void pin_on_each_gpu(CUstream stream);
+  // False if the operands must be worked out again.
+  bool pin(CUstream stream);
+  bool pin_on_each_gpu(CUstream stream);
+  bool acquire(Pager& owner, Lease& lease);
+  void release(CUresult result);
 
   bool per_thread_default_ = false;
   std::optional<CUresult> answer_;
   Lease lease_;
   std::tuple<std::uint64_t, CUcontext, CUstream> stream_key_;  // Of `lease_.stream`.
   Timeline* timeline_ = nullptr;
-  std::vector<Visit> visits_;
+  std::list<Visit> visits_;  // Pagers point at their leases.
+  std::optional<KeepAlive> alive_;
 };
 
 // The entry handler for each driver call that the hook watches.
@@ -98,12 +109,14 @@ class Handlers {
     bool always = false;
     // Runs after `enter`, if there is managed memory.
     void (*steer)(Call&, void* params) = nullptr;
+    const char* name = nullptr;  // Null if its arguments are not decoded.
   };
   // kManaged sets `steer`, for a call that has been added already.
-  enum Kind { kWork, kPaged, kAlways, kManaged };
+  enum Kind { kWork, kPaged, kAlways, kAlwaysWork, kManaged };
 
   template <class Params, class Handler>
-  void add(std::size_t id, std::string_view name, Kind kind, Handler) {
+  void add(std::size_t id, const char* symbol, Kind kind, Handler) {
+    const std::string_view name = symbol;
     const auto run = [](Call& call, void* params) {
       Handler{}(call, *static_cast<Params*>(params));
     };
@@ -111,18 +124,23 @@ class Handlers {
       entries_[id].steer = run;
       return;
     }
-    entries_[id] = {run, name.ends_with("_ptsz") || name.ends_with("_ptds"), kind == kWork,
-                    kind == kAlways};
+    entries_[id] = {run,
+                    name.ends_with("_ptsz") || name.ends_with("_ptds"),
+                    kind == kWork || kind == kAlwaysWork,
+                    kind == kAlways || kind == kAlwaysWork,
+                    nullptr,
+                    symbol};
   }
   // For a call whose arguments do not matter.
   void add_wait(std::size_t id) {
     entries_[id] = {[](Call&, void*) {}, false, true, false};
   }
+  void add_undecoded(std::size_t id, void (*enter)(Call&, void* params)) { entries_[id] = {enter}; }
 
   const auto& entries() const { return entries_; }
 
  private:
-  std::array<Entry, CUPTI_DRIVER_TRACE_CBID_SIZE> entries_{};
+  std::array<Entry, kCallIds> entries_{};
 };
 
 // `handler` is a lambda without captures, of a Call and the call's parameter struct.
@@ -131,8 +149,8 @@ class Handlers {
 // The same, and for the form whose default stream is per thread.
 #define OVERSUB_ON_BOTH(kind, name, suffix, handler)                                           \
   handlers.add<name##_params>(CUPTI_DRIVER_TRACE_CBID_##name, #name, Handlers::kind, handler); \
-  handlers.add<name##_params>(CUPTI_DRIVER_TRACE_CBID_##name##suffix, #suffix, Handlers::kind, \
-                              handler)
+  handlers.add<name##_params>(CUPTI_DRIVER_TRACE_CBID_##name##suffix, #name #suffix,           \
+                              Handlers::kind, handler)
 
 void add_memory_handlers(Handlers& handlers);
 void add_pointer_handlers(Handlers& handlers);  // With the next two.
@@ -144,6 +162,7 @@ void add_graph_handlers(Handlers& handlers);
 void add_stream_handlers(Handlers& handlers);
 void add_context_handlers(Handlers& handlers);
 // Last.
+void add_unknown_handlers(Handlers& handlers);
 void add_managed_handlers(Handlers& handlers);
 
 }  // namespace oversub

@@ -14,6 +14,7 @@ struct Order {
   // The call, or what is issued in its place, names the context of each end, and needs no access.
   bool names_contexts = false;
   bool must_be_reissued = false;
+  bool names_host = false;  // The call says that one end is there.
 };
 
 // A call with no stream is on the default one, and waits.
@@ -23,7 +24,10 @@ Order order_of(const Params& params) {
   return {nullptr, true};
 }
 
-void name(Call& call, CopyExtents extents) {
+void name(Call& call, CopyExtents extents, bool names_host = false) {
+  if (!names_host && extents.target.size > 0 && extents.source.size > 0) {
+    call.operands.add_copy(extents);
+  }
   call.operands.add_range(extents.target);
   call.operands.add_range(extents.source);
 }
@@ -34,7 +38,7 @@ void name(Call& call, CopyExtents extents) {
 template <class Extents, class Issue>
 bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue issue) {
   Pager& pager = *call.pager;
-  name(call, extents(0, units));
+  name(call, extents(0, units), order.names_host);
   if (call.spans_gpus() && !order.names_contexts) let_reach_operands(call, order.stream);
   const Bytes piece = std::clamp(pager.device_limit() / 16, kGranule, 256 * kMiB);
   Bytes longest = 0;
@@ -61,7 +65,7 @@ bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue 
   for (Bytes first = 0; first < units && status == CUDA_SUCCESS; first += step) {
     const Bytes count = std::min(step, units - first);
     call.operands.begin(pager);
-    name(call, extents(first, count));
+    name(call, extents(first, count), order.names_host);
     if (!call.use(stream)) return false;
     if (const Bytes next = first + count; next < units) {
       const CopyExtents ahead = extents(next, std::min(2 * step, units - next));
@@ -103,6 +107,7 @@ void copy_bytes(Call& call, Params& params, Target to, Source from) {
     return CopyExtents{{target + first, count}, {source + first, count}};
   };
   Order order = order_of(params);
+  order.names_host = requires { params.srcHost; } || requires { params.dstHost; };
   const auto route = call.spans_gpus() ? peer_route(target, source) : std::nullopt;
   constexpr bool is_peer_copy = requires { params.srcContext; };
   // Without peer access, only a peer copy can take mapped memory across. It cannot be captured.
@@ -275,6 +280,34 @@ void add_copies(Handlers& handlers) {
   OVERSUB_ON_BOTH(kWork, cuMemcpyBatchAsync_v2, _ptsz, batch);
   OVERSUB_ON_BOTH(kWork, cuMemcpy3DBatchAsync, _ptsz, batch_3d);
   OVERSUB_ON_BOTH(kWork, cuMemcpy3DBatchAsync_v2, _ptsz, batch_3d);
+
+  // The attributes only allow the driver to read the source later, or give it hints.
+  const auto attributed = [](Call& call, auto& p) {
+    cuMemcpyAsync_params plain{p.dst, p.src, p.size, p.hStream};
+    copy_bytes(call, plain, p.dst, p.src);
+    p.size = plain.ByteCount;
+  };
+  const auto attributed_3d = [](Call& call, auto& p) {
+    if (!p.op) return;
+    name(call, {extent_of(p.op->dst, p.op->extent), extent_of(p.op->src, p.op->extent)});
+    if (call.spans_gpus()) let_reach_operands(call, p.hStream);
+    if (call.use(p.hStream)) return;
+    call.stand_in.batch_op = *p.op;
+    call.stand_in.batch_op.extent.width = 0;
+    p.op = &call.stand_in.batch_op;
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemcpyWithAttributesAsync, _ptsz, attributed);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DWithAttributesAsync, _ptsz, attributed_3d);
+
+  const auto decompress = [](Call& call, auto& p) {
+    for (const CUmemDecompressParams& each : std::span(p.paramsArray, p.count)) {
+      call.operands.add_range({address_of(each.src), each.srcNumBytes});
+      call.operands.add_range({address_of(each.dst), each.dstNumBytes});
+      call.operands.add_range({address_of(each.dstActBytes), sizeof *each.dstActBytes});
+    }
+    if (!call.use(p.stream)) p.count = 0;
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemBatchDecompressAsync, _ptsz, decompress);
 }
 
 void add_memsets(Handlers& handlers) {

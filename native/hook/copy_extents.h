@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pager/table.h"
+#include "pager/address_space.h"
 
 // The bytes that the driver's 2D and 3D copies span. A CUDA array spans none.
 namespace oversub {

@@ -11,6 +11,7 @@ Crossing& crossing() noexcept {
 }
 
 bool exceeds_memory() noexcept {
+  const KeepAlive alive;
   return pagers().find([](const Pager& pager) { return pager.exceeds_memory(); }) != nullptr;
 }
 

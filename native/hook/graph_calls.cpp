@@ -1,11 +1,14 @@
 // CUDA graphs. A replay is one call, so the operands of all its nodes are read from the graph when
 // it is instantiated or updated, and named together at each launch.
+#include <set>
 #include <unordered_map>
 
 #include "hook/call.h"
 #include "hook/copy_extents.h"
 #include "hook/graph_words.h"
 #include "hook/pointer_tables.h"
+#include "hook/unknown_calls.h"
+#include "pager/unpaged_memory.h"
 
 namespace oversub {
 namespace {
@@ -29,6 +32,12 @@ struct NodeUse {
   void add_memset(const Params& params) {
     const Bytes size = span_of_rows(params.width * params.elementSize, params.height, params.pitch);
     copies.push_back({{params.dst, size}, {}});
+  }
+  template <class Params>
+  void add_memory_operations(const Params& params) {
+    for (const CUstreamBatchMemOpParams& each : std::span(params.paramArray, params.count)) {
+      copies.push_back({{each.waitValue.address, 8}, {}});  // Where a write has its address too.
+    }
   }
   void add_node(CUgraphNode node);
   void add_graph(CUgraph graph);
@@ -66,11 +75,45 @@ void NodeUse::add_node(CUgraphNode node) try {
     OVERSUB_CU(cuGraphChildGraphNodeGetGraph, node, &child);
     add_graph(child);
   } else {
-    opaque |= type == CU_GRAPH_NODE_TYPE_CONDITIONAL || type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP;
+    opaque |= type >= CU_GRAPH_NODE_TYPE_BATCH_MEM_OP;  // Or conditional, or newer.
   }
 } catch (const DriverError&) {
   opaque = true;
 }
+
+// The addresses that have been put into the nodes of any graph, by a capture or one by one.
+// Thread-safe, and never destroyed.
+class NodeWords {
+ public:
+  static NodeWords& instance() {
+    static NodeWords& words = *new NodeWords;
+    return words;
+  }
+
+  void add(std::span<const std::uint64_t> words) {
+    for (const std::uint64_t word : words) {
+      if (!is_live(word)) continue;
+      if (Pager* pager = pagers().at(word)) pager->note_graph_use(word);
+      std::lock_guard lock(mutex_);
+      words_.insert(word);
+    }
+  }
+
+  void append_to(std::vector<std::uint64_t>& words) {
+    std::lock_guard lock(mutex_);
+    std::erase_if(words_, [](std::uint64_t word) { return !is_live(word); });
+    words.insert(words.end(), words_.begin(), words_.end());
+  }
+
+ private:
+  static bool is_live(std::uint64_t word) {
+    return pagers().at(word) ? pagers().extent_of(word).has_value()
+                             : UnpagedMemory::instance().find(word).has_value();
+  }
+
+  std::mutex mutex_;
+  std::set<std::uint64_t> words_;
+};
 
 // What each executable graph uses. Thread-safe, and never destroyed.
 class Graphs {
@@ -158,6 +201,15 @@ NodeUse described_by(const Params& params) {
         use.copies = {extents_of(node->memcpy.copyParams)};
       if (node->type == CU_GRAPH_NODE_TYPE_MEMSET) use.add_memset(node->memset);
       if (node->type == CU_GRAPH_NODE_TYPE_GRAPH) use.add_graph(node->graph.graph);
+      if (node->type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP) use.add_memory_operations(node->memOp);
+      if (node->type == CU_GRAPH_NODE_TYPE_CONDITIONAL) use.opaque = true;
+      if (node->type <= CU_GRAPH_NODE_TYPE_CONDITIONAL) return;
+      // The newer kinds are batches of copies.
+      for (const CUdeviceptr address : paged_addresses_in(node, sizeof *node)) {
+        use.copies.push_back({pagers().extent_of(address).value_or(Extent{}), {}});
+      }
+    } else if constexpr (std::is_same_v<Node, CUDA_BATCH_MEM_OP_NODE_PARAMS>) {
+      use.add_memory_operations(*node);
     } else if constexpr (std::is_same_v<Node, CUDA_MEMCPY3D>) {
       use.copies = {extents_of(*node)};
     } else if constexpr (std::is_same_v<Node, CUDA_MEMSET_NODE_PARAMS>) {
@@ -180,11 +232,20 @@ void name_copies(Call& call, const NodeUse& use) {
   }
 }
 
-void name_operands(Call& call, const NodeUse& use) {
+void name_operands(Call& call, CUgraphExec graph, const NodeUse& use) {
   name_copies(call, use);
   // The graph may fill one table several times over, so all that each ever holds is named.
   PointerTables& tables = PointerTables::instance();
   std::vector<std::uint64_t>& words = call.operands.words() = use.words;
+  if (use.opaque) NodeWords::instance().append_to(words);
+  for (const CopyExtents& copy : use.copies) {
+    if (copy.source.size == 0 || copy.target.size == 0) continue;
+    call.operands.add_copy(copy);
+    // A kernel after the copy may be given a table that is now only at its source.
+    std::vector<std::uint64_t> stored{copy.source.address};
+    BuiltTables::instance().follow(stored);
+    words.insert(words.end(), stored.begin() + 1, stored.end());
+  }
   if (!use.copies.empty()) tables.follow(words);
   for (const CopyExtents& copy : use.copies) {
     if (copy.source.size != copy.target.size) continue;
@@ -193,18 +254,14 @@ void name_operands(Call& call, const NodeUse& use) {
     tables.follow(stored);
     words.insert(words.end(), stored.begin() + 1, stored.end());
   }
-  if (use.opaque) {
-    pagers().for_each_kept_alive([&](Pager& pager) {
-      for (const Extent& extent : pager.used_by_graphs()) call.operands.add_range(extent);
-    });
-  }
-  call.operands.add_launch({});
+  call.operands.add_launch({.id = graph});
 }
 
 // If its copies cannot be kept, the process is poisoned, and the graph will never run.
 template <class Params>
 void set_node(Call& call, Params& params) {
   NodeUse use = described_by(params);
+  note_graph_words(use.words);
   name_copies(call, use);
   if (!call.keep_operands()) return;
   if constexpr (requires { params.hGraphExec; }) {
@@ -216,13 +273,22 @@ void set_node(Call& call, Params& params) {
 
 void add_node_changes(Handlers& handlers) {
   const auto set = [](Call& call, auto& params) { set_node(call, params); };
+  OVERSUB_ON(kPaged, cuGraphAddKernelNode, set);
+  OVERSUB_ON(kPaged, cuGraphAddKernelNode_v2, set);
+  OVERSUB_ON(kPaged, cuGraphAddBatchMemOpNode, set);
   OVERSUB_ON(kPaged, cuGraphAddMemcpyNode, set);
   OVERSUB_ON(kPaged, cuGraphAddMemsetNode, set);
   OVERSUB_ON(kPaged, cuGraphAddNode, set);
   OVERSUB_ON(kPaged, cuGraphAddNode_v2, set);
+  OVERSUB_ON(kPaged, cuGraphAddNode_v3, set);
+  OVERSUB_ON(kPaged, cuGraphKernelNodeSetParams, set);
+  OVERSUB_ON(kPaged, cuGraphKernelNodeSetParams_v2, set);
+  OVERSUB_ON(kPaged, cuGraphBatchMemOpNodeSetParams, set);
   OVERSUB_ON(kPaged, cuGraphMemcpyNodeSetParams, set);
   OVERSUB_ON(kPaged, cuGraphMemsetNodeSetParams, set);
   OVERSUB_ON(kPaged, cuGraphNodeSetParams, set);
+  OVERSUB_ON(kPaged, cuGraphNodeSetParams_v2, set);
+  OVERSUB_ON(kPaged, cuGraphExecBatchMemOpNodeSetParams, set);
   OVERSUB_ON(kPaged, cuGraphExecKernelNodeSetParams, set);
   OVERSUB_ON(kPaged, cuGraphExecKernelNodeSetParams_v2, set);
   OVERSUB_ON(kPaged, cuGraphExecMemcpyNodeSetParams, set);
@@ -232,6 +298,8 @@ void add_node_changes(Handlers& handlers) {
 }
 
 }  // namespace
+
+void note_graph_words(std::span<const std::uint64_t> words) { NodeWords::instance().add(words); }
 
 std::vector<std::uint64_t> addresses_in(CUgraph graph) {
   const OwnCalls own;
@@ -266,7 +334,9 @@ void add_graph_handlers(Handlers& handlers) {
   add_node_changes(handlers);
 
   const auto launch = [](Call& call, auto& params) {
-    if (const auto use = Graphs::instance().use_of(params.hGraph)) name_operands(call, *use);
+    if (const auto use = Graphs::instance().use_of(params.hGraph)) {
+      name_operands(call, params.hGraph, *use);
+    }
     if (!call.use(params.hStream)) params.hGraph = nullptr;
   };
   OVERSUB_ON_BOTH(kWork, cuGraphLaunch, _ptsz, launch);

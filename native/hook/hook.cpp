@@ -17,6 +17,7 @@ struct State {
   Handlers handlers;
   std::optional<Cupti> cupti;
   std::string problem;
+  std::string unseen;  // About the driver's calls that this CUPTI cannot report.
   std::atomic<bool> trusted{true};
 };
 
@@ -30,7 +31,7 @@ struct Watcher {
   Observer observer;
   const Watcher* next;
 };
-constinit std::atomic<const Watcher*> g_watchers[CUPTI_DRIVER_TRACE_CBID_SIZE];
+constinit std::atomic<const Watcher*> g_watchers[kCallIds];
 constinit std::atomic<bool> g_observing_only{false};
 
 // The outermost call's arguments, before a handler made them harmless.
@@ -102,16 +103,19 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
   const Watcher* watchers = g_watchers[id].load(std::memory_order_acquire);
   Call& call = Call::current();
   Session& session = Session::instance();
+  const KeepAlive alive;
   if (data.site == CallbackData::kEnter) {
     if (++call.depth > 1) return;
     status::enter_call(id, data.function_name);
     if (watchers) show_entry(watchers, data);
     if (entry.enter && state().trusted) {
+      call.name = data.function_name;
       call.enter(data.context, entry.per_thread_default);
       if (call.pager || entry.always) entry.enter(call, data.params);
-      if (session.managed() && entry.steer) entry.steer(call, data.params);
+      if (entry.steer && (call.managed = session.managed())) entry.steer(call, data.params);
     }
     if (watchers) show_ready(watchers);
+    call.hand_over();
     return;
   }
   if (call.depth == 0) return;  // It was entered before we subscribed.
@@ -122,6 +126,7 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
   if (call.depth > 1) return;
   status::leave_call(id);
   const CUresult of_driver = *data.result;
+  call.take_back();
   call.leave(*data.result);
   if (entry.is_work && call.pager) {
     if (*data.result == CUDA_ERROR_ILLEGAL_ADDRESS) session.explain_fault();
@@ -149,6 +154,19 @@ void note_problem(State& hook, const std::string& problem) {
   if (g_observing_only) alert(problem + ", so the program's GPU calls cannot be observed");
 }
 
+// A program makes a call only if its CUDA is that new, and many run on a driver that is newer.
+void weigh_unseen_call(State& hook, const char* name) {
+  const int cupti = hook.cupti->cuda_version();
+  hook.unseen = "CUPTI " + format_cuda_version(cupti) + " cannot report calls such as " + name +
+                ", which the driver of CUDA " + format_cuda_version(driver().version) + " has (" +
+                Cupti::how_to_install() + ")";
+  if (cupti < 12000 || loaded_runtime_version() > cupti) {
+    note_problem(hook, hook.unseen);
+  } else if (cupti / 1000 < driver().version / 1000) {
+    alert(hook.unseen + ". Only a program that is built for the older CUDA is paged safely");
+  }
+}
+
 }  // namespace
 
 void attach(const std::string& cupti_path) {
@@ -157,17 +175,33 @@ void attach(const std::string& cupti_path) {
   if (hook.cupti || !hook.problem.empty()) return;
   for (const auto add :
        {add_memory_handlers, add_pointer_handlers, add_launch_handlers, add_copy_handlers,
-        add_graph_handlers, add_stream_handlers, add_managed_handlers}) {
+        add_graph_handlers, add_stream_handlers, add_unknown_handlers, add_managed_handlers}) {
     if (!g_observing_only) add(hook.handlers);
   }
   try {
     hook.cupti.emplace(cupti_path, on_driver_call);
+  } catch (const UnsuitableCupti& error) {
+    // Without a framework's adapter, no allocation would be seen to report it.
+    if (!g_observing_only) alert(std::string("GPU memory cannot be paged: ") + error.what());
+    return note_problem(hook, error.what());
   } catch (const std::runtime_error& error) {
     return note_problem(hook, error.what());
   }
-  for (std::uint32_t id = 0; id < hook.handlers.entries().size(); ++id) {
-    if (hook.handlers.entries()[id].enter || g_watchers[id]) hook.cupti->watch(id);
+  const char* unseen = nullptr;
+  bool is_past_last_id = false;
+  for (std::uint32_t id = 0; id < kCallIds; ++id) {
+    const Handlers::Entry& entry = hook.handlers.entries()[id];
+    if (!entry.enter && !g_watchers[id]) continue;
+    if (!is_past_last_id && hook.cupti->watch(id)) continue;
+    is_past_last_id = id >= CUPTI_DRIVER_TRACE_CBID_SIZE;
+    if (!unseen && entry.name && driver_has(entry.name)) unseen = entry.name;
   }
+  if (unseen) weigh_unseen_call(hook, unseen);
+}
+
+std::string describe_unseen_calls() {
+  std::lock_guard lock(state().mutex);
+  return state().unseen.empty() ? "" : ". Or it makes a call that we cannot see: " + state().unseen;
 }
 
 void give_up(const std::string& reason) {

@@ -18,6 +18,9 @@ void give_up(const std::string& reason);
 // driver at hand. Needs a current context.
 std::string problem();
 
+// For the end of a message about a fault. Empty if CUPTI reports all the calls that matter.
+std::string describe_unseen_calls();
+
 // Must come before `attach`. Only observers then run: no call is answered or changed.
 void observe_only();
 bool is_observing_only();

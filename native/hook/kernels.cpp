@@ -20,11 +20,11 @@ constexpr std::uint64_t kMostThreadsOfSmallKernel = 32768;
 
 struct Kernel {
   CUfunction function = nullptr;
+  const void* module = nullptr;
   std::vector<std::size_t> argument_sizes;
   int multiprocessors = 1;
   bool single_pass = false;
   bool has_shared_memory = false;
-  bool named_like_table_builder = false;
   NcclLayout nccl = NcclLayout::kNone;
   std::optional<MultiTensorLayout> multi_tensor;
 
@@ -61,6 +61,14 @@ std::optional<std::size_t> parameter_size(Query query, Handle handle, std::size_
   return std::nullopt;
 }
 
+const void* module_of(CUfunction function, bool may_be_function) {
+  CUmodule module;
+  CUlibrary library;
+  if (may_be_function && driver().cuFuncGetModule(&module, function) == CUDA_SUCCESS) return module;
+  const auto as_kernel = reinterpret_cast<CUkernel>(function);
+  return driver().cuKernelGetLibrary(&library, as_kernel) == CUDA_SUCCESS ? library : nullptr;
+}
+
 Kernel describe(CUfunction function) {
   const OwnCalls own;
   const Driver& cu = driver();
@@ -75,6 +83,7 @@ Kernel describe(CUfunction function) {
     kernel.argument_sizes.push_back(*size);
   }
   if (kernel.argument_sizes.empty()) return kernel;
+  kernel.module = module_of(function, is_function);
 
   CUdevice device = 0;
   cu.cuCtxGetDevice(&device);
@@ -91,10 +100,6 @@ Kernel describe(CUfunction function) {
   }
   kernel.has_shared_memory = shared > 0;
   const std::string_view name = symbol ? symbol : "";
-  // CuPy's, PyTorch's and MAGMA's builders, which for a large batch are not small launches.
-  for (const std::string_view part : {"arange", "_ptrs", "_pointer", "prepare_grouped_gemm"}) {
-    kernel.named_like_table_builder |= name.find(part) != name.npos;
-  }
   kernel.single_pass = is_single_pass(name, kernel.argument_sizes);
   kernel.nccl = nccl_layout_of(name, kernel.argument_sizes);
   kernel.multi_tensor = MultiTensorLayout::recognise(name, kernel.argument_sizes[0]);
@@ -146,11 +151,9 @@ KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
   const std::uint64_t threads = launch.blocks * launch.threads_per_block;
   const bool alone = launch.shared_bytes == 0 && !kernel.has_shared_memory && !kernel.multi_tensor;
   const bool small = alone && threads <= kMostThreadsOfSmallKernel;
-  // A grid that was cut to the size of the GPU loops over its data. And what a known builder names
-  // is about to be used in earnest.
+  // A grid that was cut to the size of the GPU loops over its data.
   const bool loops = !small && launch.blocks % kernel.multiprocessors == 0;
-  return {alone && !loops && !kernel.named_like_table_builder, kernel.single_pass,
-          small || kernel.named_like_table_builder, threads};
+  return {alone && !loops, kernel.single_pass, threads, launch.function, kernel.module};
 }
 
 }  // namespace
@@ -169,7 +172,12 @@ KernelTraits scan_arguments(const KernelLaunch& launch, std::vector<std::uint64_
   if (!launch.function) return {};
   const Kernel* kernel = cache().recent(launch.function).load(std::memory_order_acquire);
   if (!kernel || kernel->function != launch.function) kernel = &look_up(launch.function);
-  return scan_with(*kernel, launch, words);
+  KernelTraits traits = scan_with(*kernel, launch, words);
+  if (kernel->argument_sizes.empty()) {
+    const OwnCalls own;
+    traits.module = module_of(launch.function, true);
+  }
+  return traits;
 }
 
 void forget_kernels() {

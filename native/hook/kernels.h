@@ -22,9 +22,9 @@ struct KernelTraits {
   // Its threads do not cooperate, so their number says roughly how much it touches.
   bool plain = false;
   bool single_pass = false;
-  // It may be turning a base address into a table of pointers, for a later kernel.
-  bool may_build_table = false;
   std::uint64_t threads = 0;
+  const void* id = nullptr;      // The handle of the kernel, or of the graph.
+  const void* module = nullptr;  // Or library.
 };
 
 // Appends each argument word that could be a GPU address.

@@ -1,6 +1,7 @@
 // Kernel launches, and the modules that kernels come from.
 #include "hook/call.h"
 #include "hook/pointer_tables.h"
+#include "hook/variable_stores.h"
 
 namespace oversub {
 namespace {
@@ -14,7 +15,9 @@ bool launch(Call& call, const Shape& shape, CUfunction function, void** argument
                             shape.sharedMemBytes,
                             arguments,
                             extra};
-  call.operands.add_launch(scan_arguments(kernel, call.operands.words()));
+  const KernelTraits traits = scan_arguments(kernel, call.operands.words());
+  VariableStores::instance().note_launch(traits, call.operands.words());
+  call.operands.add_launch(traits);
   return call.use(shape.hStream);
 }
 
@@ -30,6 +33,7 @@ void note_variable(Call& call, Params& params, const void* module) {
 
 void unload(Call& call, const void* module) {
   PointerTables::instance().forget_variables(module);
+  VariableStores::instance().forget(module);
   forget_kernels();  // By the exit, another thread may have one of its handles.
   call.at_exit = [](CUresult&) { forget_kernels(); };
 }

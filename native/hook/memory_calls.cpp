@@ -10,6 +10,7 @@
 #include "insight/out_of_memory.h"
 #include "ledger/host_claim.h"
 #include "managed/charges.h"
+#include "pager/unpaged_memory.h"
 
 namespace oversub {
 namespace {
@@ -40,9 +41,7 @@ class DriverMemory {
     const auto [counted_by, size] = entry.mapped();
     // Its context may have been destroyed since, and the memory with it.
     Pager* pager = pagers().find([&](const Pager& each) { return &each == counted_by; });
-    if (!pager) return;
-    pager->count_driver_memory(-size);
-    PointerTables::instance().forget({address, size});
+    if (pager) pager->count_driver_memory(-size);
   }
 
  private:
@@ -50,12 +49,24 @@ class DriverMemory {
   std::unordered_map<CUdeviceptr, std::pair<const Pager*, Bytes>> entries_;
 };
 
+// The driver is about to free it.
+void release_unpaged(CUdeviceptr address) {
+  auto block = UnpagedMemory::instance().look_up(address);
+  if (!block) block = UnpagedMemory::ask_driver(address);
+  if (!block || block->extent.address != address) return;
+  UnpagedMemory::instance().remove(block->extent);
+  PointerTables::instance().release(block->extent);
+}
+
 // `retry` repeats the driver's own call, for when our chunks were in its way.
-void leave_to_driver(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry) {
-  call.at_exit = [&pager = *call.pager, output, size, retry](CUresult& result) {
+void leave_to_driver(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry,
+                     bool in_order) {
+  call.at_exit = [&pager = *call.pager, output, size, retry, in_order](CUresult& result) {
     const OwnCalls own;
     if (result == CUDA_ERROR_OUT_OF_MEMORY && pager.give_way(size)) result = retry();
-    if (result == CUDA_SUCCESS) DriverMemory::instance().add(pager, {*output, size});
+    if (result != CUDA_SUCCESS) return;
+    DriverMemory::instance().add(pager, {*output, size});
+    UnpagedMemory::instance().add({{*output, size}, false, pager.gpu().context(), !in_order});
   };
 }
 
@@ -95,7 +106,7 @@ bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresul
     }
   }
   if (is_for_driver(size)) {
-    leave_to_driver(call, output, size, std::move(retry));
+    leave_to_driver(call, output, size, std::move(retry), stream.has_value());
     return false;
   }
   return answer_allocation(call, output, session.allocate(*pager, size));
@@ -123,12 +134,14 @@ bool free_managed_in_order(Call& call, CUdeviceptr address, CUstream stream) {
 
 // Likewise. With a stream, the memory is freed in its order.
 bool free(Call& call, CUdeviceptr address, std::optional<CUstream> stream) {
-  const auto extent = pagers().extent_of(address);
+  Pager* owner = pagers().at(address);
+  const auto extent = owner ? owner->table().extent_of(address) : std::nullopt;
   if (!extent) {
     DriverMemory::instance().remove(address);
+    release_unpaged(address);
     return false;
   }
-  Pager& pager = *pagers().at(address);
+  Pager& pager = *owner;
   const OwnCalls own;
   std::optional<Fence> after;
   if (stream) {
@@ -136,8 +149,8 @@ bool free(Call& call, CUdeviceptr address, std::optional<CUstream> stream) {
   }
   ipc::Sender::instance().withdraw({address, 1});
   const bool freed = pager.free(address, after);
-  if (freed) PointerTables::instance().forget(*extent);
-  call.answer(freed ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE);
+  if (freed) PointerTables::instance().release(*extent);
+  call.answer(freed ? pager.fences().failure() : CUDA_ERROR_INVALID_VALUE);
   return true;
 }
 
@@ -213,7 +226,7 @@ void add_device_memory(Handlers& handlers) {
 
   const auto free_now = [](Call& call, auto& params) {
     refund_managed(call, params.dptr);
-    if (call.pager && free(call, params.dptr, std::nullopt)) params.dptr = 0;
+    if (free(call, params.dptr, std::nullopt)) params.dptr = 0;
   };
   const auto free_in_order = [](Call& call, auto& params) {
     if (free_managed_in_order(call, params.dptr, params.hStream) ||
@@ -222,8 +235,15 @@ void add_device_memory(Handlers& handlers) {
       params.dptr = 0;
     }
   };
-  OVERSUB_ON(kAlways, cuMemFree_v2, free_now);
+  OVERSUB_ON(kAlwaysWork, cuMemFree_v2, free_now);
   OVERSUB_ON_BOTH(kAlways, cuMemFreeAsync, _ptsz, free_in_order);
+
+  const auto unmap = [](Call&, auto& params) {
+    if (pagers().at(params.ptr)) return;
+    UnpagedMemory::instance().remove({params.ptr, params.size});
+    PointerTables::instance().release({params.ptr, params.size});
+  };
+  OVERSUB_ON(kPaged, cuMemUnmap, unmap);
 }
 
 template <class Params>
@@ -245,21 +265,31 @@ void add_pinned_memory(Handlers& handlers) {
       driver().cuCtxGetDevice(&device);
       const Extent pinned{reinterpret_cast<CUdeviceptr>(*params.pp), params.bytesize};
       PinnedTables::instance().add(pinned, device);
+      UnpagedMemory::instance().note_allocation(pinned, true);
     };
   };
   OVERSUB_ON(kAlways, cuMemHostAlloc, pin);
   OVERSUB_ON(kAlways, cuMemAllocHost_v2, pin);
 
   const auto pin_in_place = [](Call& call, auto& params) {
-    if (!prepare_to_pin(params.p, params.bytesize, call.host_claim)) refuse_to_pin(call, params);
+    if (!prepare_to_pin(params.p, params.bytesize, call.host_claim)) {
+      return refuse_to_pin(call, params);
+    }
+    const Extent range{reinterpret_cast<CUdeviceptr>(params.p), params.bytesize};
+    call.at_exit = [range](CUresult& result) {
+      if (result == CUDA_SUCCESS) UnpagedMemory::instance().note_allocation(range, false);
+    };
   };
   OVERSUB_ON(kAlways, cuMemHostRegister, pin_in_place);
   OVERSUB_ON(kAlways, cuMemHostRegister_v2, pin_in_place);
 
   const auto unpin = [](Call&, auto& params) {
-    PinnedTables::instance().remove(reinterpret_cast<CUdeviceptr>(params.p));
+    const auto address = reinterpret_cast<CUdeviceptr>(params.p);
+    PinnedTables::instance().remove(address);
+    release_unpaged(address);
   };
-  OVERSUB_ON(kAlways, cuMemFreeHost, unpin);
+  OVERSUB_ON(kAlwaysWork, cuMemFreeHost, unpin);
+  OVERSUB_ON(kAlwaysWork, cuMemHostUnregister, unpin);
 }
 
 void add_memory_info(Handlers& handlers) {

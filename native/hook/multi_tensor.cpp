@@ -10,8 +10,13 @@ namespace {
 constexpr std::size_t kSlots[] = {110, 64, 48, 36, 30};
 constexpr std::size_t kSlotsWithScalars[] = {96, 64, 48, 36, 30};
 constexpr std::size_t kBlocks = 320;
-// One byte for each block's slot, and an int for its piece of the tensor.
-constexpr std::size_t kBlockMapsSize = kBlocks * 5;
+
+// From 2.12 on, a build for CUDA 13 has seven times as much of everything.
+struct Build {
+  std::size_t scale;
+  std::size_t slot_number_size;
+};
+constexpr Build kBuilds[] = {{1, 1}, {7, 2}};
 
 }  // namespace
 
@@ -33,16 +38,21 @@ std::optional<MultiTensorLayout> MultiTensorLayout::recognise(std::string_view k
     const std::string_view depth = kernel.substr(found + form.mangled.size(), 2);
     if (depth.size() != 2 || depth[0] < '1' || depth[0] > '5' || depth[1] != 'E') break;
 
-    MultiTensorLayout layout;
-    layout.lists_ = depth[0] - '0';
-    const std::size_t slots_with_scalars = kSlotsWithScalars[layout.lists_ - 1];
-    layout.slots_ = form.scalar_size ? slots_with_scalars : kSlots[layout.lists_ - 1];
-    std::size_t offset = (layout.lists_ + 1) * layout.slots_ * 8;  // Addresses, then lengths.
-    if (form.has_steps) layout.steps_offset_ = offset;
-    offset += form.has_steps ? slots_with_scalars * 8 : layout.slots_ * form.scalar_size;
-    layout.block_map_offset_ = offset;
-    const std::size_t trailer = form.scalar_size ? 0 : 8;
-    if (offset + kBlockMapsSize + trailer == size) return layout;
+    for (const Build& build : kBuilds) {
+      MultiTensorLayout layout;
+      layout.lists_ = depth[0] - '0';
+      layout.slots_ =
+          (form.scalar_size ? kSlotsWithScalars : kSlots)[layout.lists_ - 1] * build.scale;
+      layout.blocks_ = kBlocks * build.scale;
+      layout.slot_number_size_ = build.slot_number_size;
+      std::size_t offset = (layout.lists_ + 1) * layout.slots_ * 8;  // Addresses, then lengths.
+      if (form.has_steps) layout.steps_offset_ = offset;
+      offset += layout.slots_ * (form.has_steps ? 8 : form.scalar_size);
+      layout.block_map_offset_ = offset;
+      // Each block has its slot's number, and an int for its piece of the tensor.
+      offset += layout.blocks_ * (build.slot_number_size + sizeof(int));
+      if (offset + (form.scalar_size ? 0 : 8) == size) return layout;
+    }
     break;
   }
   return std::nullopt;
@@ -50,10 +60,14 @@ std::optional<MultiTensorLayout> MultiTensorLayout::recognise(std::string_view k
 
 bool MultiTensorLayout::read(const void* argument, std::uint64_t blocks,
                              std::vector<std::uint64_t>& words) const {
-  if (!argument || blocks == 0 || blocks > kBlocks) return false;
+  if (!argument || blocks == 0 || blocks > blocks_) return false;
   const auto* bytes = static_cast<const std::uint8_t*>(argument);
-  const std::uint8_t* slot_of_block = bytes + block_map_offset_;
-  const std::size_t used = *std::max_element(slot_of_block, slot_of_block + blocks) + 1;
+  std::size_t used = 0;
+  for (std::size_t block = 0; block < blocks; ++block) {
+    std::size_t slot = 0;
+    std::memcpy(&slot, bytes + block_map_offset_ + block * slot_number_size_, slot_number_size_);
+    used = std::max(used, slot + 1);
+  }
   if (used > slots_) return false;
 
   const auto append = [&](std::size_t offset) {

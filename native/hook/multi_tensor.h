@@ -24,6 +24,8 @@ class MultiTensorLayout {
  private:
   std::size_t lists_ = 0;
   std::size_t slots_ = 0;
+  std::size_t blocks_ = 0;
+  std::size_t slot_number_size_ = 0;
   std::size_t steps_offset_ = 0;  // The fused optimizers' step counters, or 0.
   std::size_t block_map_offset_ = 0;
 };

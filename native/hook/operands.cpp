@@ -5,6 +5,8 @@
 #include "hook/pagers.h"
 #include "hook/pinned_tables.h"
 #include "hook/pointer_tables.h"
+#include "hook/variable_stores.h"
+#include "pager/unpaged_memory.h"
 
 namespace oversub {
 namespace {
@@ -17,6 +19,31 @@ constexpr Bytes kBytesPerThread = 32;
 constexpr Bytes kBytesPerLaunch = 256 * kKiB;
 // Adapters declare their operands from this size up.
 constexpr Bytes kSmallestDeclared = 128 * kMiB;
+
+std::optional<Place> place_of(CUdeviceptr address) {
+  Place place{address};
+  if (const Pager* pager = pagers().at(address)) {
+    const auto whole = pager->table().extent_of(address);
+    if (!whole) return std::nullopt;
+    place.allocation = *whole;
+    place.is_paged = true;
+  } else if (const auto unpaged = UnpagedMemory::instance().find(address)) {
+    place.allocation = unpaged->extent;
+    place.is_pinned = unpaged->on_host;
+  } else {
+    return std::nullopt;
+  }
+  place.block = BuiltTables::instance().block_at(address, place.allocation);
+  return place;
+}
+
+// May say so more than once.
+bool is_first_meeting(const void* kernel, Extent block) {
+  static constinit std::atomic<std::uint64_t> met[1 << 15];
+  constexpr std::uint64_t kMixer = 0x9e3779b97f4a7c15;
+  const std::uint64_t pair = (reinterpret_cast<std::uint64_t>(kernel) * kMixer ^ block.address);
+  return met[pair * kMixer >> 49].exchange(pair, std::memory_order_relaxed) != pair;
+}
 
 }  // namespace
 
@@ -34,20 +61,13 @@ void choose_uses(std::span<Operand> operands, const KernelTraits& kernel) {
 }
 
 void Operands::begin(Pager& pager) {
-  if (&pager != pager_) [[unlikely]]
-    change_gpu(pager);
-  launch_.reset();
-  resolved_ = false;
-  words_.clear();
-  list_.clear();
-}
-
-void Operands::change_gpu(Pager& pager) {
   pager_ = &pager;
-  if (pager.gpu().device() == device_) return;
-  std::swap(holds_, holds_elsewhere_[device_]);
-  device_ = pager.gpu().device();
-  std::swap(holds_, holds_elsewhere_[device_]);
+  launch_.reset();
+  tables_version_.reset();
+  words_.clear();
+  copies_.clear();
+  list_.clear();
+  has_places_ = has_met_places_ = false;
 }
 
 void Operands::add_range(Extent range) {
@@ -55,47 +75,86 @@ void Operands::add_range(Extent range) {
 }
 
 const std::vector<Operand>& Operands::list() {
-  if (launch_ && !std::exchange(resolved_, true)) {
-    catch_up();
-    resolve(words_, *launch_, list_);
+  if (launch_ && !tables_version_) {
+    direct_words_ = words_.size();
+    add_allocations(words_, Operand::Use::kDense, list_);
+    choose_uses(list_, *launch_);
+    PinnedTables::instance().follow(words_);
+    VariableStores::instance().follow(*launch_, words_);
+    follow_tables();
   }
   return list_;
 }
 
-void Operands::revive_pooled_blocks() const {
-  const auto revive = [&](std::uint64_t address) {
-    if (pager_->table().is_pooled(address)) pager_->revive(address);
+void Operands::follow_tables() {
+  tables_version_ = BuiltTables::instance().version();
+  PointerTables::instance().follow(words_);
+  add_allocations(std::span(words_).subspan(direct_words_), Operand::Use::kListed, list_);
+  has_places_ = false;
+}
+
+const std::vector<Place>& Operands::places() {
+  if (std::exchange(has_places_, true)) return places_;
+  places_.clear();
+  for (const std::uint64_t word : words_) {
+    if (const auto place = place_of(word)) places_.push_back(*place);
+  }
+  for (const auto& [target, source] : copies_) {
+    const auto to = place_of(target.address), from = place_of(source.address);
+    if (to && from && !to->is_pinned && !from->is_pinned)
+      places_.insert(places_.end(), {*to, *from});
+  }
+  const auto differs = [&](const Place& place) { return place.address != places_[0].address; };
+  if (std::ranges::none_of(places_, differs)) return places_;
+  // Reading all that each product and each element-wise pass writes would double their traffic, and
+  // those are the same on every step of a loop. Other kernels scatter.
+  const bool scatters = launch_ && launch_->plain && !launch_->single_pass;
+  const bool again = std::exchange(has_met_places_, true);
+  for (Place& place : places_)
+    place.anywhere = scatters || again || is_first_meeting(kernel(), place.block);
+  return places_;
+}
+
+void Operands::link_across_gpus() {
+  const std::vector<Operand>& all = list();
+  const auto is_elsewhere = [&](const Operand& operand) {
+    return pagers().at(operand.extent.address) != pagers().at(all[0].extent.address);
   };
-  for (const std::uint64_t word : words_) revive(word);
-  for (const Operand& operand : list_) revive(operand.extent.address);
+  if (!launch_ || std::ranges::none_of(all, is_elsewhere)) return;
+  BuiltTables& tables = BuiltTables::instance();
+  const std::uint64_t before = tables.version();
+  const auto direct = std::span(words_).first(direct_words_);
+  for (const std::uint64_t word : direct) {
+    const auto holder = place_of(word);
+    if (!holder || !holder->is_paged) continue;
+    for (const std::uint64_t target : direct) {
+      const auto whole = pagers().extent_of(target);
+      if (whole && pagers().at(target) != pagers().at(word)) {
+        tables.link(holder->block, whole->address);
+      }
+    }
+  }
+  if (tables.version() != before) follow_tables();
 }
 
-void Operands::put_off() {
-  if (!launch_ || resolved_) return;
-  Launch& slot = put_off_[put_off_count_++ % put_off_.size()];
-  slot.words.swap(words_);
-  slot.kernel = *launch_;
-}
-
-void Operands::catch_up() {
-  const std::uint64_t count = std::exchange(put_off_count_, 0);
-  if (count >= put_off_.size()) holds_.clear();
-  for (std::uint64_t index = excess(count, put_off_.size()); index < count; ++index) {
-    Launch& launch = put_off_[index % put_off_.size()];
-    std::vector<Operand> operands;
-    resolve(launch.words, launch.kernel, operands);
+void Operands::copy_tables() const {
+  if (copies_.empty() || BuiltTables::instance().empty()) return;
+  for (const auto& [target, source] : copies_) {
+    if (const auto to = place_of(target.address)) {
+      BuiltTables::instance().copy(target, to->allocation, source.address);
+    }
   }
 }
 
-void Operands::resolve(std::vector<std::uint64_t>& words, const KernelTraits& kernel,
-                       std::vector<Operand>& operands) {
-  const std::size_t direct = words.size();
-  add_allocations(words, Operand::Use::kDense, operands);
-  choose_uses(operands, kernel);
-  PinnedTables::instance().follow(words);
-  PointerTables::instance().follow(words);
-  add_allocations(std::span(words).subspan(direct), Operand::Use::kListed, operands);
-  holds_.apply(operands, kernel.may_build_table, pager_->device_limit() / 16);
+void Operands::note_calm_use() const {
+  // A block that its pool has declared dead is not so any more, if the call itself names it.
+  const auto note = [&](std::uint64_t address) {
+    if (pager_->table().is_pooled(address)) pager_->revive(address);
+    if (!pagers().at(address)) UnpagedMemory::instance().find(address);
+  };
+  for (const std::uint64_t word : words_) note(word);
+  for (const Operand& operand : list_) note(operand.extent.address);
+  for (const CopyExtents& copy : copies_) note(copy.target.address);
 }
 
 void Operands::add_allocations(std::span<const std::uint64_t> words, Operand::Use use,

@@ -7,8 +7,19 @@
 
 namespace oversub {
 
-// The process's pagers, one for each GPU on which the program has allocated. Reading takes no lock;
-// Session makes the changes, one at a time.
+// Another thread may destroy a context at any time. A pager or managed memory that this thread
+// looks up while one of these lives may be stopped, but is not destroyed. Takes no lock, and may be
+// nested.
+class KeepAlive {
+ public:
+  KeepAlive();
+  ~KeepAlive();
+  KeepAlive(const KeepAlive&) = delete;
+  KeepAlive& operator=(const KeepAlive&) = delete;
+};
+
+// The process's pagers, one for each GPU on which the program has allocated. Reading takes no lock,
+// but needs a KeepAlive; Session makes the changes, one at a time.
 class Pagers {
  public:
   // Null if there is none.
@@ -20,21 +31,9 @@ class Pagers {
   void for_each(Visit visit) const {
     find([&](Pager& pager) { return visit(pager), false; });
   }
-  // For a call that goes into other GPUs' pagers, whose contexts other threads may be destroying.
-  // `visit` must not call the session.
-  template <class Visit>
-  void for_each_kept_alive(Visit visit) {
-    struct Visitor {
-      ~Visitor() { --count; }
-      std::atomic<int>& count;
-    } visitor{visitors_};
-    ++visitors_;
-    for_each(visit);
-  }
-  // After this, none of those calls is in a pager that has been taken out.
-  void await_visitors() const {
-    while (visitors_ > 0) std::this_thread::sleep_for(100us);
-  }
+  // Waits until no other thread can still be using what has been taken out, of here or of the
+  // session. False if one still may be.
+  bool await_users(Duration patience);
   template <class Matches>
   Pager* find(Matches matches) const {
     for (int device = 0, end = end_; device < end; ++device) {
@@ -67,10 +66,14 @@ class Pagers {
   }
 
  private:
+  friend class KeepAlive;
+
   std::atomic<Pager*> first_{nullptr};
   std::atomic<bool> several_{false};
   std::atomic<int> end_{0};
-  std::atomic<int> visitors_{0};
+  std::mutex awaiting_;
+  std::atomic<unsigned> phase_{0};
+  std::array<std::atomic<int>, 2> users_{};
   std::array<std::atomic<Pager*>, kMostGpus> by_device_{};
 };
 

@@ -120,10 +120,11 @@ void add_queries(Handlers& handlers) {
 
 // Holds the allocation at `address` in place. If that cannot be done, the call fails.
 std::optional<Extent> keep_allocation(Call& call, CUdeviceptr address) {
-  const auto whole = pagers().extent_of(address);
+  Pager* pager = pagers().at(address);
+  const auto whole = pager ? pager->table().extent_of(address) : std::nullopt;
   if (!whole) return std::nullopt;
   try {
-    pagers().at(address)->keep(*whole);
+    pager->keep(*whole);
     return whole;
   } catch (const PagingError& error) {
     alert(error.what());

@@ -29,6 +29,8 @@ void PointerTables::note_copy(Extent target, CUdeviceptr source, bool on_gpu) {
   constexpr Bytes kWord = sizeof(std::uint64_t);
   const bool scanned =
       !on_gpu && target.size >= kWord && target.size <= kLargestScanned && cpu_can_read(source);
+  BuiltTables& built = BuiltTables::instance();
+  if (target.address != source) built.overwrite(target);
   if (!scanned && empty()) return;
 
   Region copy{target.end()};
@@ -37,7 +39,8 @@ void PointerTables::note_copy(Extent target, CUdeviceptr source, bool on_gpu) {
     for (Bytes offset = -target.address % kWord; offset + kWord <= target.size; offset += kWord) {
       std::uint64_t word;
       std::memcpy(&word, reinterpret_cast<const void*>(source + offset), kWord);
-      if (pagers().extent_of(word) || region_at(word))
+      if (pagers().extent_of(word) || region_at(word) ||
+          (word >> 40 != 0 && word >> 47 == 0 && built.has_table_in({word, 1})))
         copy.pointers[target.address + offset] = word;
     }
   } else {
@@ -54,6 +57,21 @@ void PointerTables::note_copy(Extent target, CUdeviceptr source, bool on_gpu) {
 }
 
 void PointerTables::forget(Extent overwritten) {
+  forget_uploads(overwritten);
+  BuiltTables::instance().overwrite(overwritten);
+}
+
+void PointerTables::hand_out(Extent block) {
+  forget_uploads(block);
+  BuiltTables::instance().hand_out(block);
+}
+
+void PointerTables::release(Extent allocation) {
+  forget_uploads(allocation);
+  BuiltTables::instance().release(allocation);
+}
+
+void PointerTables::forget_uploads(Extent overwritten) {
   if (overwritten.address >= high_ || overwritten.end() <= low_) return;
   std::lock_guard lock(mutex_);
   erase(overwritten);
@@ -76,6 +94,16 @@ void PointerTables::forget_variables(const void* module) {
 }
 
 void PointerTables::follow(std::vector<std::uint64_t>& words) {
+  // Either kind may lead to the other.
+  std::size_t known;
+  do {
+    follow_uploads(words);
+    known = words.size();
+    BuiltTables::instance().follow(words);
+  } while (words.size() > known);
+}
+
+void PointerTables::follow_uploads(std::vector<std::uint64_t>& words) {
   const auto is_candidate = [&](std::uint64_t word) { return may_hold(word); };
   if (empty() || !(any_in_variables_ || std::ranges::any_of(words, is_candidate))) return;
   std::lock_guard lock(mutex_);

@@ -18,17 +18,18 @@ class PointerTables {
 
   static PointerTables& instance();
 
-  bool empty() const { return high_ == 0; }
-
   // `source` is on the host, or on a GPU, where it may be a table itself. A source that the call
   // says is `on_gpu` is never read, since a bad address there must be the driver's to refuse.
   void note_copy(Extent target, CUdeviceptr source, bool on_gpu = false);
+  // These three also tell BuiltTables.
   void forget(Extent overwritten);
+  void hand_out(Extent block);  // By a pool.
+  void release(Extent allocation);
   // A kernel reaches its module's variables with no argument at all, and cuFFT keeps a pointer in
   // one. So what a variable points to is named by every launch.
   void add_variable(const void* module, Extent variable);
   void forget_variables(const void* module);
-  // Appends to `words` the contents of each table that one of them points into.
+  // Appends to `words` the contents of each table that one of them points into, uploaded or built.
   void follow(std::vector<std::uint64_t>& words);
 
  private:
@@ -39,6 +40,9 @@ class PointerTables {
   };
   using Regions = std::map<CUdeviceptr, Region>;
 
+  bool empty() const { return high_ == 0; }
+  void forget_uploads(Extent range);
+  void follow_uploads(std::vector<std::uint64_t>& words);
   bool may_hold(std::uint64_t word) const { return word >= low_ && word < high_; }
   Region* region_at(std::uint64_t address);
   Regions::iterator first_touching(CUdeviceptr address);

@@ -6,6 +6,7 @@
 
 #include "common/notice.h"
 #include "hook/crossing.h"
+#include "hook/hook.h"
 #include "insight/holders.h"
 #include "ledger/exemption.h"
 #include "managed/charges.h"
@@ -35,8 +36,6 @@ void add(PagerStats& total, const PagerStats& part) {
 }
 
 }  // namespace
-
-constinit Pagers g_pagers;
 
 Session& Session::instance() {
   static Session& session = *new Session;
@@ -126,6 +125,7 @@ void Session::tell_of_other_context() {
 }
 
 bool Session::serves(CUcontext context) const {
+  const KeepAlive alive;
   const ManagedMemory* memory = managed_;
   return pagers().of_context(context) || (memory && memory->context() == context);
 }
@@ -177,7 +177,10 @@ Pager* Session::make_pager() {
     has_used_gpu_ = true;
     auto* pager = new Pager(options);
     retain_if_primary(pager->gpu().context());
-    Ledger::instance().on_host_pressure = [] { pagers().for_each(std::mem_fn(&Pager::wake)); };
+    Ledger::instance().on_host_pressure = [] {
+      const KeepAlive alive;
+      pagers().for_each(std::mem_fn(&Pager::wake));
+    };
     // Registered after the driver's own exit handlers, so it runs before them.
     [[maybe_unused]] static const int registered =
         std::atexit([] { pagers().for_each(std::mem_fn(&Pager::stop)); });
@@ -224,21 +227,28 @@ GpuSet Session::peers_of(CUdevice owner) {
 
 void Session::close(CUcontext context) {
   if (forked_) return;
-  std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  ManagedMemory* memory = nullptr;
   if (managed_ && managed_.load()->context() == context) {
-    delete managed_.exchange(nullptr);
+    memory = managed_.exchange(nullptr);
     overflowed_ = false;
   }
   Pager* pager = pagers().of_context(context);
-  if (!pager) return;
-  pagers().set(pager->gpu().device(), nullptr);
-  pagers().await_visitors();
-  peers_.erase(pager->gpu().device());
-  if (!pagers().first()) poison_ = CUDA_SUCCESS;
-  // The watchdog may be about to wake it, so its memory is never reused.
-  if (!pager->stop()) return;
+  if (pager) {
+    pagers().set(pager->gpu().device(), nullptr);
+    peers_.erase(pager->gpu().device());
+    if (!pagers().first()) poison_ = CUDA_SUCCESS;
+  }
+  if (!memory && !pager) return;
+  const Duration patience = options_->stall_timeout;
+  // Those that still use them may call the session, or be waiting in the pager until it stops.
+  lock.unlock();
+  const bool stopped = pager && pager->stop();
+  if (!pagers().await_users(patience)) return;
+  delete memory;
+  if (!stopped) return;
   driver().cuCtxSynchronize();  // Running work must not lose its memory.
-  pager->~Pager();
+  pager->~Pager();              // Its memory is never reused, because its address identifies it.
 }
 
 void Session::for_each_pager(const std::function<void(Pager&)>& visit) {
@@ -285,7 +295,7 @@ std::optional<CUdeviceptr> Session::allocate(ManagedMemory& memory, Bytes size,
     return 0;
   }
   lock.lock();
-  if (!std::exchange(overflowed_, true)) {
+  if (managed_ == &memory && !std::exchange(overflowed_, true)) {
     alert(
         "managed memory has taken its share of the host budget, so further arrays are in paged "
         "memory: the CPU cannot touch them, and kernels must be given their addresses. Set "
@@ -337,7 +347,8 @@ void Session::explain_fault() {
       "a GPU kernel touched unmapped memory. If the program runs without oversub, it keeps a "
       "pointer where oversub cannot see it: call oversub.keep() on that array, "
       "use --profile static, under which nothing moves, or use managed memory with "
-      "`overflow: refuse` (--profile managed)");
+      "`overflow: refuse` (--profile managed)" +
+      hook::describe_unseen_calls());
 }
 
 }  // namespace oversub

@@ -2,8 +2,10 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <map>
 #include <optional>
+#include <span>
 
 #include "common/bytes.h"
 
@@ -14,8 +16,27 @@ struct Extent {
   Bytes size;
 
   CUdeviceptr end() const { return address + size; }
+  bool contains(CUdeviceptr place) const { return place - address < size; }
+  bool contains(Extent other) const { return other.address >= address && other.end() <= end(); }
+  bool overlaps(Extent other) const { return other.address < end() && address < other.end(); }
   auto operator<=>(const Extent&) const = default;
 };
+
+inline Extent hull(Extent one, Extent other) {
+  const CUdeviceptr start = std::min(one.address, other.address);
+  return {start, std::max(one.end(), other.end()) - start};
+}
+
+inline Extent overlap(Extent one, Extent other) {
+  const CUdeviceptr start = std::max(one.address, other.address);
+  return {start, excess(std::min(one.end(), other.end()), start)};
+}
+
+// Null if none contains `address`.
+inline const Extent* extent_at(std::span<const Extent> sorted, CUdeviceptr address) {
+  const auto next = std::ranges::upper_bound(sorted, address, {}, &Extent::address);
+  return next != sorted.begin() && next[-1].contains(address) ? &next[-1] : nullptr;
+}
 
 // Hands out the addresses of one range. It goes round the range before it reuses any, so that a
 // stale pointer names nothing for as long as possible.

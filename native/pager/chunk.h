@@ -27,6 +27,7 @@ struct Chunk {
   // Code that takes the address of a temporary, lets go of it and only then launches is wrong, but
   // it works under a pool. So a freed block stays intact through this many calls.
   static constexpr std::uint64_t kCallsOfGrace = 2;
+  static constexpr std::uint64_t kLaterScan = ~std::uint64_t{0};
 
   Allocation* owner = nullptr;
   CUdeviceptr address = 0;
@@ -59,6 +60,9 @@ struct Chunk {
   Hint hint = Hint::kNone;
   Bytes hinted_at = 0;  // In the forecaster's time.
   UseHistory history;
+  // A kernel may have stored its address, so it stays mapped until this scan has ended.
+  std::uint64_t awaits_scan = 0;
+  std::uint64_t read_by_scan = 0;
 
   // Whatever was guessed or hinted before a use is void.
   void note_use() {

@@ -31,6 +31,7 @@ struct Move {
   SpillFile::Blocks blocks;
   std::string error;
   bool out_of_memory = false;
+  bool cancelled = false;  // The chunk turned out to be in use, and was not touched.
 };
 
 }  // namespace oversub

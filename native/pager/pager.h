@@ -7,6 +7,7 @@
 #include <mutex>
 #include <span>
 #include <thread>
+#include <unordered_map>
 #include <utility>
 
 #include "common/clock.h"
@@ -15,6 +16,8 @@
 #include "pager/mover.h"
 #include "pager/options.h"
 #include "pager/planner.h"
+#include "pager/scanner.h"
+#include "pager/write_log.h"
 #include "policy/thrashing.h"
 
 namespace oversub {
@@ -26,7 +29,6 @@ struct Operand {
     kStreamed,  // Gone through once: as cheap over the bus, unless it is used again soon.
     kSparse,    // Only about `touched` bytes of it: cheaper over the bus, until that adds up.
     kListed,    // Named by a pointer table that may be out of date.
-    kHeld,      // Named by a recent call, which may have built a table. It need only be mapped.
   };
 
   Extent extent;
@@ -36,11 +38,19 @@ struct Operand {
 
 // The operands of a call that is inside the driver. Reused from call to call.
 struct Lease {
-  Timeline* stream = nullptr;  // Set by the caller.
+  // Set by the caller.
+  Timeline* stream = nullptr;
+  std::span<const Place> places;
+  const void* kernel = nullptr;
+  // That of BuiltTables before the operands were worked out, if they depend on it.
+  std::optional<std::uint64_t> tables_version;
+
   std::vector<Want> wants;
   std::vector<std::size_t> streams;  // The wants that are streamed.
   Bytes bytes = 0;
-  bool calm = false;  // It covers everything.
+  bool calm = false;            // It covers everything.
+  bool open = false;            // The pager has it in its list.
+  bool leaves_on_host = false;  // An operand, for being used sparsely.
 };
 
 // A request that the tiers cannot serve. Nothing was changed, and the message says what would help.
@@ -94,6 +104,7 @@ class Pager {
   // pager_memory.cpp
   CUdeviceptr allocate(Bytes size);
   // False if no allocation starts there. With `after`, it is freed in stream order, with no wait.
+  // Otherwise all earlier work has finished, or `fences().failure()` says why it never will.
   bool free(CUdeviceptr address, std::optional<Fence> after = std::nullopt);
   // The allocation as the program asked for it, if `address` is inside.
   std::optional<Extent> requested_extent(CUdeviceptr address);
@@ -105,8 +116,9 @@ class Pager {
   MemoryInfo memory_info(MemGetInfo scope);
 
   // pager_calls.cpp
-  // Maps and pins all the operands at once, or throws PagingError.
-  void acquire(std::span<const Operand> operands, Lease& lease);
+  // Maps and pins all the operands at once, or throws PagingError. False, with nothing pinned, if a
+  // table has been found since they were worked out.
+  bool acquire(std::span<const Operand> operands, Lease& lease);
   // While everything is on the GPU, a call need not say what it uses. Takes no lock.
   bool acquire_if_calm(Lease& lease);
   // Turns the pins into a fence on `stream`, or just drops them if the call failed.
@@ -121,7 +133,6 @@ class Pager {
   void prefetch(Extent extent);
   void evict(Extent extent);
   void note_graph_use(CUdeviceptr address);
-  std::vector<Extent> used_by_graphs();
   // A framework's pool handed this block out, or took it back. The first returns a ticket; if that
   // is passed to the second, the news is dropped when the block has been handed out again since.
   std::uint64_t block_reused(Extent block);
@@ -162,6 +173,13 @@ class Pager {
   // Far past any budget, and safe to add to.
   static constexpr Bytes kLargestRequest = Bytes{1} << 62;
   using Lock = std::unique_lock<std::mutex>;
+  struct Scan;
+  // A launch that may have built a table in one of these blocks.
+  struct Suspect {
+    const void* kernel;
+    Fence fence;
+    std::vector<Extent> blocks;
+  };
 
   // pager.cpp
   Lock lock_eagerly();
@@ -193,6 +211,21 @@ class Pager {
   void leave_calm_call();
   void await(Lock& lock, Demand& demand);
   void wait_until_met(Lock& lock, Demand& demand);
+
+  // pager_tables.cpp
+  void log_writes(const Lease& lease, Fence fence);
+  void log_everything(const FenceSet& work);
+  void examine_suspects(Lock& lock, const Lease& lease);
+  // Runs the move with the lock released, unless a table may still lead queued work to its chunk.
+  void carry_out(Lock& lock, Move& move, int slot);
+  std::string scan(Lock& lock);
+  std::vector<Extent> begin_scan();
+  void add_to_scan(Scan& scan, WriteLog::Entry& entry);
+  void read(Lock& lock, Scan& scan, std::span<const Extent> sought);
+  bool await_users_of(std::span<const Extent> blocks);
+  bool is_scanning() const { return scans_begun_ != scans_ended_; }
+  bool is_exposed(const Chunk& chunk) const { return chunk.awaits_scan > scans_ended_; }
+  bool is_being_read(const Chunk& chunk) const { return chunk.read_by_scan > scans_ended_; }
 
   // pager_hints.cpp
   std::span<Chunk> chunks_of(Extent extent);
@@ -238,6 +271,16 @@ class Pager {
   Forecaster forecaster_;
   Planner planner_;
   ThrashMeter thrash_meter_;
+
+  Scanner scanner_{gpu_.context(), table_.arena()};  // Belongs to the scan under way.
+  WriteLog log_;
+  std::uint64_t scans_begun_ = 0;
+  std::uint64_t scans_ended_ = 0;
+  bool found_table_ = false;  // The latest scan did.
+  std::condition_variable scan_ended_;
+  std::vector<Lease*> open_leases_;  // Those with places.
+  std::vector<Suspect> suspects_;
+  std::unordered_map<const void*, bool> builders_;  // By kernel.
 
   std::atomic<std::uint64_t> calls_{0};             // Calm ones count too, and take no lock.
   static std::atomic<std::uint64_t> tickets_;       // One operation may use several GPUs.

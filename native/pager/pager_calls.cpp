@@ -16,10 +16,6 @@ constexpr Duration kRetryTime = 1s;
 // Enough that data which is in use just as often is very unlikely to look unused.
 constexpr int kLeastSparseUses = 16;
 
-bool is_suspicion(Operand::Use use) {
-  return use == Operand::Use::kListed || use == Operand::Use::kHeld;
-}
-
 }  // namespace
 
 // An operand that is used sparsely is read over the bus until that has cost about what paging it in
@@ -49,20 +45,23 @@ void Pager::collect(std::span<const Operand> operands, Lease& lease) {
   lease.wants.clear();
   lease.streams.clear();
   lease.bytes = 0;
+  lease.leaves_on_host = false;
+  const auto builds_tables = [&] {
+    const auto known = builders_.find(lease.kernel);
+    return known != builders_.end() && known->second;
+  };
   for (const Operand& operand : operands) {
     Allocation* allocation = table_.find(operand.extent.address);
     if (!allocation) continue;
-    const bool held = operand.use == Operand::Use::kHeld;
-    const bool sparse =
-        operand.use == Operand::Use::kSparse && !is_worth_paging(*allocation, operand);
-    const bool dense = !held && !sparse;
+    const bool sparse = operand.use == Operand::Use::kSparse && !builds_tables() &&
+                        !is_worth_paging(*allocation, operand);
+    const bool dense = !sparse;
     if (sparse) forecaster_.pass(operand.touched);
     for (Chunk& chunk : allocation->overlapping(operand.extent.address, operand.extent.size)) {
       if (std::exchange(chunk.named_by, call) == call) continue;
-      if (!held) {
-        chunk.note_use();
-        lease.bytes += chunk.size;
-      }
+      chunk.note_use();
+      lease.bytes += chunk.size;
+      lease.leaves_on_host |= sparse && chunk.heading != Tier::kDevice;
       if (sparse) forecaster_.touch(chunk.history);
       const bool streamed = operand.use == Operand::Use::kStreamed;
       // Whatever kernel makes an array writes it about once.
@@ -70,10 +69,8 @@ void Pager::collect(std::span<const Operand> operands, Lease& lease) {
       if (dense) forecaster_.note_kind(chunk.history, streamed);
       if (streamed || fills) lease.streams.push_back(lease.wants.size());
       const bool on_device = dense && options_.moves && chunk.keeps == 0;
-      const bool dead = chunk.dead_from != 0 && call >= chunk.dead_from;
-      if (dead && !chunk.reachable()) continue;
-      lease.wants.push_back(
-          {&chunk, on_device, is_suspicion(operand.use), on_device ? Tier::kDevice : Tier::kHost});
+      const bool optional = operand.use == Operand::Use::kListed;
+      lease.wants.push_back({&chunk, on_device, optional, on_device ? Tier::kDevice : Tier::kHost});
     }
   }
 }
@@ -116,7 +113,9 @@ void Pager::update_calm() {
     for (Chunk* chunk : std::exchange(pinned_for_calm_calls_, {})) {
       --chunk->pins;
       chunk->fences.add(work);
+      chunk->awaits_scan = Chunk::kLaterScan;
     }
+    log_everything(work);
   }
   if (calm_ || pressured_ || options_.torture || !pinned_for_calm_calls_.empty() ||
       residence_.moves_under_way() > 0) {
@@ -145,10 +144,15 @@ void Pager::leave_calm_call() {
   request_plan();
 }
 
-void Pager::acquire(std::span<const Operand> operands, Lease& lease) {
+bool Pager::acquire(std::span<const Operand> operands, Lease& lease) {
   Lock lock = lock_eagerly();
   const auto nobody_starves = [&] { return demands_.empty() || !demands_.front()->starved; };
   if (!nobody_starves()) changed_.wait_for(lock, kCourtesy, nobody_starves);
+  const auto is_out_of_date = [&] {
+    return lease.tables_version && *lease.tables_version != BuiltTables::instance().version();
+  };
+  if (!suspects_.empty()) examine_suspects(lock, lease);
+  if (is_out_of_date()) return false;
   collect(operands, lease);
   const bool time_moved = forecaster_.observe([&](auto visit) {
     for (const Want& want : lease.wants) {
@@ -158,11 +162,20 @@ void Pager::acquire(std::span<const Operand> operands, Lease& lease) {
 
   let_streams_pass(lease);
   Demand demand{lease.wants, lease.stream};
-  if (!demand.met() || (options_.torture && options_.moves)) await(lock, demand);
+  if (!demand.met() || (options_.torture && options_.moves && !operands.empty())) {
+    await(lock, demand);
+  }
+  if (is_out_of_date()) {
+    lease.wants.clear();
+    return false;
+  }
+  lease.open = options_.moves && !lease.places.empty();
+  if (lease.open) open_leases_.push_back(&lease);
   std::erase_if(lease.wants, [](const Want& want) { return want.goal == Tier::kNone; });
   for (const Want& want : lease.wants) ++want.chunk->pins;
   // With the inbound lane full, the move that ends first will plan.
   if (time_moved && pressured_ && residence_.is_open(Lane::kInbound)) request_plan();
+  return true;
 }
 
 void Pager::release(Lease& lease, Timeline* stream) {
@@ -171,8 +184,12 @@ void Pager::release(Lease& lease, Timeline* stream) {
       stream ? std::optional(fences_.issue(*stream, lease.bytes, mark_every)) : std::nullopt;
   lease.bytes = 0;
   if (std::exchange(lease.calm, false)) return leave_calm_call();
-  if (lease.wants.empty()) return;
+  if (!lease.open && lease.wants.empty()) return;
   Lock lock = lock_eagerly();
+  if (std::exchange(lease.open, false)) {
+    std::erase(open_leases_, &lease);
+    if (fence) log_writes(lease, *fence);
+  }
   for (const Want& want : lease.wants) {
     --want.chunk->pins;
     if (fence) want.chunk->fences.add(*fence);

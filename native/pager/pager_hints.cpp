@@ -82,15 +82,6 @@ void Pager::note_graph_use(CUdeviceptr address) {
   for (Chunk& chunk : allocation->chunks) chunk.dead_from = 0;
 }
 
-std::vector<Extent> Pager::used_by_graphs() {
-  Lock lock(mutex_);
-  std::vector<Extent> extents;
-  table_.for_each_allocation([&](const Allocation& allocation) {
-    if (allocation.in_graph) extents.push_back({allocation.base, allocation.size});
-  });
-  return extents;
-}
-
 void Pager::set_pooled(Allocation& allocation, bool pooled) {
   if (std::exchange(allocation.pooled, pooled) == pooled) return;
   table_.publish_pooled(allocation);

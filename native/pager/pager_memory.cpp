@@ -139,17 +139,13 @@ bool Pager::free(CUdeviceptr address, std::optional<Fence> after) {
   return true;
 }
 
-// Programs rely on a free as a synchronisation, so this is as patient as the longest wait.
+// Programs rely on a free as a synchronisation. Like the driver's, it waits for as long as the work
+// takes, unless that fails.
 void Pager::await_work(Lock& lock, const FenceSet& work) {
-  Instant last_progress = Clock::now();
-  for (std::uint64_t progress = work.progress(); !work.passed() && !stopping_;) {
+  for (const Instant start = Clock::now(); !work.passed() && !stopping_;) {
     poll_fences(lock);
-    const std::uint64_t now_done = work.progress();
-    if (std::exchange(progress, now_done) != now_done) last_progress = Clock::now();
-    const Duration waited = since(last_progress);
-    if (work.passed() || fences_.failure() != CUDA_SUCCESS || waited > options_.stall_timeout)
-      break;
-    changed_.wait_for(lock, std::clamp<Duration>(waited / 16, 10us, 1ms));
+    if (work.passed() || fences_.failure() != CUDA_SUCCESS) break;
+    changed_.wait_for(lock, std::clamp<Duration>(since(start) / 16, 10us, 1ms));
   }
 }
 
@@ -169,8 +165,10 @@ void Pager::await_reaping(Lock& lock, const Allocation* only) {
 
 // Returns the memory of freed allocations that nothing uses any more.
 void Pager::reap(Lock& lock) {
-  const auto unused = std::ranges::partition(freed_, [](const auto& allocation) {
-    return !std::ranges::all_of(allocation->chunks, &Chunk::idle);
+  const auto unused = std::ranges::partition(freed_, [&](const auto& allocation) {
+    return std::ranges::any_of(allocation->chunks, [&](const Chunk& chunk) {
+      return !chunk.idle() || is_being_read(chunk);
+    });
   });
   if (unused.empty()) return;
   const std::vector<std::shared_ptr<Allocation>> batch(unused.begin(), unused.end());
@@ -204,6 +202,7 @@ void Pager::reap(Lock& lock) {
       residence_.leave(chunk);
     }
     table_.recycle(*allocation);
+    log_.forget({allocation->base, allocation->size});
     set_pooled(*allocation, false);
     allocated_ -= allocation->size;
   }

@@ -61,7 +61,9 @@ std::string Pager::audit() {
     host += chunk.host ? chunk.size : 0;
     kept += chunk.keeps > 0 ? chunk.size : 0;
     require(chunk.pins >= 0, "pins are never negative");
-    require(chunk.reachable() || (chunk.pins == 0 && chunk.keeps == 0), "a chunk in use is mapped");
+    require(chunk.reachable() || is_exposed(chunk) || (chunk.pins == 0 && chunk.keeps == 0),
+            "a chunk in use is mapped");
+    require(chunk.mapped || !is_exposed(chunk), "a chunk that a table may lead to is mapped");
     if (chunk.moving) return;
     shadows += chunk.device && chunk.host ? chunk.size : 0;
     require((chunk.home == Tier::kDevice) == (chunk.device != nullptr), "a GPU frame is the home");

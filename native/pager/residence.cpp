@@ -166,7 +166,11 @@ void Residence::finish(Move& move) {
   Chunk& chunk = *move.chunk;
   count_in_flight(move, -1);
   chunk.mapped = move.mapped;
-  move.error.empty() ? commit(move) : abandon(move);
+  if (move.cancelled) {
+    if (move.target) pool(move.target->tier()).put(std::move(move.target));
+  } else {
+    move.error.empty() ? commit(move) : abandon(move);
+  }
   chunk.moving = false;
   chunk.heading = chunk.home;
   // The program can write to a host frame that is mapped for it.

@@ -173,8 +173,7 @@ void kernel_left(const ObservedCall& call, const void* erased) {
     const KernelTraits traits = scan_arguments(launch, words);
     shape.kernel = number_of(params.f);
     shape.threads = traits.threads;
-    shape.flags = traits.plain * Shape::kPlain | traits.single_pass * Shape::kSinglePass |
-                  traits.may_build_table * Shape::kMayBuildTable;
+    shape.flags = traits.plain * Shape::kPlain | traits.single_pass * Shape::kSinglePass;
   });
 }
 

@@ -1,7 +1,7 @@
 """PyTorch's foreach arguments: the slots in use are found, and the stale ones are not."""
 
 import ctypes
-from ctypes import c_double, c_float, c_int, c_uint8, c_uint64
+from ctypes import c_double, c_float, c_int, c_uint8, c_uint16, c_uint64
 from pathlib import Path
 
 import pytest
@@ -23,14 +23,17 @@ def kernel_name(form, lists):
     return f"_ZN2at6native25multi_tensor_apply_kernelINS0_{form}Li{lists}EEEEEvT_".encode()
 
 
-def metadata(form, lists):
+def metadata(form, lists, large=False):
     """An argument with the fields of that struct in ATen's MultiTensorApply.cuh."""
-    fewer = min(SLOTS[lists], 96)
-    slots = fewer if form in SCALARS else SLOTS[lists]
+    if large:  # From 2.12, for CUDA 13.
+        most, blocks, slot_number = [770, 448, 336, 252, 210][lists - 1], 2240, c_uint16
+    else:
+        most, blocks, slot_number = SLOTS[lists], 320, c_uint8
+    slots = min(most, 672 if large else 96) if form in SCALARS else most
     fields = [("addresses", c_uint64 * slots * lists), ("lengths", c_uint64 * slots)]
     if form != PLAIN:
-        fields.append(("extras", SCALARS.get(form, c_uint64) * fewer))
-    fields += [("slot_of_block", c_uint8 * 320), ("piece_of_block", c_int * 320)]
+        fields.append(("extras", SCALARS.get(form, c_uint64) * slots))
+    fields += [("slot_of_block", slot_number * blocks), ("piece_of_block", c_int * blocks)]
     if form not in SCALARS:
         fields.append(("first_tensor", c_int))
     return type("Metadata", (ctypes.Structure,), {"_fields_": fields})()
@@ -52,8 +55,9 @@ def decode(stand_in):
 
 @pytest.mark.parametrize("lists", SLOTS)
 @pytest.mark.parametrize("form", [PLAIN, FUSED, *SCALARS])
-def test_exactly_the_slots_that_the_blocks_use_are_read(decode, form, lists):
-    argument = metadata(form, lists)
+@pytest.mark.parametrize("large", [False, True])
+def test_exactly_the_slots_that_the_blocks_use_are_read(decode, form, lists, large):
+    argument = metadata(form, lists, large)
     for index, row in enumerate(argument.addresses):
         row[:] = range(1000 * index + 1000, 1000 * index + 1000 + len(row))
     argument.slot_of_block[:6] = [0, 0, 1, 2, 2, 29]
@@ -62,6 +66,13 @@ def test_exactly_the_slots_that_the_blocks_use_are_read(decode, form, lists):
         argument.extras[:4] = [1, 2, 3, 4]
         expected |= {1, 2, 3}
     assert decode(kernel_name(form, lists), argument, blocks=5) == expected
+
+
+def test_a_large_argument_has_more_slots_than_a_byte_can_number(decode):
+    argument = metadata(PLAIN, 1, large=True)
+    argument.addresses[0][:] = range(1, 771)
+    argument.slot_of_block[1999] = 299
+    assert decode(kernel_name(PLAIN, 1), argument, blocks=2000) == set(range(1, 301))
 
 
 def test_anything_unfamiliar_is_left_to_the_plain_scan(decode):

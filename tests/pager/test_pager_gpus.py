@@ -1,5 +1,7 @@
 """One process on several GPUs. oversub starts before CUDA does, so it sees all peer access."""
 
+import functools
+import threading
 from ctypes import c_int
 
 import pytest
@@ -239,7 +241,7 @@ def test_a_gpu_gets_host_memory_from_anothers_cold_data(bare_cuda):
     cuda.cuCtxSetCurrent(second)
     cuda.alloc(1)
     # This must be in memory whole, which takes nearly all of the host tier.
-    large = on(cuda, second, Array, gpu.operand_capacity() - 6 * MiB)
+    large = on(cuda, second, Array, gpu.operand_capacity() - 8 * MiB)
     large.check()
     stats = settle()
     assert stats.moved.to_spill > 0
@@ -318,3 +320,34 @@ def test_two_threads_can_reset_their_gpus_at_once(bare_cuda):
     for reset in resets:
         reset.result()
     assert settle().allocated == cuda.counter("device_bytes") == 0
+
+
+def name_until(cuda, pointers, done):
+    """Calls that are given these addresses, and touch nothing there."""
+    while not done.is_set():
+        for pointer in pointers:
+            cuda.launch("add", pointer, 0, 1, grid=256)
+            cuda.status.cuPointerGetAttribute(OUT, abi.POINTER_MEMORY_TYPE, pointer)
+            gpu.allocation_size(pointer)
+            gpu.prefetch(pointer, MiB)
+    cuda.synchronize()
+
+
+@pytest.mark.parametrize("has_own_memory", [False, True])
+def test_a_gpu_may_be_reset_while_threads_on_another_name_its_arrays(bare_cuda, has_own_memory):
+    cuda, (_, second) = bare_cuda, two_gpus(bare_cuda)
+    cuda.cuCtxSetCurrent(second)
+    cuda.kernel("add")
+    own = Array(cuda) if has_own_memory else None
+    for _ in range(6):
+        arrays, done = on(cuda, cuda.start(0).context, Arrays, 6, 4 * MiB), threading.Event()
+        launched = cuda.counter("cuLaunchKernel")
+        work = functools.partial(name_until, cuda, arrays.pointers, done)
+        threads = [Background(cuda, work, second) for _ in range(3)]
+        wait_until(lambda launched=launched: cuda.counter("cuLaunchKernel") > launched + 10)
+        cuda.cuDevicePrimaryCtxReset_v2(0)
+        done.set()
+        for thread in threads:
+            thread.result()
+    check(cuda, second, own or on(cuda, second, Array))
+    assert "cancelled" not in said()

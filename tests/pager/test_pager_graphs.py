@@ -154,3 +154,24 @@ def test_a_pool_cannot_declare_a_graphs_memory_dead(cuda):
     cuda.cuGraphLaunch(cuda.instantiate(graph), stream)
     cuda.synchronize()
     assert ctypes.c_uint64.from_address(result).value == 0
+
+
+@pytest.mark.both_drivers
+def test_the_body_of_a_conditional_node_may_be_built_node_by_node(cuda):
+    start(device="32M", torture=True)
+    (direct, listed), table = evicted(cuda, 2), cuda.alloc(8)
+    cuda.upload(table, struct.pack("Q", listed.pointer))
+    graph = cuda.cuGraphCreate(OUT, 0)
+    always = cuda.cuGraphConditionalHandleCreate(OUT, graph, cuda.context, 1, 1)
+    conditional, one_if_body = 13, 1 << 32
+    params = (OUT * 32)(conditional, 0, always, one_if_body, 0, cuda.context)
+    cuda.cuGraphAddNode_v2(OUT, graph, None, None, 0, params)
+    body = OUT.from_address(params[4]).value
+    for node in (
+        cuda.kernel_node("add", direct.pointer, direct.words, 1),
+        cuda.kernel_node("add_through_table", table, 1, listed.words, 1),
+    ):
+        cuda.cuGraphAddKernelNode_v2(OUT, body, None, 0, node)
+    cuda.cuGraphLaunch(cuda.instantiate(graph), 0)
+    direct.check(added=1)
+    listed.check(added=1)

@@ -164,18 +164,6 @@ def test_a_table_names_nothing_once_it_is_overwritten(cuda, way):
 
 
 @pytest.mark.both_drivers
-def test_a_table_that_a_kernel_builds_works_some_launches_later(cuda):
-    start(device="16M", torture=True)
-    (array, other), table = evicted(cuda, 2), cuda.alloc(64)
-    cuda.launch("build_table", table, 1, array.pointer, 0, grid=1)
-    for _ in range(8):
-        other.add()
-    other.check()
-    add_through(cuda, table, entries=1)
-    array.check(added=1)
-
-
-@pytest.mark.both_drivers
 def test_a_table_that_the_cpu_writes_in_pinned_memory_is_followed(cuda):
     start(device="32M", torture=True)
     arrays, table = evicted(cuda, 2), cuda.pinned(64)

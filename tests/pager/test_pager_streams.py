@@ -1,7 +1,9 @@
 """Fences and waits: nothing moves under running work, and no wait in the hook is for ever."""
 
+import contextlib
 import ctypes
 import functools
+import threading
 import time
 
 import pytest
@@ -182,6 +184,7 @@ def hold_all_memory(cuda, stream):
 def test_with_no_way_out_the_launch_is_cancelled_and_everything_later_fails(cuda):
     start(device="16M", host_room=40 * MiB, stall_timeout=1.5)
     waiting, stream, event, small = cuda.stream(), cuda.stream(), cuda.record(), cuda.alloc(8)
+    pinned = cuda.pinned(8)
     array, gate = hold_all_memory(cuda, waiting)
     with pytest.raises(CudaError) as cancelled:
         array.add(stream=stream)
@@ -193,6 +196,9 @@ def test_with_no_way_out_the_launch_is_cancelled_and_everything_later_fails(cuda
     callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(called.append)
     statuses = {
         cuda.status.cuLaunchHostFunc(stream, callback, None),
+        cuda.status.cuLaunchHostFunc_v2(stream, callback, None, 0),
+        cuda.status.cuStreamAddCallback(stream, callback, None, 0),
+        cuda.status.cuStreamAddCallback_ptsz(0, callback, None, 0),
         cuda.status.cuCtxSynchronize(),
         cuda.status.cuStreamSynchronize(stream),
         cuda.status.cuStreamSynchronize_ptsz(0),
@@ -202,11 +208,40 @@ def test_with_no_way_out_the_launch_is_cancelled_and_everything_later_fails(cuda
         cuda.status.cuMemcpyDtoH_v2(buffer, array.pointer, 8),
         cuda.status.cuMemcpyDtoHAsync_v2(buffer, small, 8, stream),
         Background(cuda, cuda.status.cuCtxSynchronize).result(),
+        cuda.status.cuEventElapsedTime_v2(OUT, event, event),
+        cuda.status.cuMemFree_v2(array.pointer),
+        cuda.status.cuMemFree_v2(small),
+        cuda.status.cuMemFreeHost(pinned),
     }
     assert statuses == {Status.OUT_OF_MEMORY}
     assert (buffer.raw, called) == (bytes(8), [])
     assert said().count("cancelled") == 1
     assert cuda.counter("faults") == 0
+
+
+@pytest.mark.parametrize("work", ["kernel", "host function"])
+def test_a_free_waits_for_earlier_work_however_long_that_takes(cuda, work):
+    start(device="16M", stall_timeout=0.1)
+    array, stream, go = Array(cuda), cuda.stream(), threading.Event()
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: go.wait() and None)
+    with contextlib.ExitStack() as running:
+        if work == "kernel":
+            running.enter_context(cuda.blocked(stream))
+        else:
+            running.callback(go.set)
+            cuda.cuLaunchHostFunc(stream, function, None)
+        freeing = Background(cuda, array.free)
+        freeing.join(1)
+        assert freeing.is_alive()
+    freeing.result()
+    assert cuda.status.cuStreamQuery(stream) == Status.SUCCESS
+
+
+def test_a_free_reports_the_fault_of_earlier_work(cuda):
+    start(device="16M")
+    array = Array(cuda)
+    cuda.launch("add", 1 << 40, 1, 1)
+    assert cuda.status.cuMemFree_v2(array.pointer) == Status.ILLEGAL_ADDRESS
 
 
 def test_a_waiting_launch_holds_no_lock_that_other_threads_need(cuda):

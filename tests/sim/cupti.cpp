@@ -6,6 +6,12 @@ SIM_EXPORT CUptiResult cuptiSubscribe(void** subscriber, sim::Callback callback,
   return simSubscribe(subscriber, callback, user);
 }
 
+SIM_EXPORT CUptiResult cuptiGetVersion(uint32_t* version) {
+  if (!version) return CUPTI_ERROR_INVALID_PARAMETER;
+  *version = simCuptiVersion();
+  return CUPTI_SUCCESS;
+}
+
 SIM_EXPORT CUptiResult cuptiUnsubscribe(void* subscriber) { return simUnsubscribe(subscriber); }
 
 SIM_EXPORT CUptiResult cuptiEnableCallback(uint32_t enable, void* subscriber, int domain,

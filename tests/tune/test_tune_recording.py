@@ -65,6 +65,11 @@ def test_launches_copies_and_waits_are_recorded(record, mode):
     assert program.was_paged == (mode == "paged")
 
 
+@pytest.mark.environment(SIM_DRIVER_VERSION=12050)
+def test_kernels_are_timed_on_the_oldest_driver_that_pages(record):
+    assert calls_of(record(loop, **MODES["fitted"]), Launch)[0].timing.elapsed > 0
+
+
 def many_launches(cuda, count=3000):
     array = Array(cuda, 2 * MiB)
     for _ in range(count):

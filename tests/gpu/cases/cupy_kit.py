@@ -16,7 +16,7 @@ def reset():
 
 
 def cool():
-    """Launches until no earlier operand is held on the GPU any longer."""
+    """Launches on other data, which under torture takes all else off the GPU."""
     scratch = cp.zeros(1, cp.float32)
     for _ in range(COOLING_LAUNCHES):
         scratch += 1

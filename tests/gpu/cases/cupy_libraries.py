@@ -1,6 +1,10 @@
 """cuBLAS, cuFFT, cuSOLVER and cuSPARSE through CuPy. Each case returns what is to be compared."""
 
+import functools
+
 import cupy as cp
+import cupyx.lapack
+import cupyx.linalg
 import cupyx.scipy.sparse
 import numpy as np
 from cupy_kit import cold, cool, random, reset  # noqa: F401 (the runner calls reset)
@@ -120,3 +124,75 @@ def case_batched_solve():
 
 def case_batched_det():
     return cp.linalg.det(cold(well_conditioned(*BATCH)))
+
+
+def apart(make):
+    """What `make` gives, out of another slab of the pool than later small arrays come from."""
+    with cp.cuda.Stream() as stream:
+        made = make()
+    stream.synchronize()
+    return made
+
+
+def case_batched_cho_solve():
+    lower = np.linalg.cholesky(well_conditioned(3, 4, 2, 2))
+    factors = cold(lower), apart(lambda: cp.asarray(lower))
+    return [cupyx.linalg.cho_solve((each, True), random(3, 4, 2, 8)) for each in factors]
+
+
+def case_batched_cho_solve_of_many():
+    lower = cp.linalg.cholesky(cold(well_conditioned(4096, 16, 16)))
+    return cupyx.linalg.cho_solve((lower, True), random(4096, 16, 12))
+
+
+def case_batched_posv():
+    return cupyx.lapack.posv(cold(well_conditioned(4096, 16, 16)), random(4096, 16, 12))
+
+
+ROWS = 1024
+TABLE_KERNELS = """
+__device__ float* remembered;
+extern "C" __global__ void put(float** table, long long index, float* row) { table[index] = row; }
+extern "C" __global__ void double_rows(float** table) { table[blockIdx.x][threadIdx.x] *= 2; }
+extern "C" __global__ void remember(float* row) { remembered = row; }
+extern "C" __global__ void double_remembered() { remembered[threadIdx.x] *= 2; }
+"""
+
+
+@functools.cache
+def table_module():
+    return cp.RawModule(code=TABLE_KERNELS)
+
+
+def kernel(name):
+    return table_module().get_function(name)
+
+
+def row_pointers(matrix):
+    return cp.arange(ROWS, dtype=cp.int64) * matrix.strides[0] + matrix.data.ptr
+
+
+def case_table_from_arithmetic_used_much_later():
+    matrix = random(ROWS, 1024)
+    table = row_pointers(matrix)[::-1].copy()
+    for _ in range(3):
+        cool()
+        kernel("double_rows")((ROWS,), (1024,), (table,))
+    return matrix
+
+
+def case_table_at_the_end_of_a_large_array():
+    matrices, table = [random(ROWS, 1024, seed=seed) for seed in range(3)], cp.zeros(MIB, cp.int64)
+    for index, matrix in enumerate(matrices):
+        kernel("put")((1,), (64,), (table, np.int64(MIB - 1 - index), matrix))
+        cool()
+    kernel("double_rows")((3,), (1024,), (table[-3:],))
+    return matrices
+
+
+def case_pointer_in_a_variable():
+    matrix = random(ROWS, 1024)
+    kernel("remember")((1,), (1,), (matrix,))
+    cool()
+    kernel("double_remembered")((1,), (1024,), ())
+    return matrix

@@ -25,6 +25,12 @@ SIM_STREAM_CALL(cuStreamBeginCapture_v2, _ptsz, hStream, mode) {
   begin_capture(stream_of(hStream), mode);
 }
 
+// The capture gives a new graph, and `hGraph` is left as it is.
+SIM_CALL(cuStreamBeginRecaptureToGraph, kContext, hStream, mode, hGraph, callbackFunc, userData) {
+  require(mode <= CU_STREAM_CAPTURE_MODE_RELAXED && hGraph);
+  begin_capture(stream_of(hStream), mode);
+}
+
 SIM_STREAM_CALL(cuStreamEndCapture, _ptsz, hStream, phGraph) {
   out(phGraph) = nullptr;
   *phGraph = publish<CUgraph>(end_capture(*stream_of(hStream)));

@@ -4,6 +4,13 @@
 #include "api/call.h"
 #include "model/capture.h"
 
+// Stands for any call that oversub has never heard of. `copy` is its target, source and size.
+constexpr uint32_t CUPTI_DRIVER_TRACE_CBID_cuMemcpyOfALaterRelease = 1000;
+struct cuMemcpyOfALaterRelease_params {
+  const CUdeviceptr* copy;
+  CUstream hStream;
+};
+
 namespace sim {
 namespace {
 
@@ -157,6 +164,14 @@ SIM_STREAM_CALL(cuMemcpyDtoD_v2, _ptds, dstDevice, srcDevice, ByteCount) {
 
 SIM_STREAM_CALL(cuMemcpyAsync, _ptsz, dst, src, ByteCount, hStream) {
   copy_1d(unified(dst), unified(src), ByteCount, Form::kAsync, hStream);
+}
+
+SIM_CALL(cuMemcpyWithAttributesAsync, kContext, dst, src, size, attr, hStream) {
+  copy_1d(unified(dst), unified(src), size, Form::kAsync, hStream);
+}
+
+SIM_CALL(cuMemcpyOfALaterRelease, kContext, copy, hStream) {
+  copy_1d(unified(copy[0]), unified(copy[1]), copy[2], Form::kAsync, hStream);
 }
 
 SIM_STREAM_CALL(cuMemcpyHtoDAsync_v2, _ptsz, dstDevice, srcHost, ByteCount, hStream) {

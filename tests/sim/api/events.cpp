@@ -2,6 +2,9 @@
 #include "model/capture.h"
 #include "model/counters.h"
 
+// The header turns this name into its second form.
+#undef cuEventElapsedTime
+
 namespace sim {
 namespace {
 
@@ -46,13 +49,18 @@ SIM_CALL(cuEventQuery, kInit, hEvent) {
   require(!event->marker || event->marker->done, CUDA_ERROR_NOT_READY);
 }
 
-SIM_CALL(cuEventElapsedTime_v2, kInit, pMilliseconds, hStart, hEnd) {
+SIM_CALL(cuEventElapsedTime, kInit, pMilliseconds, hStart, hEnd) {
   auto start = observable_event(hStart), end = observable_event(hEnd);
   require(start->marker && end->marker && !((start->flags | end->flags) & CU_EVENT_DISABLE_TIMING),
           CUDA_ERROR_INVALID_HANDLE);
   require(start->marker->done && end->marker->done, CUDA_ERROR_NOT_READY);
   using Milliseconds = std::chrono::duration<float, std::milli>;
   out(pMilliseconds) = Milliseconds(end->marker->done_at - start->marker->done_at).count();
+}
+
+SIM_CALL(cuEventElapsedTime_v2, kInit, pMilliseconds, hStart, hEnd) {
+  require(options().driver_version >= 12080, CUDA_ERROR_NOT_SUPPORTED);
+  cuEventElapsedTime_body(pMilliseconds, hStart, hEnd);
 }
 
 SIM_CALL(cuEventSynchronize, kInit, hEvent) {

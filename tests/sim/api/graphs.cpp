@@ -1,5 +1,6 @@
 // Building, reading, updating and launching graphs.
 #include <algorithm>
+#include <list>
 #include <span>
 
 #include "api/call.h"
@@ -68,6 +69,25 @@ SIM_CALL(cuGraphAddChildGraphNode, kInit, phGraphNode, hGraph, dependencies, num
       add_node(hGraph, {dependencies, numDependencies}, graph_object<Graph>(childGraph)->clone());
 }
 
+SIM_CALL(cuGraphConditionalHandleCreate, kInit, pHandle_out, hGraph, ctx, defaultLaunchValue,
+         flags) {
+  if (defaultLaunchValue != 1 || !flags) not_modelled("conditions that are not always true");
+  out(pHandle_out) = 1;
+}
+
+SIM_CALL(cuGraphAddNode_v2, kContext, phGraphNode, hGraph, dependencies, dependencyData,
+         numDependencies, nodeParams) {
+  CUDA_CONDITIONAL_NODE_PARAMS& conditional = out(nodeParams).conditional;
+  if (nodeParams->type != CU_GRAPH_NODE_TYPE_CONDITIONAL ||
+      conditional.type != CU_GRAPH_COND_TYPE_IF || conditional.size != 1) {
+    not_modelled("adding other nodes than an `if` this way");
+  }
+  auto body = std::make_shared<Graph>();
+  body->is_conditional_body = true;
+  out(phGraphNode) = add_node(hGraph, {dependencies, numDependencies}, body);
+  conditional.phGraph_out = &immortal<std::list<CUgraph>>().emplace_back(publish<CUgraph>(body));
+}
+
 SIM_CALL(cuGraphGetNodes, kInit, hGraph, nodes, numNodes) {
   auto graph = graph_object<Graph>(hGraph);
   size_t room = out(numNodes), count = graph->nodes.size();
@@ -109,6 +129,7 @@ SIM_CALL(cuGraphMemsetNodeGetParams, kInit, hNode, nodeParams) {
 }
 
 SIM_CALL(cuGraphChildGraphNodeGetGraph, kInit, hNode, phGraph) {
+  require(!command_in<ChildGraph>(hNode)->is_conditional_body);
   out(phGraph) = publish<CUgraph>(command_in<ChildGraph>(hNode));
 }
 

@@ -12,6 +12,7 @@ std::shared_ptr<Module> load_module(const void* image, Context* owner) {
   auto module = std::make_shared<Module>();
   module->owner = owner;
   for (Function& parsed : parse_ptx(static_cast<const char*>(image))) {
+    parsed.module = module.get();
     auto twin = twins().find(parsed.name);
     if (twin == twins().end()) not_modelled("kernel " + parsed.name + ", which has no twin");
     parsed.twin = twin->second;
@@ -101,6 +102,14 @@ SIM_CALL(cuLibraryGetKernel, kInit, pKernel, library, name) {
 
 SIM_CALL(cuKernelGetFunction, kContext, pFunc, kernel) {
   out(pFunc) = publish<CUfunction>(function_of(kernel).as_function);
+}
+
+SIM_CALL(cuFuncGetModule, kInit, hmod, hfunc) {
+  out(hmod) = reinterpret_cast<CUmodule>(function_of(hfunc).module);
+}
+
+SIM_CALL(cuKernelGetLibrary, kInit, pLib, kernel) {
+  out(pLib) = reinterpret_cast<CUlibrary>(function_of(kernel).module);
 }
 
 SIM_CALL(cuFuncGetName, kInit, name, hfunc) { out(name) = function_of(hfunc).name.c_str(); }

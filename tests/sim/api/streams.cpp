@@ -83,6 +83,17 @@ SIM_STREAM_CALL(cuStreamWriteValue32_v2, _ptsz, stream, addr, value, flags) {
   });
 }
 
+SIM_STREAM_CALL(cuStreamAddCallback, _ptsz, hStream, callback, userData, flags) {
+  require(callback && !flags);
+  uncaptured_stream(hStream)->enqueue("a callback",
+                                      [=](Access&) { callback(hStream, CUDA_SUCCESS, userData); });
+}
+
+SIM_CALL(cuLaunchHostFunc_v2, kContext, hStream, fn, userData, syncMode) {
+  require(fn);
+  submit(*stream_for_work(hStream), HostCall{fn, userData});
+}
+
 SIM_STREAM_CALL(cuLaunchHostFunc, _ptsz, hStream, fn, userData) {
   require(fn);
   submit(*stream_for_work(hStream), HostCall{fn, userData});

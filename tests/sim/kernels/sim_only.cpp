@@ -20,6 +20,25 @@ SIM_KERNEL(sum_texture) {
   memory.atomic_add(launch.argument<CUdeviceptr>(1), sum_words(memory, range.base, range.size / 4));
 }
 
+SIM_KERNEL(add_through_tables) {
+  const auto inner = memory.load<CUdeviceptr>(launch.argument<CUdeviceptr>(0));
+  const auto data = memory.load<CUdeviceptr>(inner);
+  add_words(memory, data, data, launch.argument<uint64_t>(1), 1);
+}
+
+static std::atomic<uint64_t> remembered_data, remembered_count;
+
+SIM_KERNEL(remember) {
+  static_cast<void>(memory);
+  remembered_data = launch.argument<CUdeviceptr>(0);
+  remembered_count = launch.argument<uint64_t>(1);
+}
+
+SIM_KERNEL(add_to_remembered) {
+  static_cast<void>(launch);
+  add_words(memory, remembered_data.load(), remembered_data.load(), remembered_count, 1);
+}
+
 SIM_KERNEL(cupy_add__uint32) {
   const auto data = launch.argument<CUdeviceptr>(0);
   add_words(memory, data, data, launch.argument<uint64_t>(1), launch.argument<uint32_t>(2));

@@ -56,6 +56,16 @@ SIM_KERNEL(build_table) {
   for (uint64_t i = 0; i < entries; ++i) memory.store(table + i * sizeof base, base + i * stride);
 }
 
+SIM_KERNEL(copy_table) {
+  auto to = launch.argument<CUdeviceptr>(0), from = launch.argument<CUdeviceptr>(1);
+  add_words(memory, to, from, 2 * launch.argument<uint64_t>(2), 0);
+}
+
+SIM_KERNEL(set_entry) {
+  auto table = launch.argument<CUdeviceptr>(0), pointer = launch.argument<CUdeviceptr>(2);
+  memory.store(table + launch.argument<uint64_t>(1) * sizeof pointer, pointer);
+}
+
 SIM_KERNEL(add_through_table) {
   auto table = launch.argument<CUdeviceptr>(0);
   for (uint64_t i = 0; i < launch.argument<uint64_t>(1); ++i) {

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "driver/call_params.h"
+#include "driver/newer_calls.h"
 
 #define SIM_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -33,5 +33,6 @@ using Callback = void (*)(void* user, int domain, uint32_t id, const CallbackDat
 
 // How libcupti reaches into libcuda.
 SIM_EXPORT CUptiResult simSubscribe(void** subscriber, sim::Callback callback, void* user);
+SIM_EXPORT uint32_t simCuptiVersion();
 SIM_EXPORT CUptiResult simUnsubscribe(void* subscriber);
 SIM_EXPORT CUptiResult simEnableCallback(void* subscriber, uint32_t id, bool enable);

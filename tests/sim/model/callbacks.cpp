@@ -13,13 +13,25 @@ namespace sim {
 struct Subscriber {
   Callback callback;
   void* user;
-  std::array<std::atomic<bool>, CUPTI_DRIVER_TRACE_CBID_SIZE> enabled;
+  std::array<std::atomic<bool>, oversub::kCallIds> enabled;
 };
 
 namespace {
 
 std::atomic<Subscriber*> active_subscriber;
 std::atomic<uint32_t> last_correlation_id;
+
+// CUPTI's own number: 26 came with CUDA 12.8, and 130001 with 13.0. 0 is one that suits the driver.
+uint32_t chosen_version() {
+  static const uint32_t version = number_from_environment("SIM_CUPTI_VERSION", 0);
+  return version;
+}
+
+uint32_t known_ids() {
+  if (chosen_version() == 0) return oversub::kCallIds;
+  return chosen_version() < 130000 ? CUPTI_DRIVER_TRACE_CBID_cuCtxGetDevice_v2
+                                   : CUPTI_DRIVER_TRACE_CBID_SIZE;
+}
 
 }  // namespace
 
@@ -68,6 +80,11 @@ SIM_EXPORT CUptiResult simSubscribe(void** handle, Callback callback, void* user
   return CUPTI_SUCCESS;
 }
 
+SIM_EXPORT uint32_t simCuptiVersion() {
+  if (chosen_version() != 0) return chosen_version();
+  return options().driver_version < 13000 ? 26 : 130001;
+}
+
 SIM_EXPORT CUptiResult simUnsubscribe(void* handle) {
   auto* expected = static_cast<Subscriber*>(handle);
   bool removed = expected && active_subscriber.compare_exchange_strong(expected, nullptr);
@@ -76,7 +93,7 @@ SIM_EXPORT CUptiResult simUnsubscribe(void* handle) {
 
 SIM_EXPORT CUptiResult simEnableCallback(void* handle, uint32_t id, bool enable) {
   Subscriber* subscriber = active_subscriber;
-  if (!subscriber || handle != subscriber || id == 0 || id >= subscriber->enabled.size()) {
+  if (!subscriber || handle != subscriber || id == 0 || id >= known_ids()) {
     return CUPTI_ERROR_INVALID_PARAMETER;
   }
   subscriber->enabled[id] = enable;

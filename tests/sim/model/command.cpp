@@ -94,6 +94,8 @@ CUgraphNodeType type_of(const Command& command) {
   constexpr CUgraphNodeType kTypes[] = {CU_GRAPH_NODE_TYPE_KERNEL, CU_GRAPH_NODE_TYPE_MEMCPY,
                                         CU_GRAPH_NODE_TYPE_MEMSET, CU_GRAPH_NODE_TYPE_HOST,
                                         CU_GRAPH_NODE_TYPE_GRAPH};
+  const auto* child = std::get_if<ChildGraph>(&command);
+  if (child && (*child)->is_conditional_body) return CU_GRAPH_NODE_TYPE_CONDITIONAL;
   return kTypes[command.index()];
 }
 

@@ -19,6 +19,7 @@ Node* Graph::add(Command command, const std::vector<Node*>& dependencies) {
 
 std::shared_ptr<Graph> Graph::clone() const {
   auto copy = std::make_shared<Graph>();
+  copy->is_conditional_body = is_conditional_body;
   for (auto& node : nodes) {
     Node& added = *copy->nodes.emplace_back(std::make_shared<Node>(*node));
     if (auto* child = std::get_if<ChildGraph>(&added.command)) *child = (*child)->clone();

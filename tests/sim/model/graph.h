@@ -21,6 +21,7 @@ struct Graph : Object {
   void withdraw_handles() const;
 
   std::vector<std::shared_ptr<Node>> nodes;
+  bool is_conditional_body = false;
 };
 
 struct GraphExec : Object {

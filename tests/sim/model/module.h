@@ -18,6 +18,7 @@ struct Function : Object {
   }
 
   std::string name;
+  Object* module = nullptr;
   std::vector<Parameter> parameters;
   size_t shared_bytes = 0;
   size_t local_bytes = 0;
