@@ -160,7 +160,7 @@ void weigh_unseen_call(State& hook, const char* name) {
   hook.unseen = "CUPTI " + format_cuda_version(cupti) + " cannot report calls such as " + name +
                 ", which the driver of CUDA " + format_cuda_version(driver().version) + " has (" +
                 Cupti::how_to_install() + ")";
-  if (cupti < 12000 || loaded_runtime_version() > cupti) {
+  if (cupti < 12000 || std::min(loaded_runtime_version(), driver().version) > cupti) {
     note_problem(hook, hook.unseen);
   } else if (cupti / 1000 < driver().version / 1000) {
     alert(hook.unseen + ". Only a program that is built for the older CUDA is paged safely");
