@@ -118,12 +118,13 @@ class Receiver {
 };
 
 void get_handle(Call& call, cuIpcGetMemHandle_params& params) {
-  const auto whole = pagers().extent_of(params.dptr);
+  Pager* pager = pagers().at(params.dptr);
+  const auto whole = pager ? pager->table().extent_of(params.dptr) : std::nullopt;
   if (!whole || !params.pHandle) return;
   params.dptr = 0;
   try {
     const OwnCalls own;
-    const Handle handle = Sender::instance().offer(*pagers().at(whole->address), *whole);
+    const Handle handle = Sender::instance().offer(*pager, *whole);
     call.answer(CUDA_SUCCESS);
     call.at_exit = [output = params.pHandle, handle](CUresult&) { *output = handle.bytes(); };
   } catch (const std::runtime_error& error) {

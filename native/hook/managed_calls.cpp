@@ -54,7 +54,7 @@ void steer(Call& call, ManagedMemory& memory, std::span<const Operand> operands,
 
 template <class Shape, class Params>
 void steer_launch(Call& call, const Shape& shape, const Params& params) {
-  ManagedMemory& memory = *Session::instance().managed();
+  ManagedMemory& memory = *call.managed;
   if (!memory.sees_arguments()) return;
   KernelLaunch launch{params.f, std::uint64_t{shape.gridDimX} * shape.gridDimY * shape.gridDimZ,
                       std::uint64_t{shape.blockDimX} * shape.blockDimY * shape.blockDimZ,
@@ -70,7 +70,7 @@ void steer_launch(Call& call, const Shape& shape, const Params& params) {
 // A download reads its source once, which the bus does as well from the host as from the GPU.
 template <class Params>
 void steer_write(Call& call, const Params& params, Extent target, CUdeviceptr source = 0) {
-  ManagedMemory& memory = *Session::instance().managed();
+  ManagedMemory& memory = *call.managed;
   if (target.size == 0 || !memory.allocation_at(target.address)) return;
   std::vector<Operand> operands{{target}};
   if (memory.allocation_at(source)) operands.push_back({{source, target.size}});
@@ -135,7 +135,7 @@ void add_steered_graphs(Handlers& handlers) {
   OVERSUB_ON_BOTH(kManaged, cuGraphInstantiateWithParams, _ptsz, instantiate);
 
   const auto launch = [](Call& call, auto& params) {
-    ManagedMemory& memory = *Session::instance().managed();
+    ManagedMemory& memory = *call.managed;
     std::unique_lock lock(steered_graphs().mutex);
     const auto found = steered_graphs().words.find(params.hGraph);
     if (found == steered_graphs().words.end()) return;

@@ -60,6 +60,7 @@ Shares shares_of(CUdevice device) {
     shares.own_buffers = kGranule;
   });
 
+  const KeepAlive alive;
   ManagedMemory* memory = session.managed();
   bool has_managed = false;
   for (const Holding& each : all) {

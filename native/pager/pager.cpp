@@ -193,9 +193,7 @@ void Pager::work(int slot) {
     if (residence_.queued() == 0) return;
     Move move = residence_.next();
     --idle_workers_;
-    lock.unlock();
-    mover_.run(move, slot);
-    lock.lock();
+    carry_out(lock, move, slot);
     ++idle_workers_;
 
     // Someone else took GPU memory since the limit was read.

@@ -30,8 +30,10 @@ std::vector<Extent> extents_from(const Ranges& ranges) {
 
 // `otherwise` until the program's first allocation.
 template <class Result, class Use>
-Result with_pager(Result otherwise, Use use, Pager* pager = pagers().first()) {
+Result with_pager(Result otherwise, Use use, CUdeviceptr address) {
   const Exemption exemption;
+  const KeepAlive alive;
+  Pager* pager = pagers().at(address);
   return pager ? use(*pager) : otherwise;
 }
 
@@ -40,7 +42,8 @@ template <class Measure, class Combine>
 Bytes over_pagers(Measure measure, Combine combine) {
   const Exemption exemption;
   std::optional<Bytes> result;
-  pagers().for_each_kept_alive([&](Pager& pager) {
+  const KeepAlive alive;
+  pagers().for_each([&](Pager& pager) {
     const Bytes measured = std::invoke(measure, pager);
     result = result ? combine(*result, measured) : measured;
   });
@@ -49,7 +52,7 @@ Bytes over_pagers(Measure measure, Combine combine) {
 
 Extent allocation_at(CUdeviceptr address) {
   const auto ask = [&](Pager& pager) { return pager.requested_extent(address).value_or(Extent{}); };
-  return with_pager<Extent>({}, ask, pagers().at(address));
+  return with_pager<Extent>({}, ask, address);
 }
 
 Bytes footprint(const Ranges& ranges, std::optional<Tier> only) {
@@ -65,6 +68,7 @@ std::string audit() {
 
 template <void (Pager::*Hint)(Extent), void (ManagedMemory::*ManagedHint)(Extent)>
 void hint(CUdeviceptr address, Bytes size) {
+  const KeepAlive alive;
   if (ManagedMemory* memory = Session::instance().managed()) {
     const Exemption exemption;
     const OwnCalls own;
@@ -157,9 +161,11 @@ void bind_adapters(nb::module_& gpu) {
   gpu.def("free_unhooked", &runtime::free_unhooked, WithoutGil());
   nb::class_<BlockInUse>(gpu, "BlockInUse").def(nb::init<CUdeviceptr, Bytes>());
   gpu.def("forget_pointers", [](CUdeviceptr address, Bytes size) {
-    PointerTables::instance().forget({address, size});
+    const Exemption exemption;
+    PointerTables::instance().hand_out({address, size});
   });
   gpu.def("allocation_size", [](CUdeviceptr address) {
+    const KeepAlive alive;
     if (ManagedMemory* memory = Session::instance().managed()) {
       const Exemption exemption;
       if (const auto whole = memory->allocation_at(address)) return whole->size;

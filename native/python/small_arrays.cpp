@@ -1,6 +1,7 @@
 // CuPy's allocator for small arrays, in C, because a Python frame would show in tiny operations.
 
 #include "hook/pointer_tables.h"
+#include "ledger/exemption.h"
 #include "python/bindings.h"
 
 namespace oversub::python {
@@ -8,11 +9,20 @@ namespace {
 
 namespace nb = nanobind;
 
+// Arrays that share a slab must not be taken for one pointer table.
+void report_block(nb::handle memory, Bytes size) {
+  static PyObject* const name = PyUnicode_InternFromString("ptr");
+  const auto address = nb::cast<CUdeviceptr>(nb::getattr(memory, nb::handle(name)));
+  const Exemption exemption;
+  PointerTables::instance().hand_out({address, size});
+}
+
 // `state` is (the size from which an array is large, the small pool's malloc, the full allocator).
 PyObject* allocate(PyObject* state, PyObject* size) {
   const std::size_t bytes = PyLong_AsSize_t(size);
-  if (bytes < PyLong_AsSize_t(PyTuple_GET_ITEM(state, 0)) && PointerTables::instance().empty()) {
+  if (bytes < PyLong_AsSize_t(PyTuple_GET_ITEM(state, 0))) {
     PyObject* memory = PyObject_CallOneArg(PyTuple_GET_ITEM(state, 1), size);
+    if (memory) report_block(memory, bytes);
     if (memory || !PyErr_ExceptionMatches(PyExc_Exception)) return memory;
   }
   PyErr_Clear();

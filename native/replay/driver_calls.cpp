@@ -26,6 +26,7 @@ using namespace oversub::replay;
 // Larger than any budget, so that the budget is the limit.
 constexpr Bytes kGpuSize = Bytes{1} << 42;
 constexpr Duration kKernelStart = 5us;
+const auto kScanKernel = reinterpret_cast<CUfunction>(1);
 
 struct Point {
   WorkQueue* queue = nullptr;
@@ -161,13 +162,15 @@ CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char, size_t size, CUstrea
 
 CUresult cuModuleLoadData(CUmodule* module, const void*) { return give(module, nullptr); }
 
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char*) {
-  return give(function, nullptr);
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
+  return give(function, std::strcmp(name, "oversub_scan") == 0 ? kScanKernel : nullptr);
 }
 
-// The pager's one kernel: oversub_digest(data, steps, keys, sums).
-CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        unsigned, CUstream stream, void** arguments, void**) {
+// The pager's kernels: oversub_scan, which finds nothing, and oversub_digest(data, steps, keys,
+// sums).
+CUresult cuLaunchKernel(CUfunction kernel, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, unsigned, CUstream stream, void** arguments, void**) {
+  if (kernel == kScanKernel) return enqueue(stream, [] { fibers::sleep_for(kKernelStart); });
   const CUdeviceptr data = *static_cast<CUdeviceptr*>(arguments[0]);
   const Bytes size =
       *static_cast<std::uint32_t*>(arguments[1]) * Bytes{digest_kernel::kBytesPerStep};

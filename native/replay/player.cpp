@@ -83,10 +83,9 @@ void Player::launch(std::span<const std::int64_t> numbers) {
     const std::chrono::nanoseconds resident(numbers[0]);
     call_.operands.add_launch({.plain = numbers[1] != 0,
                                .single_pass = numbers[2] != 0,
-                               .may_build_table = numbers[3] != 0,
-                               .threads = static_cast<std::uint64_t>(numbers[4])});
+                               .threads = static_cast<std::uint64_t>(numbers[3])});
     std::vector<Touch> touches;
-    for (auto rest = numbers.subspan(5); rest.size() >= 5; rest = rest.subspan(5)) {
+    for (auto rest = numbers.subspan(4); rest.size() >= 5; rest = rest.subspan(5)) {
       touches.push_back({address_of(rest[0], rest[1]), static_cast<Bytes>(rest[2]),
                          static_cast<Bytes>(rest[3]), static_cast<Bytes>(rest[4])});
       call_.operands.words().push_back(touches.back().address);

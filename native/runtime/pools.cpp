@@ -24,6 +24,7 @@ Pager* pager_that_follows(Extent block) {
 }  // namespace
 
 bool needs_adapters() {
+  const KeepAlive alive;
   Session& session = Session::instance();
   if ((session.pager() || session.managed()) && session.hooked()) return false;
   if (session.ipc() == Ipc::kDriver) return false;
@@ -34,6 +35,7 @@ bool needs_adapters() {
 }
 
 CUdeviceptr allocate_unhooked(Bytes size) {
+  const KeepAlive alive;
   const Exemption exemption;
   const OwnCalls own;
   Session& session = Session::instance();
@@ -45,6 +47,7 @@ CUdeviceptr allocate_unhooked(Bytes size) {
 }
 
 bool free_unhooked(CUdeviceptr address) {
+  const KeepAlive alive;
   if (ManagedMemory* memory = Session::instance().managed();
       memory && !Session::instance().hooked()) {
     const Exemption exemption;
@@ -64,6 +67,7 @@ bool free_unhooked(CUdeviceptr address) {
 }
 
 void count_blocks(Extent segment) {
+  const KeepAlive alive;
   Pager* pager = pagers().at(segment.address);
   if (!pager || segment.size <= kSmallestPaged) return;
   const Exemption exemption;
@@ -71,6 +75,7 @@ void count_blocks(Extent segment) {
 }
 
 void block_freed(Extent block, std::optional<std::uint64_t> ticket) {
+  const KeepAlive alive;
   Pager* pager = pager_that_follows(block);
   if (!pager) return;
   const Exemption exemption;
@@ -79,8 +84,9 @@ void block_freed(Extent block, std::optional<std::uint64_t> ticket) {
 
 std::uint64_t block_reused(Extent block) {
   if (!pagers().first()) return 0;
+  const KeepAlive alive;
   const Exemption exemption;
-  PointerTables::instance().forget(block);
+  PointerTables::instance().hand_out(block);
   Pager* pager = pager_that_follows(block);
   return pager ? pager->block_reused(block) : 0;
 }

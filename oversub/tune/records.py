@@ -20,8 +20,7 @@ class Kind(IntEnum):
 class Flag(IntFlag):
     PLAIN = 1
     SINGLE_PASS = 2
-    MAY_BUILD_TABLE = 4
-    GRAPH = 8
+    GRAPH = 8  # Older traces use 4.
 
 
 SHAPE = Struct("<4QIi")

@@ -7,7 +7,7 @@ Memory is named by its allocation's number, or by -1 if it is the program's own 
     f NAME IN_ORDER                  free
     r NAME OFFSET SIZE               a pool hands out an array
     d NAME OFFSET SIZE               and takes it back
-    l TIME PLAIN SINGLE_PASS MAY_BUILD_TABLE THREADS (NAME OFFSET SIZE READ WRITTEN)...   launch
+    l TIME PLAIN SINGLE_PASS THREADS (NAME OFFSET SIZE READ WRITTEN)...   launch
     c NAME OFFSET NAME OFFSET SIZE   copy to the first place from the second
     s NAME OFFSET SIZE               memset
     w COUNT                          wait for the first so many launches, copies and memsets
@@ -32,7 +32,7 @@ _QUICKEST_WAIT = 10_000
 # In bytes a nanosecond, for copies that go through the driver's buffer.
 _SLOWEST_PAGEABLE_COPY = 4
 _HOST_MEMORY_STEP = 16 * MIB
-_TRAITS = (records.Flag.PLAIN, records.Flag.SINGLE_PASS, records.Flag.MAY_BUILD_TABLE)
+_TRAITS = (records.Flag.PLAIN, records.Flag.SINGLE_PASS)
 
 
 def script_of(program: Program, speeds: Speeds, marks: Iterable[int]) -> Iterator[str]:
