@@ -2,6 +2,7 @@
 #include "hook/call.h"
 #include "hook/pointer_tables.h"
 #include "hook/stack_room.h"
+#include "hook/variable_stores.h"
 
 namespace oversub {
 namespace {
@@ -19,6 +20,7 @@ bool launch(Call& call, const Shape& shape, CUfunction function, void** argument
   if (traits.stack_bytes > kUsualStack && call.context == call.pager->gpu().context()) {
     make_room_for_stack(*call.pager, traits.stack_bytes);
   }
+  VariableStores::instance().note_launch(traits, call.operands.words());
   call.operands.add_launch(traits);
   return call.use(shape.hStream);
 }
@@ -35,6 +37,7 @@ void note_variable(Call& call, Params& params, const void* module) {
 
 void unload(Call& call, const void* module) {
   PointerTables::instance().forget_variables(module);
+  VariableStores::instance().forget(module);
   forget_kernels();  // By the exit, another thread may have one of its handles.
   call.at_exit = [](CUresult&) { forget_kernels(); };
 }
