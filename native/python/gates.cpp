@@ -14,6 +14,7 @@
 
 #include "hook/crossing.h"
 #include "python/bindings.h"
+#include "python/torch_arguments.h"
 
 namespace nb = nanobind;
 
@@ -285,6 +286,7 @@ void bind_gates(nb::module_ gates) {
   gates.def("set_attribute", &set_attribute);
   gates.def("set_call_gate", &CallSlots::install);
   gates.def("watch", &watch);
+  gates.def("pass_all_tensors_to_python", &pass_all_tensors_to_python);
   gates.def("set_switch", [](nb::callable callback) {
     switch_on = callback.release().ptr();
     switched_on = false;

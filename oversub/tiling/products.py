@@ -27,8 +27,12 @@ def matmul(
     b: Array,
     out: Array,
     finish: Callable[[Array, Box], Array] = lambda block, _: block,
+    widen: bool = False,
 ) -> None:
-    """Writes `a @ b` to `out`. Each block passes through `finish`, with its box in `out`."""
+    """Writes `a @ b` to `out`. Each block passes through `finish`, with its box in `out`.
+
+    With `widen`, blocks always have the type that sums are kept in.
+    """
     a, b = apart(tiler, a, out), apart(tiler, b, out)
     has_rows, has_columns = a.ndim > 1, b.ndim > 1
     a = a if has_rows else a[None, :]
@@ -52,7 +56,7 @@ def matmul(
         for (inner,) in planner.boxes((depth,), extents[-1:]):
             left = tiler.cut(a, (*batch, rows, inner))
             right = tiler.cut(b, (*batch, inner, columns))
-            if extents[-1] < depth:
+            if widen or extents[-1] < depth:
                 left, right = tiler.cast(left, wide), tiler.cast(right, wide)
             if block is None:
                 block = left @ right

@@ -16,7 +16,7 @@ import torch
 
 from oversub._native import gates, gpu
 from oversub.tiling.pager import NativePager
-from oversub.tiling.torch_dispatch import Interceptor, hide_from_dynamo
+from oversub.tiling.torch_dispatch import Interceptor, hide_from_dynamo, prepare_for_interception
 from oversub.tiling.torch_tiler import TorchTiler
 
 # These may launch a copy before they allocate their result, and change nothing that they are given.
@@ -40,9 +40,10 @@ def switch_on() -> None:
 
 @functools.cache
 def install() -> None:
+    prepare_for_interception()
+    hide_from_dynamo(switch_on)
     watch_entry_points()
     _watch_backward()
-    hide_from_dynamo(switch_on)
     gates.set_switch(switch_on)
     gpu.allow_oversized(True)
 

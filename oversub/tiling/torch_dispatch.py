@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+# By name, so that a release which lacks one is found out at start.
+from torch._C import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    _AutoDispatchBelowADInplaceOrView,
+    _DisableAutocast,
+    _dispatch_get_registrations_for_dispatch_key,
+    _dispatch_has_kernel_for_dispatch_key,
+    _dispatch_tls_local_exclude_set,
+    _dispatch_tls_local_include_set,
+    _EnableTorchFunction,
+    _ForceDispatchKeyGuard,
+    _is_torch_function_all_disabled,
+    _is_torch_function_enabled,
+)
+
+from oversub._native import gates
 from oversub.tiling.call import Call
 from oversub.tiling.tiler import Rule
 from oversub.tiling.torch_operator import Operator
@@ -16,10 +34,16 @@ from oversub.tiling.torch_tiler import TorchTiler
 
 # Every thread's calls pass this key last, and only factories have kernels for it.
 _KEY = torch._C.DispatchKey.BackendSelect
-# It launches by itself, though it is registered as a composite.
-_ALSO = ["aten::copy_"]
+# Composites: the first launches by itself, and the second has a rule.
+_ALSO = ["aten::copy_", "aten::addr_"]
 # They take tensors and launch nothing.
 _IDLE = {"record_stream", "is_set_to", "is_pinned", "_fused_sdp_choice", "set_", "resize_"}
+_UNCHANGED = contextlib.nullcontext()
+
+
+def prepare_for_interception() -> None:
+    if not gates.pass_all_tensors_to_python():
+        raise ImportError("this build cannot pass all of an operator's arguments to Python")
 
 
 class Interceptor:
@@ -35,7 +59,7 @@ class Interceptor:
         carrier.define("oversub_with_numbers() -> ()")
         carrier.impl("oversub_with_numbers", self._run_carried, "CompositeExplicitAutograd")
 
-        names = torch._C._dispatch_get_registrations_for_dispatch_key(self._backend.name) + _ALSO
+        names = _dispatch_get_registrations_for_dispatch_key(self._backend.name) + _ALSO
         overloads = [op for op in map(_overload, dict.fromkeys(names)) if op and _launches(op)]
         pointwise = pointwise_names(overloads)
         for op in overloads:
@@ -56,11 +80,12 @@ class Interceptor:
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             keyset = keyset.remove(_KEY)
             function = _Redispatch(operator, keyset, self._with_numbers)
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 if keyset.highestPriorityTypeId() != backend:
                     return function(*args, **kwargs)
                 call = Call(operator.name, function, args, kwargs, operator.writes)
-                with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+                # For the rule's own operations. The operator's kernel does not run under these.
+                with _AutoDispatchBelowADInplaceOrView(), _DisableAutocast():
                     return tiler.handle(call, rule)
 
         hide_from_dynamo(kernel)
@@ -83,19 +108,42 @@ class Interceptor:
 
 
 class _Redispatch:
-    __slots__ = ("_keyset", "_with_numbers", "operator")
+    """Goes on to the operator's own kernel, in the state that its caller left the thread in.
+
+    That kernel may call other operators, which autograd, autocast and modes must see as usual.
+    """
+
+    __slots__ = ("_keyset", "_modes", "_subclasses", "_thread_keys", "_with_numbers", "operator")
 
     def __init__(self, operator: Operator, keyset: Any, with_numbers: Callable[..., Any]) -> None:
         self.operator = operator
         self._keyset = keyset
         self._with_numbers = with_numbers
+        self._thread_keys = (
+            _dispatch_tls_local_include_set(),
+            _dispatch_tls_local_exclude_set(),
+        )
+        self._modes = not _is_torch_function_all_disabled()
+        self._subclasses = _is_torch_function_enabled()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        redispatch = self.operator.overload.redispatch
-        for position in self.operator.tensor_positions:
-            if position < len(args) and isinstance(args[position], int | float | complex):
-                return self._with_numbers(lambda: redispatch(self._keyset, *args, **kwargs))
-        return redispatch(self._keyset, *args, **kwargs)
+        if self.operator.has_numbers_for_tensors(args, kwargs):
+            return self._with_numbers(lambda: self._run(args, kwargs))
+        return self._run(args, kwargs)
+
+    def without_interception(self, *args: Any, **kwargs: Any) -> Any:
+        """Only for a call that is going to fail, since factories need the key as well."""
+        included, excluded = self._thread_keys
+        self._thread_keys = included, excluded.add(_KEY)
+        return self(*args, **kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with (
+            _ForceDispatchKeyGuard(*self._thread_keys),
+            _EnableTorchFunction() if self._modes else _UNCHANGED,
+            DisableTorchFunctionSubclass() if not self._subclasses else _UNCHANGED,
+        ):
+            return self.operator.overload.redispatch(self._keyset, *args, **kwargs)
 
 
 def _overload(qualified_name: str) -> Any:
@@ -113,7 +161,7 @@ def _launches(op: Any) -> bool:
         or torch.Tag.inplace_view in op.tags
         or schema.name.partition("::")[2] in _IDLE
         or "__torch__" in str(schema)
-        or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEY)
+        or _dispatch_has_kernel_for_dispatch_key(op.name(), _KEY)
     )
 
 

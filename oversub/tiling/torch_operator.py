@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from oversub.tiling.call import Array, Call
 from oversub.tiling.layout import Shape
 
@@ -23,11 +25,18 @@ class Operator:
             for position, argument in enumerate(arguments)
             if argument.alias_info and argument.alias_info.is_write
         )
-        self.tensor_positions = [
-            position
+        self._tensors = [
+            (position, argument.name)
             for position, argument in enumerate(arguments)
             if str(argument.type) in ("Tensor", "Optional[Tensor]")
         ]
+
+    def has_numbers_for_tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        for position, name in self._tensors:
+            value = args[position] if position < len(args) else kwargs.get(name)
+            if value is not None and not isinstance(value, torch.Tensor):
+                return True
+        return False
 
 
 def operator_of(call: Call) -> Operator:

@@ -173,22 +173,38 @@ def _product(tiler: Tiler, call: Call) -> Any:
         bias is not None and broadcast([bias.shape, shape]) != shape
     ):
         return tiler.launch(call)
+    if call.writes == (0,) and call.args[0].shape != shape:
+        return tiler.launch(call)
 
     targets = call.outputs(torch.Tensor)
     out = sized(targets[0], shape) if targets else tiler.empty(shape, a)
     alpha, beta = arguments.get("alpha", 1), arguments.get("beta", 1)
+    if not (out.is_floating_point() or out.is_complex()):
+        alpha, beta = int(alpha), int(beta)  # as PyTorch's kernels do
     if bias is not None:
         bias = elementwise.unaliased(tiler, bias, [out])
 
     def finish(block: Array, box: Box) -> Array:
-        if alpha != 1:
+        # A factor of zero makes BLAS ignore its term, NaN included.
+        if alpha == 0:
+            block.zero_()
+        elif alpha != 1:
             block *= alpha
-        if bias is not None and beta != 0:  # at zero, NaN in the bias is ignored
+        if bias is not None and beta != 0:
             block.add_(tiler.cut(bias, box), alpha=beta)
         return block
 
-    products.matmul(tiler, a.conj() if family == "vdot" else a, b, out, finish)
+    # In half precision, a product may overflow before alpha has scaled it down.
+    products.matmul(tiler, a.conj() if family == "vdot" else a, b, out, finish, widen=alpha != 1)
     return out
+
+
+def _addr(tiler: Tiler, call: Call) -> Any:
+    """PyTorch knows `addr_` from `addr(out=)` by its arguments' addresses, which Python loses."""
+    x, column, row = call.args[:3]
+    if call.writes == (0,) and x.shape != (column.numel(), row.numel()):
+        return call.function.without_interception(*call.args, **call.kwargs)  # type: ignore[attr-defined]
+    return NotImplemented
 
 
 def _equal(tiler: Tiler, call: Call) -> Any:
@@ -207,6 +223,7 @@ def _sort(tiler: Tiler, call: Call) -> Any:
 
 
 _RULES: dict[str, Rule] = {
+    "addr": _addr,
     "copy": _copy,
     "cat": _cat,
     "equal": _equal,

@@ -4,10 +4,9 @@ import threading
 
 
 class ModelPager:
-    granule = 128
-    large = 2048
-
-    def __init__(self, capacity=64 * 1024, device=32 * 1024):
+    def __init__(self, capacity=64 * 1024, device=32 * 1024, granule=128, large=2048):
+        self.granule = granule
+        self.large = large
         self._capacity = capacity
         self._device = device
         self.thread = threading.local()

@@ -1,9 +1,5 @@
-"""The PyTorch front end on CPU tensors, against the same code without it.
+"""The PyTorch front end on CPU tensors, against the same code without it."""
 
-A model of the hook checks every kernel call: its tensors must be declared, and must fit.
-"""
-
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,50 +8,23 @@ from model_pager import ModelPager
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
+from cpu_tiler import CpuTiler  # noqa: E402
+
 from oversub.tiling import torch_dispatch  # noqa: E402
-from oversub.tiling.call import Call  # noqa: E402
-from oversub.tiling.torch_tiler import TorchTiler  # noqa: E402
 
 
-class CpuTiler(TorchTiler):
-    def __init__(self):
-        super().__init__(ModelPager(capacity=128 * 1024, device=96 * 1024), "cpu")
-        self.on = False
-
-    def handle(self, call, rule):
-        return super().handle(call, rule) if self.on else call()
-
-    def random_threads(self, device):
-        return 16
-
-    def launch(self, call, arrays=None):
-        def checked(*args, **kwargs):
-            result = call.function(*args, **kwargs)
-            self.check(self.views_of(args, kwargs, result))
-            return result
-
-        return super().launch(Call(call.name, checked, call.args, call.kwargs), arrays)
-
-    def views_of(self, args, kwargs, result=None):
-        return self._views(Call("", None, (*args, result), kwargs).arrays(torch.Tensor))
-
-    def check(self, used):
-        thread = self.pager.thread
-        named = []
-        for view in used:
-            start, size = view.block
-            declared = [r for r in thread.declared if start <= r[0] < start + size]
-            named += declared or [view.block]
-            for first, length in view.ranges(self.pager.granule) if declared else []:
-                assert any(a <= first and first + length <= a + n for a, n in declared), "a fault"
-        if (need := self.pager.footprint(named)) > self.pager.capacity():
-            assert thread.guarded
-            thread.cancelled = need
+def own_kernel(x):
+    with torch.device("meta"):
+        return x @ x, torch.empty(1)
 
 
 @pytest.fixture(scope="module")
 def tiler():
-    tiler = CpuTiler()
+    library = torch.library.Library("own", "DEF")
+    library.define("square(Tensor x) -> (Tensor, Tensor)")
+    library.impl("square", own_kernel, "CPU")
+    tiler = CpuTiler(ModelPager(capacity=128 * 1024, device=96 * 1024))
+    torch_dispatch.prepare_for_interception()
     interceptor = torch_dispatch.Interceptor(tiler)
     interceptor.register()
     yield tiler
@@ -64,15 +33,7 @@ def tiler():
 
 @pytest.fixture
 def tiling(tiler):
-    @contextlib.contextmanager
-    def switched_on():
-        tiler.on = True
-        try:
-            yield
-        finally:
-            tiler.on = False
-
-    return switched_on
+    return tiler.switched_on
 
 
 def data(*shape, dtype=torch.float32, seed=0):
@@ -149,6 +110,13 @@ EXACT = {
     "matmul": lambda x: (x @ x.T, x @ x[0], x[:, 0] @ x, x.view(-1) @ x.view(-1)),
     "batched matmul": lambda x: x.view(10, 20, 210) @ x.view(10, 210, 20),
     "linear": lambda x: (F.linear(x, x, x[:, 0]), torch.addmm(x, x[:, :200], x, beta=2, alpha=3)),
+    "fractions of integers": lambda x: torch.baddbmm(
+        x.long()[None, :, :200], x.long()[None], x.long().T[None], beta=0.6, alpha=2.5
+    ),
+    "alpha of zero": lambda x: torch.addmm(x, with_nan(x)[:, :200], x, alpha=0),
+    "alpha that keeps half precision in range": lambda x: torch.baddbmm(
+        x.half()[:1, :1], *(64 * x.half().view(s) for s in [(420, 10, 10)] * 2), alpha=2**-12
+    ),
     "addmm in place": lambda x: x.addmm_(data(200, 30), data(30, 210)),
     "views": lambda x: (*x[100].sort(), x[50:60].cumsum(0), *x[:, 7].topk(5), x[::50].flip(0)),
     "view in place": lambda x: (x[:, 7].cumsum_(0), x),
@@ -211,6 +179,7 @@ def test_what_cannot_fit_is_refused_with_the_data_intact(tiling, name, work):
         (IndexError, lambda x: x[torch.tensor([0, 200])]),
         (IndexError, lambda x: x.sum(2)),
         (RuntimeError, lambda x: x @ x),
+        (RuntimeError, lambda x: x[:1].addmm_(data(200, 30), data(30, 210))),
     ],
 )
 def test_mistakes_raise_what_they_always_do(tiling, error, work):
@@ -263,3 +232,21 @@ def test_sparse_tensors_vmap_and_compile_pass_through(tiling):
     with tiling():
         actual = work(data())
     torch.testing.assert_close(actual, expected)
+
+
+def test_a_number_that_pytorch_has_put_on_a_device_reaches_the_kernel(tiling):
+    """As it does for the 2 of `2 ** x`, which the CPU's kernel does here for a meta tensor."""
+    x, cpu = torch.ones(3, device="meta"), torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    out = torch.empty_like(x)
+    with tiling():
+        assert torch.ops.aten.pow.Scalar_out.redispatch(cpu, 2, x, out=out) is out
+
+
+@pytest.mark.filterwarnings("ignore:own..square. an autograd kernel was not registered")
+def test_a_programs_own_kernel_still_has_autograd_autocast_and_modes(tiling):
+    x = data(3, 3).requires_grad_()
+    with tiling(), torch.autocast("cpu"):
+        square, placed = torch.ops.own.square(x)
+    assert square.dtype == torch.bfloat16 and placed.is_meta
+    ones = torch.ones(3, 3)
+    assert torch.equal(*torch.autograd.grad(square.sum(), x), ones @ x.T + x.T @ ones)
