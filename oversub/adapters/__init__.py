@@ -8,25 +8,33 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from oversub import _native
+from oversub.adapters.releases import require_supported, unless_unsupported
 from oversub.governor import Governor
 from oversub.settings import Settings
+
+_UNTILED = "Its operations are not tiled, so each must fit in GPU and host memory"
+_COARSE = f"{_UNTILED}, with whatever shares its arrays' allocations"
 
 
 def install(settings: Settings, governor: Governor) -> None:
     def adapt_cupy() -> None:
-        from oversub.adapters import cupy_pinned, cupy_pool
+        cupy = sys.modules["cupy"]
+        with unless_unsupported(cupy, _COARSE):
+            require_supported(cupy)
+            from oversub.adapters import cupy_pinned, cupy_pool
 
-        cupy_pool.install()
-        governor.on_pressure(cupy_pinned.install().empty)
-        _install_tiling("cupy")
+            cupy_pool.install()
+            governor.on_pressure(cupy_pinned.install().empty)
+            _install_tiling(cupy)
 
     def adapt_torch() -> None:
         from oversub.adapters import torch_pool
 
-        if torch_pool.install(settings):
-            governor.on_pressure(torch_pool.empty_pinned_cache)
-            _install_tiling("torch")
+        torch = sys.modules["torch"]
+        with unless_unsupported(torch, _COARSE):
+            if torch_pool.install(settings):
+                governor.on_pressure(torch_pool.empty_pinned_cache)
+                _install_tiling(torch)
 
     def offloaders() -> Any:
         return importlib.import_module("oversub.adapters.offloaders")
@@ -37,15 +45,10 @@ def install(settings: Settings, governor: Governor) -> None:
     after_import("dask_cuda.device_host_file", lambda: offloaders().watch_dask_cuda())
 
 
-def _install_tiling(framework: str) -> None:
-    """Tiling reaches into the framework, and a release that differs must still be able to page."""
-    try:
-        importlib.import_module(f"oversub.tiling.{framework}").install()
-    except (AttributeError, ImportError, TypeError, ValueError) as error:
-        _native.notice(
-            f"operations cannot be tiled in this release of {framework} ({error}), "
-            "so each must fit in GPU and host memory"
-        )
+def _install_tiling(framework: ModuleType) -> None:
+    with unless_unsupported(framework, _UNTILED):
+        require_supported(framework)
+        importlib.import_module(f"oversub.tiling.{framework.__name__}").install()
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:

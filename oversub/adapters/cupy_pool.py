@@ -13,11 +13,13 @@ from cupy.cuda import Memory, MemoryPointer, MemoryPool, UnownedMemory, runtime
 from cupy.cuda.memory import OutOfMemoryError
 
 from oversub._native import gpu
+from oversub.adapters.releases import require_supported
 from oversub.insight import pools
 from oversub.sizes import MIB
 
 _LARGE = 2 * MIB
 _SLAB = 8 * MIB
+_SLABS_IN_LIMIT = 32  # A slab's unused part counts against the pool's limit, so it must be small.
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which makes a pool empty its cache and retry.
 
 
@@ -46,12 +48,6 @@ def _allocate(size: int) -> Any:
     return MemoryPointer(UnownedMemory(owner.address, size, owner, runtime.getDevice()), 0)
 
 
-def _allocate_slab(size: int) -> Any:
-    if size != _SLAB:
-        raise _NoSlabHasRoomError
-    return _allocate(size)
-
-
 def _explained(error: Any) -> Any:
     if reason := gpu.take_refusal():
         error.args = (f"{error} oversub: {reason}",)
@@ -59,18 +55,40 @@ def _explained(error: Any) -> Any:
 
 
 class Pool(MemoryPool):  # type: ignore[misc]
-    """Stands in for the default pool. Its statistics include those of the pool that it replaced."""
+    """Stands in for the default pool. Its statistics include those of the pool that it replaced.
+
+    That pool also keeps the limit, which is on all the parts together.
+    """
 
     def __init__(self, replaced: Any) -> None:
         super().__init__()
-        self._small = MemoryPool(_allocate_slab)
-        self._large = MemoryPool(_allocate)
+        self._small = MemoryPool(self._grow_small)
+        self._large = MemoryPool(self._grow)
+        self._replaced = replaced
         self._parts = (self._small, self._large, replaced)
         self._choosing = threading.RLock()
         self.malloc = pools.watched(self._malloc_any)
         small_malloc = pools.watched_if_tracing(self._small.malloc)
         self.allocator = gpu.small_first(_LARGE, small_malloc, self.malloc)
         """The same as `malloc`, but faster."""
+
+    def _grow(self, size: int) -> Any:
+        """The part that asks has counted `size` already."""
+        if 0 < self.get_limit() < self.total_bytes():
+            raise runtime.CUDARuntimeError(_OUT_OF_MEMORY)
+        return _allocate(size)
+
+    def _grow_small(self, size: int) -> Any:
+        if size < _LARGE and self._slab_size():
+            raise _NoSlabHasRoomError
+        return self._grow(size)
+
+    def _slab_size(self) -> int:
+        """Zero near the limit, where each array takes only its own size."""
+        if not (limit := self.get_limit()):
+            return _SLAB
+        share = max(0, limit - self.total_bytes()) // _SLABS_IN_LIMIT
+        return min(_SLAB, share - share % _LARGE)
 
     def _malloc_any(self, size: int) -> Any:
         try:
@@ -80,17 +98,25 @@ class Pool(MemoryPool):  # type: ignore[misc]
                 try:
                     memory = self._small.malloc(size)
                 except _NoSlabHasRoomError:
-                    self._small.malloc(_SLAB)  # Dropped at once, for the pool to cut up.
+                    self._small.malloc(self._slab_size())  # Dropped at once, to be cut up.
                 else:
                     gpu.forget_pointers(memory.ptr, size)
                     return memory
-        except OutOfMemoryError as error:
-            # Each part has emptied its own cache by now, but not the others'.
-            before = self.total_bytes()
-            self.free_all_blocks()
-            if self.total_bytes() == before:
+        except OutOfMemoryError:
+            if not self._make_room():
+                error = OutOfMemoryError(size, self.total_bytes(), self.get_limit())
                 raise _explained(error) from None
         return self._malloc_any(size)
+
+    def _make_room(self) -> bool:
+        """Whether another try is worth it. A part that fails has emptied only its own cache."""
+        before = self.total_bytes()
+        self.free_all_blocks()
+        # CUPY_GPU_MEMORY_LIMIT gives each part a limit of its own, which may be out of date.
+        limited = [part for part in (self._small, self._large) if part.get_limit()]
+        for part in limited:
+            part.set_limit(0)
+        return bool(limited) or self.total_bytes() < before
 
     def _malloc_large(self, size: int) -> Any:
         set_aside = []
@@ -130,16 +156,16 @@ class Pool(MemoryPool):  # type: ignore[misc]
         return sum(part.total_bytes() for part in self._parts)
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
-        for part in self._parts:
-            part.set_limit(size, fraction)
+        self._replaced.set_limit(size, fraction)
 
     def get_limit(self) -> int:
-        return int(self._large.get_limit())
+        return int(self._replaced.get_limit())
 
 
 @functools.cache
 def install() -> Pool:
     """Make ours the default pool, and the allocator too unless the program has chosen its own."""
+    require_supported(cupy)
     replaced = cupy.get_default_memory_pool()
     pool = cupy._default_memory_pool = Pool(replaced)
     if getattr(cupy.cuda.get_allocator(), "__self__", None) is replaced:

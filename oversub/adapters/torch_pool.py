@@ -1,5 +1,6 @@
 """PyTorch's caching allocator, set up so that the pager can tell tensors apart."""
 
+import contextlib
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from oversub.sizes import MIB
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # Segments of 20 MiB hold PyTorch's middle-sized tensors, and must still be split.
 _UNSPLIT_FROM_MIB = range(21, 129)
+_SEGMENT_SIZE = "large_segment_size_mb"
 
 
 def install(settings: Settings) -> bool:
@@ -49,6 +51,8 @@ def amend(options: str, unsplit_mib: int) -> str:
     given["expandable_segments"] = "False"
     asked = given.get("max_split_size_mb", "")
     given["max_split_size_mb"] = min(int(asked), unsplit_mib) if asked.isdigit() else unsplit_mib
+    if (segment := given.get(_SEGMENT_SIZE, "")).isdigit():
+        given[_SEGMENT_SIZE] = min(int(segment), unsplit_mib - 1)
     return ",".join(f"{name}:{value}" for name, value in given.items())
 
 
@@ -57,13 +61,17 @@ def _amend_allocator_settings(torch: Any, unsplit_mib: int) -> None:
         "_accelerator_setAllocatorSettings",
         "_cuda_cudaCachingAllocator_set_allocator_settings",
     )
-    name = next(each for each in names if hasattr(torch._C, each))
+    name = names[0] if hasattr(torch._C, names[0]) else names[1]
     apply = getattr(torch._C, name)
     applied = False
 
     # Each call resets what it does not mention, so the program's own calls are amended too.
     def apply_amended(options: str) -> None:
         nonlocal applied
+        if not applied:
+            # This option alone outlasts the call that set it. Older releases do not know it.
+            with contextlib.suppress(RuntimeError, ValueError):
+                apply(f"{_SEGMENT_SIZE}:{_UNSPLIT_FROM_MIB[0] - 1}")
         apply(amend(options, unsplit_mib))
         applied = True
 

@@ -86,8 +86,9 @@ def attach(tiler: CupyTiler) -> None:
                 gate(importlib.import_module(module), name)
 
     def gate_plans() -> None:
-        for plan in "Plan1d", "PlanNd", "XtPlanNd":
-            gate(getattr(sys.modules["cupy.cuda.cufft"], plan), "fft", cupy_kernels.writes_anything)
+        for plan in list(vars(sys.modules["cupy.cuda.cufft"]).values()):
+            if inspect.isclass(plan) and "fft" in vars(plan):
+                gate(plan, "fft", cupy_kernels.writes_anything)
 
     def gate_wrappers(module_name: str) -> None:
         module = sys.modules[module_name]

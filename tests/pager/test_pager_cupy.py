@@ -1,17 +1,23 @@
 """CuPy's memory adapter, on a stand-in for CuPy's pool."""
 
+import contextlib
+import os
+
 import pytest
 from support import fake_cupy
 from support.cuda import MiB
-from support.paging import Array, Arrays, settle, start
+from support.paging import Array, Arrays, said, settle, start
 
+import oversub
 from oversub._native import gpu
 
 
-def adapt(cuda, **settings):
+def adapt(cuda, earlier_limit=None, **settings):
     start(device="16M", **settings)
     # Out of the import watcher's sight, so that only this adapter is installed.
     cupy = fake_cupy.install(cuda)
+    if earlier_limit:
+        cupy.get_default_memory_pool().set_limit(earlier_limit)
     from oversub.adapters import cupy_pool
 
     pool = cupy_pool.install()
@@ -75,3 +81,52 @@ def run_out(cuda):
 @pytest.mark.parametrize("cupti_taken", [0, 1])
 def test_running_out_empties_every_cache_and_then_is_cupys_error(run, cupti_taken):
     run(run_out, env={"SIM_CUPTI_TAKEN": cupti_taken})
+
+
+def as_many_as_fit(pool, size):
+    held = []
+    with contextlib.suppress(fake_cupy.OutOfMemoryError):
+        while len(held) * size < 200 * MiB:
+            held.append(pool.allocator(size))
+    return held
+
+
+@pytest.mark.parametrize("when", ["before the start", "after it", "by variable", "over a variable"])
+def test_a_limit_is_on_small_and_large_arrays_together(cuda, when):
+    limit = 80 * MiB
+    if "variable" in when:
+        os.environ["CUPY_GPU_MEMORY_LIMIT"] = str(limit if when == "by variable" else MiB)
+    pool = adapt(
+        cuda, earlier_limit=limit if when in ("before the start", "over a variable") else 0
+    )
+    if when == "after it":
+        pool.set_limit(limit)
+    assert pool.get_limit() == limit
+    small = as_many_as_fit(pool, MiB)
+    assert len(small) == 80
+    with pytest.raises(fake_cupy.OutOfMemoryError, match=f"total {limit}, limit {limit}"):
+        pool.allocator(4 * MiB)
+    del small[40:]
+    large = as_many_as_fit(pool, 4 * MiB)
+    assert len(large) == 10 and not as_many_as_fit(pool, MiB)
+    pool.set_limit(0)
+    assert len(as_many_as_fit(pool, 50 * MiB)) == 4
+
+
+def test_slabs_do_not_use_up_a_small_limit(cuda):
+    pool = adapt(cuda)
+    pool.set_limit(5 * MiB)
+    held = [pool.allocator(size) for size in (512, 4 * MiB, MiB - 512)]
+    assert pool.total_bytes() == sum(each.mem.size for each in held) == 5 * MiB
+
+
+def test_a_release_that_is_too_old_is_named_and_keeps_its_own_pool(cuda):
+    cupy = fake_cupy.install(cuda, version="13.4.1")
+    own = cupy.get_default_memory_pool()
+    start(device="16M")
+    assert "CuPy 13.4.1 is too old for oversub, which needs 13.5" in said()
+    assert cupy.get_default_memory_pool() is own
+    memory = cupy.cuda.get_allocator()(32 * MiB)
+    Array(cuda, 32 * MiB, pointer=memory.ptr).check()
+    with pytest.raises(oversub.OversubError, match=r"CuPy 13\.4\.1 is too old"):
+        oversub.allocator()

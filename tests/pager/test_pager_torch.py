@@ -115,6 +115,10 @@ def test_without_the_hook_segments_are_placed_statically(cuda, library):
     [
         ("", "expandable_segments:False,max_split_size_mb:64"),
         (" max_split_size_mb : 32 ", "max_split_size_mb:32,expandable_segments:False"),
+        (
+            "large_segment_size_mb:256",
+            "large_segment_size_mb:63,expandable_segments:False,max_split_size_mb:64",
+        ),
         ("max_split_size_mb:512", "max_split_size_mb:64,expandable_segments:False"),
         (
             "roundup_power2_divisions:[256:1,>:8],expandable_segments:True",
@@ -126,21 +130,61 @@ def test_the_users_allocator_options_are_kept_where_they_can_be(given, amended):
     assert torch_pool.amend(given, 64) == amended
 
 
-def test_pytorchs_settings_and_its_error_are_adapted(cuda):
+def stand_in_for_torch(version, apply_settings):
+    """With the list of what it would call as CUDA starts."""
+
     class OutOfMemoryError(RuntimeError):
         pass
 
-    applied, at_start = [], []
+    at_start = []
     torch = sys.modules["torch"] = types.SimpleNamespace(
+        __name__="torch",
+        __version__=version,
         version=types.SimpleNamespace(cuda="13.0"),
         cuda=types.SimpleNamespace(OutOfMemoryError=OutOfMemoryError, _lazy_call=at_start.append),
-        _C=types.SimpleNamespace(_accelerator_setAllocatorSettings=applied.append),
+        _C=types.SimpleNamespace(_accelerator_setAllocatorSettings=apply_settings),
     )
+    return torch, at_start
+
+
+@pytest.mark.parametrize(
+    ("version", "notice"),
+    [
+        ("2.6.0+cu124", "PyTorch 2.6.0+cu124 is too old for oversub, which needs 2.7."),
+        ("3.0.0", "cannot adapt to PyTorch 3.0.0"),
+    ],
+)
+def test_a_release_that_cannot_be_tiled_is_named_at_start(cuda, version, notice):
+    stand_in_for_torch(version, print)
+    start(device="16M")
+    assert f"{notice} " in (text := said()) and "are not tiled" in text
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+@pytest.mark.parametrize("first", ["CUDA starts", "the program sets options"])
+def test_pytorch_accepts_the_amended_options_with_a_large_segment_size(cuda, first):
+    os.environ["PYTORCH_ALLOC_CONF"] = "large_segment_size_mb:256"
+    apply = importlib.import_module("torch")._C._accelerator_setAllocatorSettings
+    apply(os.environ["PYTORCH_ALLOC_CONF"])
+    with pytest.raises(ValueError, match="max_split_size_mb too small"):
+        apply("max_split_size_mb:128")
+    torch, at_start = stand_in_for_torch("2.6.0", apply)
+    start(device="16M")
+    if first == "CUDA starts":
+        at_start[0]()
+    torch._C._accelerator_setAllocatorSettings("garbage_collection_threshold:0.5")
+    torch._C._accelerator_setAllocatorSettings("large_segment_size_mb:512")
+
+
+def test_pytorchs_settings_and_its_error_are_adapted(cuda):
+    applied = []
+    torch, at_start = stand_in_for_torch("2.11.0", applied.append)
+    OutOfMemoryError = torch.cuda.OutOfMemoryError
     start(device="16M", host_room=32 * MiB)
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     at_start[0]()
     torch._C._accelerator_setAllocatorSettings("garbage_collection_threshold:0.5")
-    assert len(applied) == 2
+    assert applied.pop(0) == "large_segment_size_mb:20" and len(applied) == 2
     assert all(each.endswith("expandable_segments:False,max_split_size_mb:21") for each in applied)
     assert said().count("expandable segments are turned off") == 1
 

@@ -1,9 +1,11 @@
 """As much of CuPy as its memory adapter touches, on the simulated driver.
 
-The pool behaves as CuPy's does where that matters: best fit, blocks cut and joined again, and one
-retry with an emptied cache after the runtime's error for no memory.
+The pool behaves as CuPy's does where that matters: best fit, blocks cut and joined again, a limit
+that a new segment counts against before it is allocated, and one retry with an emptied cache after
+the runtime's error for no memory.
 """
 
+import os
 import sys
 import types
 
@@ -15,7 +17,8 @@ class CUDARuntimeError(RuntimeError):
 
 
 class OutOfMemoryError(MemoryError):
-    pass
+    def __init__(self, size, total, limit):
+        super().__init__(f"Out of memory (total {total}, limit {limit}) allocating {size} bytes.")
 
 
 class Memory:
@@ -57,6 +60,8 @@ class MemoryPool:
     def __init__(self, allocator=None):
         self._allocate = allocator or (lambda size: MemoryPointer(Memory(size), 0))
         self._segments = {}  # Each with the sizes of its blocks in use, by address.
+        self._limit = int(os.environ.get("CUPY_GPU_MEMORY_LIMIT", 0))
+        self._growing = 0
 
     def _gaps(self):
         for segment, taken in self._segments.items():
@@ -74,11 +79,22 @@ class MemoryPool:
 
     def _grow(self, size):
         for _ in range(2):
+            self._growing = size
             try:
-                return self._allocate(size).mem
+                if not 0 < self._limit < self.total_bytes():
+                    return self._allocate(size).mem
             except CUDARuntimeError:
-                self.free_all_blocks()
-        raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes.")
+                pass
+            finally:
+                self._growing = 0
+            self.free_all_blocks()
+        raise OutOfMemoryError(size, self.total_bytes(), self._limit)
+
+    def set_limit(self, size=None, fraction=None):
+        self._limit = size or 0
+
+    def get_limit(self):
+        return self._limit
 
     def free_all_blocks(self, stream=None):
         self._segments = {segment: taken for segment, taken in self._segments.items() if taken}
@@ -87,12 +103,13 @@ class MemoryPool:
         return sum(sum(taken.values()) for taken in self._segments.values())
 
     def total_bytes(self):
-        return sum(segment.size for segment in self._segments)
+        return self._growing + sum(segment.size for segment in self._segments)
 
 
-def install(cuda):
+def install(cuda, version="14.2.0"):
     Memory.cuda = cuda
     cupy = sys.modules["cupy"] = types.ModuleType("cupy")
+    cupy.__version__ = version
     cupy._default_memory_pool = MemoryPool()
     cupy.get_default_memory_pool = lambda: cupy._default_memory_pool
     allocators = [cupy._default_memory_pool.malloc]
