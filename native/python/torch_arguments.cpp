@@ -2,7 +2,7 @@
 //
 // On the way there, PyTorch turns a tensor that stands for a number back into that number, and
 // asserts that it is on the CPU. Its own kernels also make such tensors on the GPU, as for the 2 of
-// `2 ** x`. Here, a tensor that it will not convert arrives as it is.
+// `torch.pow(2, x)`. Here, a tensor that it will not convert arrives as it is.
 
 #include "python/torch_arguments.h"
 

@@ -24,7 +24,10 @@ class TorchTiler(Tiler):
         if array.device.type != self.device_type or array.layout != torch.strided:
             return None
         storage, itemsize = array.untyped_storage(), array.itemsize
-        memory = (storage.data_ptr(), storage.nbytes())
+        try:
+            memory = (storage.data_ptr(), storage.nbytes())
+        except RuntimeError:  # It has no memory, like the zeros of forward differentiation.
+            return None
         block, divisible = self.block_of(memory, borrowed=not storage.resizable())
         strides = tuple(stride * itemsize for stride in array.stride())
         first = memory[0] + array.storage_offset() * itemsize

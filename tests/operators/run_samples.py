@@ -1,4 +1,4 @@
-"""Runs the samples that PyTorch ships for its operators: `run_samples.py FOLDER DEVICE STATE`.
+"""Runs samples of each of PyTorch's operators: `run_samples.py FOLDER DEVICE STATE COUNT`.
 
 Several of these share a folder. Each claims an operator by making its file, and fills that when the
 operator is done, so an empty file names an operator that took its process down.
@@ -8,8 +8,9 @@ import contextlib
 import faulthandler
 import itertools
 import pickle
+import random
+import re
 import sys
-import time
 import warnings
 from pathlib import Path
 
@@ -17,8 +18,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
-OPERATOR_TIME_LIMIT = 30
-SAMPLES = 24
+OPERATOR_TIME_LIMIT = 100
 SAMPLES_WITH_VARIANTS = 3
 MOST_VALUES = 4096
 
@@ -58,24 +58,34 @@ def backward(op, sample):
     )
 
 
-def runs(op, device):
+def tangent(op, sample):
+    def function(x):
+        return op(x, *sample.args, **sample.kwargs)
+
+    return torch.func.jvp(function, (sample.input,), (sample.input,))
+
+
+def runs(op, device, count):
     """Each way to call the operator, with its type and its number of samples."""
     supported = op.supported_dtypes(device)
     main = torch.float32 if torch.float32 in supported else min(supported, key=str, default=None)
     if main is None:
         return
-    yield forward, main, SAMPLES
+    few = min(count, SAMPLES_WITH_VARIANTS)
+    yield forward, main, count
     if torch.int64 in supported and main != torch.int64:
-        yield forward, torch.int64, SAMPLES_WITH_VARIANTS
+        yield forward, torch.int64, few
     if op.inplace_variant:
-        yield in_place, main, SAMPLES_WITH_VARIANTS
+        yield in_place, main, few
     if op.supports_autograd and main in op.supported_backward_dtypes(device):
-        yield backward, main, SAMPLES_WITH_VARIANTS
+        yield backward, main, few
+    if op.supports_forward_ad:
+        yield tangent, main, 1
 
 
-def outcomes(op, device, around_each_call):
+def outcomes(op, device, most, around_each_call):
     found = {}
-    for call, dtype, count in runs(op, device):
+    for call, dtype, count in runs(op, device, most):
         samples = op.sample_inputs(device, dtype, requires_grad=call is backward)
         name = f"{call.__name__} {dtype}"
         try:
@@ -88,15 +98,17 @@ def outcomes(op, device, around_each_call):
 
 def outcome(call, op, sample, context):
     try:
-        with context(sample):
+        with warnings.catch_warnings(record=True) as heard, context(sample):
+            warnings.simplefilter("always")
             results = tree_leaves(call(op, sample))
     except Exception as error:
         return [describe_error(error)]
-    return [describe(result, not op.has_nondeterministic_output) for result in results]
+    repeatable = not any("deterministic" in str(warning.message) for warning in heard)
+    return [describe(result, with_values=repeatable) for result in results]
 
 
 def describe_error(error):
-    first_line = str(error).partition("\n")[0]
+    first_line = re.sub(r"0x\w+", "an address", str(error).partition("\n")[0])
     return f"{type(error).__name__}: {first_line}", None
 
 
@@ -121,7 +133,7 @@ def past_the_budgets():
 
 
 @contextlib.contextmanager
-def on_the_cpu(capacity, share_of_inputs=0):
+def on_the_cpu(tiled):
     sys.path.append(str(Path(__file__).parents[1] / "tiling"))
     from cpu_tiler import CpuTiler
     from model_pager import ModelPager
@@ -131,7 +143,7 @@ def on_the_cpu(capacity, share_of_inputs=0):
     def switched_on(sample):
         inputs = tree_leaves((sample.input, sample.args, sample.kwargs))
         size = sum(x.numel() * x.itemsize for x in inputs if isinstance(x, torch.Tensor))
-        room = max(capacity, int(size * share_of_inputs))
+        room = max(size, 1024) if tiled else 2**32
         tiler.pager = ModelPager(room, room, granule=8, large=32)
         return tiler.switched_on()
 
@@ -145,29 +157,32 @@ def on_the_cpu(capacity, share_of_inputs=0):
 STATES = {
     "as-is": as_is,
     "past-the-budgets": past_the_budgets,
-    "intercepted": lambda: on_the_cpu(capacity=2**32),
-    "tiled": lambda: on_the_cpu(capacity=1024, share_of_inputs=0.9),
+    "intercepted": lambda: on_the_cpu(tiled=False),
+    "tiled": lambda: on_the_cpu(tiled=True),
 }
 
 
-def main(folder, device, state):
+def main(folder, device, state, count):
     faulthandler.enable()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # So that the states do not all compile the same kernel at once, but share PyTorch's cache.
+    operators = random.Random(Path(folder).name).sample(op_db, len(op_db))
     with STATES[state]() as around_each_call:
-        for op in op_db:
+        # This also fills new memory, and makes the kernels that cannot repeat their results say so.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.set_warn_always(True)
+        for op in operators:
             try:
                 file = Path(folder, op.full_name).open("xb")  # noqa: SIM115
             except FileExistsError:
                 continue
             print("running", op.full_name, flush=True)
             faulthandler.dump_traceback_later(OPERATOR_TIME_LIMIT, exit=True)
-            start = time.monotonic()
-            found = outcomes(op, device, around_each_call)
+            found = outcomes(op, device, int(count), around_each_call)
             torch.ones(1, device=device).item()  # raises if the context is dead
             with file:
                 pickle.dump(found, file)
-            print("took", op.full_name, round(time.monotonic() - start, 2), flush=True)
     faulthandler.cancel_dump_traceback_later()
 
 

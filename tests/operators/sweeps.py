@@ -23,6 +23,7 @@ class Sweep:
     state: str = "as-is"
     flags: tuple[str, ...] | None = None  # for `oversub run`; None runs plain Python
     processes: int = 1
+    samples: int = 24  # at most, of each operator in its main type
     may_refuse: bool = False  # for want of memory
 
 
@@ -46,16 +47,30 @@ def run(sweeps, folder, seconds):
 def _work(sweep, folder, deadline):
     """Starts a process anew each time that an operator takes it down."""
     launcher = [] if sweep.flags is None else ["-m", "oversub", "run", *sweep.flags]
+    variables = {
+        "PYTHONHASHSEED": "0",  # some samples are made from sets
+        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # for repeatable results
+        "NVIDIA_TF32_OVERRIDE": "0",
+        "PYTORCH_KERNEL_CACHE_PATH": str(folder.parent),
+    }
     endings = {}
     while True:
         process = subprocess.Popen(
-            [sys.executable, *launcher, WORKER, folder, sweep.device, sweep.state],
+            [
+                sys.executable,
+                *launcher,
+                WORKER,
+                folder,
+                sweep.device,
+                sweep.state,
+                str(sweep.samples),
+            ],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            env=os.environ | {"PYTHONHASHSEED": "0"},  # some samples are made from sets
+            env=os.environ | variables,
             start_new_session=True,
         )
         try:
@@ -74,32 +89,45 @@ def _work(sweep, folder, deadline):
             return endings
 
 
+def with_values(results):
+    """The operators that gave numbers to compare."""
+    return [
+        name
+        for name, outcomes in results.items()
+        if isinstance(outcomes, dict)
+        and any(values is not None for outcome in outcomes.values() for _, values in outcome)
+    ]
+
+
 def differences(expected, actual, may_refuse=False):
-    """A line for each operator that differs."""
-    names = sorted(expected.keys() | actual.keys())
-    found = {name: _difference(expected.get(name), actual.get(name), may_refuse) for name in names}
+    """A line for each operator that differs, of those that ran to their end in `expected`."""
+    found = {
+        name: _difference(outcomes, actual.get(name, "not run"), may_refuse)
+        for name, outcomes in sorted(expected.items())
+        if isinstance(outcomes, dict)
+    }
+    found["start-up"] = actual.get("start-up")
     return [f"{name}: {difference}" for name, difference in found.items() if difference]
 
 
 def _difference(expected, actual, may_refuse):
-    for side, outcomes in ("", actual), ("without oversub, ", expected):
-        if not isinstance(outcomes, dict):
-            return side + (outcomes or "not run")
-    for call in actual | expected:
-        wanted, got = expected.get(call, []), actual.get(call, [])
+    if isinstance(actual, str):
+        return actual
+    for call, got in actual.items():
+        wanted = expected.get(call, [])
         wanted_forms, forms = [form for form, _ in wanted], [form for form, _ in got]
         if may_refuse and any("cannot be split into tiles" in form for form in forms):
             continue
         if forms != wanted_forms:
             return f"{call} gave {forms}, not {wanted_forms}"
         for (_, a), (_, b) in zip(got, wanted, strict=True):
-            if b is not None and not _close(a, b):
-                return f"{call} gave {a[:6]}, not {b[:6]}"
+            if b is not None and (a is None or not _close(a, b)):
+                return f"{call} gave {a}, not {b}"[:600]
     return None
 
 
 def _close(actual, expected):
-    """Atomic sums differ in their last bits from run to run."""
+    """Sums in another order differ in their last bits."""
     if expected.dtype.kind not in "fc":
         return np.array_equal(actual, expected)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)

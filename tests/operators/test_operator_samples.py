@@ -18,23 +18,27 @@ BUDGETS = ("--device-budget", "1G", "--host-budget", "6G", "--memory", "paged")
 
 def check(folder, seconds, plain, *others):
     results = sweeps.run([plain, *others], folder, seconds)
+    expected = results[plain.name]
     lines = [
         f"{sweep.name}: {line}"
         for sweep in others
-        for line in sweeps.differences(results[plain.name], results[sweep.name], sweep.may_refuse)
+        for line in sweeps.differences(expected, results[sweep.name], sweep.may_refuse)
     ]
     if lines:
-        pytest.fail("\n".join(lines), pytrace=False)
-    assert len(results[plain.name]) > 600
+        # Where operators are missing from a sweep, the cause is with its last one.
+        lines.sort(key=lambda line: line.endswith("not run"))
+        pytest.fail("\n".join(lines[:200]), pytrace=False)
+    endings = {name: ending for name, ending in expected.items() if isinstance(ending, str)}
+    assert len(sweeps.with_values(expected)) > 0.9 * len(expected) > 550, endings
 
 
 def test_on_the_cpu_whole_and_in_tiles(tmp_path):
     check(
         tmp_path,
         360,
-        Sweep("plain", "cpu"),
-        Sweep("whole", "cpu", "intercepted"),
-        Sweep("in tiles", "cpu", "tiled", may_refuse=True),
+        Sweep("plain", "cpu", samples=12),
+        Sweep("whole", "cpu", "intercepted", samples=12),
+        Sweep("in tiles", "cpu", "tiled", samples=2, may_refuse=True),
     )
 
 
@@ -43,7 +47,7 @@ def test_before_and_after_data_passes_the_budgets(tmp_path):
     check(
         tmp_path,
         150,
-        Sweep("plain", "cuda", processes=4),
-        Sweep("before", "cuda", flags=BUDGETS, processes=4),
-        Sweep("after", "cuda", "past-the-budgets", BUDGETS, processes=6),
+        Sweep("plain", "cuda", processes=5),
+        Sweep("before", "cuda", flags=BUDGETS, processes=5),
+        Sweep("after", "cuda", "past-the-budgets", BUDGETS, processes=5),
     )

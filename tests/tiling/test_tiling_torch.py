@@ -235,7 +235,7 @@ def test_sparse_tensors_vmap_and_compile_pass_through(tiling):
 
 
 def test_a_number_that_pytorch_has_put_on_a_device_reaches_the_kernel(tiling):
-    """As it does for the 2 of `2 ** x`, which the CPU's kernel does here for a meta tensor."""
+    """As it does for the 2 of `pow(2, x)`; here the CPU's kernel puts it on the meta device."""
     x, cpu = torch.ones(3, device="meta"), torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     out = torch.empty_like(x)
     with tiling():
