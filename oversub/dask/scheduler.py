@@ -49,15 +49,31 @@ class Plugin(SchedulerPlugin):  # type: ignore[misc]
             raise
         _forget(scheduler)
         _answer_removals(scheduler)
+        _allow_large_inputs(scheduler)
         for worker in scheduler.workers:
             self.add_worker(scheduler, worker)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        """The scheduler refuses a task whose inputs pass its worker's limit, unless that is 0."""
-        state = scheduler.workers[worker]
-        if hasattr(scheduler, "total_memory"):
-            scheduler.total_memory -= state.memory_limit
-        state.memory_limit = 0
+        scheduler.workers[worker].extra[NAME] = True
+
+
+def _allow_large_inputs(scheduler: Scheduler) -> None:
+    """The scheduler refuses a task whose inputs pass its worker's limit, unless that is 0.
+
+    It is 0 only for that test, since adaptive scaling goes by the same limit.
+    """
+    usual = type(scheduler)._add_to_processing
+
+    def add_to_processing(task: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
+        limit = worker.memory_limit
+        if worker.extra.get(NAME):
+            worker.memory_limit = 0
+        try:
+            return usual(scheduler, task, worker, *args, **kwargs)
+        finally:
+            worker.memory_limit = limit
+
+    scheduler._add_to_processing = add_to_processing
 
 
 async def _check(scheduler: Scheduler, orders: Orders) -> list[str]:

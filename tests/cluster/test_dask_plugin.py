@@ -119,6 +119,24 @@ def test_registering_twice_a_killed_worker_a_late_one_and_removal(play):
     play(life_of_a_cluster)
 
 
+def adaptive_targets():
+    with local_client(2, memory_limit="200MiB") as client:
+        client.register_plugin(Plugin(host_budget="1G"))
+
+        def target():
+            return client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.adaptive_target())
+
+        blocks = client.scatter([block(i) for i in range(8)])
+        assert target() == 4
+        del blocks[1:]
+        wait_until(lambda: len(client.who_has()) == 1)
+        assert target() == 1
+
+
+def test_adaptive_scaling_still_grows_and_shrinks_with_the_data(play):
+    play(adaptive_targets)
+
+
 def refusals():
     with local_client(1) as client:
         data = client.scatter(block(7, mib=1))
