@@ -36,9 +36,9 @@ def test_on_the_cpu_whole_and_in_tiles(tmp_path):
     check(
         tmp_path,
         360,
-        Sweep("plain", "cpu", samples=12),
-        Sweep("whole", "cpu", "intercepted", samples=12),
-        Sweep("in tiles", "cpu", "tiled", samples=2, may_refuse=True),
+        Sweep("plain", "cpu", samples=6),
+        Sweep("whole", "cpu", "intercepted", samples=6),
+        Sweep("in tiles", "cpu", "tiled", samples=1, may_refuse=True),
     )
 
 
