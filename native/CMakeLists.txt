@@ -11,7 +11,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${binding_sources})
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NB_DOMAIN oversub ${binding_sources})
 target_link_libraries(_native PRIVATE oversub)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 

@@ -2,8 +2,7 @@
 
 # The launcher imports this package too, so each function loads what it needs when it is called.
 
-from __future__ import annotations
-
+from oversub import private_imports
 from oversub.errors import OversubError, SettingError
 
 TYPE_CHECKING = False
@@ -24,6 +23,8 @@ __all__ = [
     "stats",
 ]
 
+private_imports.install()
+
 
 def start(**settings: object) -> None:
     """Page this process's GPU memory from its next allocation on, in any framework.
@@ -36,7 +37,7 @@ def start(**settings: object) -> None:
     runtime.start_with(settings)
 
 
-def allocator(**settings: object) -> Callable[[int], Any]:
+def allocator(**settings: object) -> "Callable[[int], Any]":
     """Start oversub with these settings, and return an allocator for `cupy.cuda.set_allocator`."""
     start(**settings)
     from oversub import runtime
@@ -50,14 +51,14 @@ def allocator(**settings: object) -> Callable[[int], Any]:
     return cupy_pool.install().allocator
 
 
-def stats() -> Stats:
+def stats() -> "Stats":
     """Each tier's use, peak and limit, the bytes moved, and the time spent waiting for them."""
     from oversub import statistics
 
     return statistics.read()
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: "Any") -> None:
     """What `%load_ext oversub` calls."""
     from oversub.notebook import magic
 

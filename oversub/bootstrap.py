@@ -4,7 +4,6 @@ child that inherits it. Python gets here through `_boot/sitecustomize.py`.
 
 import os
 import sys
-from importlib.machinery import PathFinder
 from typing import Any
 
 from oversub import settings
@@ -25,32 +24,6 @@ def start(launch: Any) -> None:
         runtime.start(settings.resolve())
     except OversubError as error:
         os._exit(report(error))
-
-
-def yield_module_names(names: set[str]) -> None:
-    """A signal.py beside the script must win, as it would had we not imported Python's first."""
-    if getattr(sys.flags, "safe_path", False):
-        return
-    try:
-        folder = _program_folder()
-    except OSError:  # The current folder is gone.
-        return
-    for name in names - {"oversub"}:
-        ours = getattr(sys.modules.get(name), "__spec__", None)
-        if "." in name or ours is None or not ours.has_location:
-            continue
-        theirs = PathFinder.find_spec(name, [folder])
-        if theirs and theirs.origin not in (None, ours.origin):
-            for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
-                del sys.modules[loaded]
-
-
-def _program_folder() -> str:
-    """What Python is about to put at the front of sys.path."""
-    if sys.argv[0] in ("", "-", "-c", "-m"):
-        return os.getcwd()
-    path = os.path.realpath(sys.argv[0])
-    return path if os.path.isdir(path) else os.path.dirname(path)
 
 
 def report(error: OversubError) -> int:

@@ -5,16 +5,19 @@ budget (`budget`) has one. Keeping to the limits is native work, because this th
 whenever C code holds the GIL.
 """
 
+import _thread
 import atexit
 import contextlib
+import gc
 import os
-import sys
-import threading
-import time
 from collections.abc import Callable
-from pathlib import Path
 
-from oversub import budget, host_arrays, limits
+# By name, so that a program's mocks are not called from the governor's thread.
+from os import fsencode, statvfs
+from pathlib import Path
+from time import monotonic, thread_time
+
+from oversub import _native, budget, host_arrays, limits
 from oversub._native import host as native
 from oversub.errors import OversubError, SettingError
 from oversub.machine import Machine
@@ -26,6 +29,7 @@ _TICK_WHILE_A_NEIGHBOUR_GROWS = 0.05
 # A chore rests this many times as long as it ran, so each costs 0.25% of a core at most.
 _REST = 400
 _OOM_SCORE_ADJ = 500
+_NO_THREAD = "cannot start a thread; check ulimit -u and ulimit -v"
 
 
 class _Chore:
@@ -38,9 +42,9 @@ class _Chore:
 
     def run_if_due(self, now: float) -> None:
         if now >= self._due:
-            start = time.thread_time()
+            start = thread_time()
             self._work()
-            cost = time.thread_time() - start
+            cost = thread_time() - start
             self._due = now + min(max(self._period, _REST * cost), 30 * self._period)
 
 
@@ -53,7 +57,7 @@ class Governor:
         spill_dir: Path | None,
         *,
         root: Path = Path("/"),
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
         self._settings = settings
         self._spill_dir = spill_dir
@@ -72,7 +76,9 @@ class Governor:
         ]
         self._budget: budget.SharedBudget | None = None
         self._unnamed_budget = os.environ.get(budget.VARIABLE)
-        self._prepare_thread()
+        self._lock = _thread.allocate_lock()
+        self._thread: _native.PeriodicThread | None = None
+        self._has_failed = False
 
     def start(self, inherited: bool = False) -> None:
         """Join a budget, set the limits, then keep them current. `inherited` says that the settings
@@ -82,9 +88,10 @@ class Governor:
             self._put_in_force(self._settings)
         self._volunteer_for_the_oom_killer()
         if not native.start_watchdog():
-            raise OversubError("cannot start a thread; check ulimit -u and ulimit -v")
+            raise OversubError(_NO_THREAD)
         host_arrays.attach(self._spill_dir)
-        self._thread.start()
+        if not self._start_thread():
+            raise OversubError(_NO_THREAD)
         atexit.register(self.stop)
         os.register_at_fork(after_in_child=self._resume_in_child)
 
@@ -103,9 +110,8 @@ class Governor:
     def stop(self) -> None:
         """Stop watching. The limits stay as they are."""
         atexit.unregister(self.stop)
-        if os.getpid() == self._pid and self._thread.is_alive():
-            self._stopping.set()
-            self._thread.join()
+        thread, self._thread = self._thread, None
+        if thread and thread.stop():
             native.stop_watchdog()
 
     @property
@@ -115,7 +121,7 @@ class Governor:
 
     def on_pressure(self, callback: Callable[[], object]) -> None:
         """Have `callback` called on the governor's thread when host memory is short, to empty a
-        pool. It is called once a second at most."""
+        pool. It is called once a second at most, and must not use `threading`."""
         self._pressure_callbacks.append(callback)
 
     def tick(self) -> None:
@@ -127,32 +133,34 @@ class Governor:
             self._set_host_limits()
         self._relieve_pressure()
 
-    def _watch(self) -> None:
-        native.exempt_this_thread()
-        rest = _TICK
-        while not self._stopping.wait(rest):
-            # The program's shortage of memory or descriptors is ours too, and passes.
-            with contextlib.suppress(MemoryError, OSError):
-                before = native.usage().host.limit
-                self.tick()
-                falling = native.usage().host.limit < before - before // 500
-                rest = _TICK_WHILE_A_NEIGHBOUR_GROWS if falling else _TICK
+    def _start_thread(self) -> bool:
+        try:
+            self._thread = _native.PeriodicThread(self._watch, _TICK, gc)
+        except RuntimeError:
+            return False
+        return True
 
-    def _prepare_thread(self) -> None:
-        self._lock = threading.Lock()
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="oversub-governor", daemon=True)
-        self._pid = os.getpid()
+    def _watch(self) -> float:
+        """Returns the seconds until the next call."""
+        try:
+            before = native.usage().host.limit
+            self.tick()
+            if native.usage().host.limit < before - before // 500:
+                return _TICK_WHILE_A_NEIGHBOUR_GROWS
+        except (MemoryError, OSError):
+            pass  # The program's shortage of memory or descriptors is ours too, and passes.
+        except Exception as error:
+            if not self._has_failed:
+                self._has_failed = True
+                native.alert(f"the limits cannot follow the machine's free memory: {error!r}")
+        return _TICK
 
     def _resume_in_child(self) -> None:
-        had_stopped = self._stopping.is_set()
-        self._prepare_thread()
-        if had_stopped:
-            return self._stopping.set()
-        native.watch_this_fork()
-        # With no thread of its own, it follows the limits that the other governors set.
-        with contextlib.suppress(RuntimeError):
-            self._thread.start()
+        self._lock = _thread.allocate_lock()
+        if self._thread:
+            native.watch_this_fork()
+            # With no thread of its own, it follows the limits that the other governors set.
+            self._start_thread()
 
     def _join(self, settings: Settings, inherited: bool) -> None:
         shared = budget.open_budget(settings.budget_name, self._unnamed_budget)
@@ -213,7 +221,7 @@ class Governor:
             decided.signal_at,
             decided.end_at,
             self._settings.grace_period,
-            os.fsencode(decided.cause),
+            fsencode(decided.cause),
         )
 
     def _set_spill_limit(self) -> None:
@@ -222,7 +230,7 @@ class Governor:
             return
         # If the folder has gone, the files in it are still open, and the last limit stands.
         with contextlib.suppress(OSError):
-            disk = os.statvfs(self._spill_dir)
+            disk = statvfs(self._spill_dir)
             free, reserved = disk.f_bavail * disk.f_frsize, native.usage().spill.used
             settings = self._in_force()
             limit = limits.spill_limit(settings, free, reserved)
@@ -242,14 +250,14 @@ class Governor:
                 continue
             except Exception as error:
                 self._pressure_callbacks.remove(callback)
-                print(f"oversub: cannot empty a memory pool: {error!r}", file=sys.stderr)
+                native.alert(f"cannot empty a memory pool: {error!r}")
 
     def _volunteer_for_the_oom_killer(self) -> None:
         """Pinned chunks are in no RSS, so the kernel would otherwise pick a bystander."""
         path = self._root / "proc/self/oom_score_adj"
         with contextlib.suppress(OSError, ValueError):
-            if int(path.read_text()) < _OOM_SCORE_ADJ:
-                path.write_text(str(_OOM_SCORE_ADJ))
+            if int(path.read_bytes()) < _OOM_SCORE_ADJ:
+                path.write_bytes(b"%d" % _OOM_SCORE_ADJ)
 
 
 def _require_working_room(decided: limits.HostLimits, unmovable: int) -> None:

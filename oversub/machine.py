@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from os import fsdecode, fsencode
 from pathlib import Path, PurePosixPath
 
 # cgroup v1 spells "no limit" as a number just under 2**63.
@@ -132,18 +133,23 @@ def _cgroup_supply(name: str, folder: str, files: _CgroupFiles, limit: int) -> S
     return Supply(f"the memory limit of cgroup {name}", limit, available)
 
 
-def _text(path: str) -> str:
-    """A file's text, or "". Bare system calls, because this runs many times a second."""
+def _read_file(path: bytes) -> bytes | None:
+    """Every file that the governor's thread reads, it reads here."""
     try:
         fd = os.open(path, os.O_RDONLY)
     except OSError:
-        return ""
+        return None
     try:
-        return os.fsdecode(b"".join(iter(lambda: os.read(fd, 16384), b"")))
+        return b"".join(iter(lambda: os.read(fd, 16384), b""))
     except OSError:
-        return ""
+        return None
     finally:
         os.close(fd)
+
+
+def _text(path: str) -> str:
+    """A file's text, or ""."""
+    return fsdecode(_read_file(fsencode(path)) or b"")
 
 
 def _number(path: str) -> int | None:

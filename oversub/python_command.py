@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -107,7 +106,13 @@ def interpret(words: Sequence[str], outer: Sequence[str] = ()) -> PythonCommand 
 
 def _find_tool(name: str) -> str | None:
     """On PATH, or else in oversub's own environment, which need not be activated."""
-    return shutil.which(name) or shutil.which(name, path=os.path.dirname(sys.executable))
+    return _which(name) or _which(name, os.path.dirname(sys.executable))
+
+
+def _which(name: str, path: str | None = None) -> str | None:
+    import shutil  # Most launches need no search, and it loads three compression libraries.
+
+    return shutil.which(name, path=path)
 
 
 def _first_line(path: str) -> bytes:
@@ -141,7 +146,7 @@ def _command_behind(path: str) -> list[str]:
     if words and os.path.basename(words[0]) == "env":
         words = words[2:] if words[1:2] == ["-S"] else words[1:]
     if words:
-        words[0] = shutil.which(words[0]) or words[0]
+        words[0] = _which(words[0]) or words[0]
     return [*words, path]
 
 

@@ -1,12 +1,23 @@
 """Starts oversub in this process: the governor, the GPU's pager, and all that watches them."""
 
+import _thread
 import atexit
 import os
 import sys
-import threading
 from collections.abc import Mapping
 
-from oversub import _native, adapters, farewell, inheritance, insight, notebook, spill_dir, top
+from oversub import (
+    _native,
+    adapters,
+    farewell,
+    fork_warning,
+    inheritance,
+    insight,
+    notebook,
+    private_imports,
+    spill_dir,
+    top,
+)
 from oversub._native import family, gpu
 from oversub.errors import SettingError
 from oversub.governor import Governor
@@ -23,7 +34,8 @@ class _Running:
         self.settings = settings
         self._inherited = inherited
         self._finished_in = 0
-        self._gpu = GpuSide(settings)
+        with private_imports.Scope():  # It may search for CUPTI with cuda.pathfinder.
+            self._gpu = GpuSide(settings)
         self._governor: Governor | None = None
         if not supervising:  # The program's trace is the one to bear the name.
             _trace(settings)
@@ -42,6 +54,7 @@ class _Running:
             if self._governor and self._gpu.has_driver:
                 adapters.install(settings, self._governor)
         self._announce(settings)
+        fork_warning.ignore_own_threads()
         atexit.register(self.finish)
         os.register_at_fork(after_in_child=self._resume_in_child)
 
@@ -115,7 +128,7 @@ def _trace(settings: Settings) -> None:
         trace.start(settings)
 
 
-_lock = threading.RLock()
+_lock = _thread.RLock()
 _running: _Running | None = None
 _keywords: dict[str, object] = {}
 
@@ -156,7 +169,7 @@ def finish() -> None:
 
 def _renew_lock() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = _thread.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)

@@ -4,6 +4,7 @@
 
 namespace oversub::python {
 
+void bind_threads(nanobind::module_ native);
 void bind_host(nanobind::module_ host);
 void bind_gpu(nanobind::module_ gpu);
 void bind_small_arrays(nanobind::module_ gpu);

@@ -1,11 +1,15 @@
 """Starts oversub, and the user's own sitecustomize, in the Python that oversub is installed in."""
 
+# Any import but of what Python starts with could find a module of the program's, or shadow one.
+
+import _frozen_importlib
+import _frozen_importlib_external
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
 
 def main() -> None:
-    imported_before = set(sys.modules)
     handed_over = None
     is_child = "_OVERSUB_LAUNCH" not in os.environ
     if is_child and not _should_inherit():
@@ -13,6 +17,7 @@ def main() -> None:
         return
 
     outcome = None
+    searched = set(sys.path_importer_cache)
     try:
         _import_launchers_oversub()
         from oversub import handover
@@ -21,10 +26,14 @@ def main() -> None:
             handover.restart_child()
         handed_over = handover.take()
         outcome = _import_users_sitecustomize()
+        if sys.warnoptions:
+            # As Python is about to. The modules that -W names are the program's imports, not ours.
+            __import__("warnings")
         from oversub import bootstrap
 
         bootstrap.start(handed_over)
-        bootstrap.yield_module_names(set(sys.modules) - imported_before - {"sitecustomize"})
+        for folder in sys.path_importer_cache.keys() - searched - set(sys.path):
+            del sys.path_importer_cache[folder]
     except KeyboardInterrupt:
         os._exit(130)
     except BaseException as error:
@@ -40,6 +49,8 @@ def main() -> None:
 
 
 def _should_inherit() -> bool:
+    if not _process_is_starting():
+        return False
     if os.environ.get("OVERSUB_INHERIT", "").strip().lower() in ("false", "no", "off", "0"):
         return False
     try:
@@ -55,22 +66,29 @@ def _should_inherit() -> bool:
     )
 
 
+def _process_is_starting() -> bool:
+    """`site` also runs in each subinterpreter, and whenever a program calls it."""
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+    if frame.f_globals is not vars(_frozen_importlib):
+        return False
+    try:
+        _signal.set_wakeup_fd(_signal.set_wakeup_fd(-1))
+    except ValueError:  # Only the main interpreter may, and Python 3.11 has no other way to ask.
+        return False
+    return True
+
+
 def _import_launchers_oversub() -> None:
     """The launcher may have found oversub in the current folder, which is not on the path yet."""
-    from importlib.machinery import PathFinder
-
     ours = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
-    found = PathFinder.find_spec("oversub")
+    found = _frozen_importlib._find_spec("oversub", None)  # type: ignore[attr-defined]
     if found and found.origin and os.path.samefile(found.origin, ours):
         return
-    from importlib.util import find_spec, module_from_spec, spec_from_file_location
-
-    found = find_spec("oversub")  # An editable installation has a finder of its own.
-    if found and found.origin and os.path.samefile(found.origin, ours):
-        return
-    spec = spec_from_file_location("oversub", ours)
+    spec = _frozen_importlib_external.spec_from_file_location("oversub", ours)
     assert spec and spec.loader
-    sys.modules["oversub"] = module_from_spec(spec)
+    sys.modules["oversub"] = _frozen_importlib.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["oversub"])
 
 

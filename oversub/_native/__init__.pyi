@@ -1,3 +1,6 @@
+from collections.abc import Callable
+from types import ModuleType
+
 from . import doctor as doctor
 from . import family as family
 from . import gates as gates
@@ -8,6 +11,16 @@ from . import notebook as notebook
 from . import status as status
 from . import trace as trace
 
+class PeriodicThread:
+    def __init__(self, work: Callable[[], float], first_rest: float, gc: ModuleType, /) -> None: ...
+    def stop(self) -> bool: ...
+
+def surround_forks(
+    fork: Callable[[], object],
+    forkpty: Callable[[], object],
+    before: Callable[[], Callable[[], object]],
+    /,
+) -> None: ...
 def set_quiet(quiet: bool, /) -> None: ...
 def format_bytes(size: int, /) -> str: ...
 def notice(text: str, /) -> None: ...

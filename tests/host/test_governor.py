@@ -71,3 +71,16 @@ def test_a_request_that_does_not_fit_has_the_pools_emptied(world):
     world.now += 5
     governor.tick()
     assert calls == [0]
+
+
+def test_a_fault_in_a_round_is_told_once_and_the_next_round_goes_on(world, capfd):
+    governor = world.governor(host_budget="32G")
+    (world.root / "proc/self").mkdir()
+    (world.root / "proc/self/cgroup").write_text("garbled")
+    governor._watch()
+    governor._watch()
+    assert capfd.readouterr().err.count("the limits cannot follow") == 1
+    (world.root / "proc/self/cgroup").unlink()
+    world.set_available(3 * GIB)
+    governor._watch()
+    assert native.usage().host.limit < 4 * GIB

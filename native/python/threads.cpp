@@ -1,0 +1,175 @@
+// What it takes to run Python on a thread that the program does not notice.
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <csignal>
+#include <stdexcept>
+#include <utility>
+
+#include "common/bytes.h"
+#include "host/preload/shim.h"
+#include "host/wakeup.h"
+#include "ledger/exemption.h"
+#include "python/bindings.h"
+#include "python/builtin_hook.h"
+#include "python/gc_hold.h"
+
+namespace oversub::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace std::chrono_literals;
+
+// Is set once.
+class Event {
+ public:
+  void set() {
+    is_set_ = true;
+    changed_.notify();
+  }
+
+  // Whether it is set.
+  bool wait(std::chrono::duration<double> at_most) {
+    const auto deadline = host::Clock::now() + duration_cast<host::Clock::duration>(at_most);
+    for (;;) {
+      const auto ticket = changed_.ticket();
+      const auto left = deadline - host::Clock::now();
+      if (is_set_ || left <= 0s) return is_set_;
+      changed_.wait(ticket, left);
+    }
+  }
+
+ private:
+  std::atomic<bool> is_set_{false};
+  host::Wakeup changed_;
+};
+
+// Calls `work` again and again, and rests for as many seconds as it returns. `threading` and
+// `_thread` do not know the thread, and while it rests it has no frame. It takes no signal, and
+// runs none of the program's finalizers, tracers or profilers.
+class PeriodicThread {
+ public:
+  PeriodicThread(const nb::callable& work, double first_rest, nb::handle gc)
+      : state_(*new State{.work = work.inc_ref().ptr(), .rest = first_rest}) {
+    gc_hold::prepare(gc);
+    gc_hold::end();  // A fork may have come in the middle of a call.
+    if (!create_thread()) throw std::runtime_error("cannot start a thread");
+    // A fork while Python is registering the thread would leave the child a lock that is taken.
+    const nb::gil_scoped_release released;
+    while (!state_.registered.wait(1s)) {
+    }
+  }
+
+  // Waits for a call that is under way. False if the thread was not running in this process.
+  bool stop() {
+    if (getpid() != pid_ || std::exchange(stopped_, true)) return false;
+    const nb::gil_scoped_release released;
+    state_.stopping.set();
+    pthread_join(thread_, nullptr);
+    return true;
+  }
+
+ private:
+  static constexpr Bytes kStackSize = kMiB;
+
+  // Never freed, since the thread may outlive this object and Python itself.
+  struct State {
+    PyObject* work;
+    double rest;
+    Event registered, stopping;
+  };
+
+  bool create_thread() {
+    // Python code may write to any object, so this thread must stop when the program's do.
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    sigdelset(&blocked, host::kPauseSignal);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, kStackSize);
+    const Exemption exemption;
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    const int error = pthread_create(&thread_, &attributes, run, &state_);
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    pthread_attr_destroy(&attributes);
+    return error == 0;
+  }
+
+  // No destructor here may need the GIL: at exit, Python unwinds a thread that asks for it.
+  static void* run(void* argument) {
+    State& state = *static_cast<State*>(argument);
+    const Exemption exemption;
+    pthread_setname_np(pthread_self(), "oversub-govern");
+    const PyGILState_STATE entry = PyGILState_Ensure();
+    turn_tracing_off(PyThreadState_Get());
+    state.registered.set();
+    while (rest(state)) call(state);
+    PyGILState_Release(entry);
+    return nullptr;
+  }
+
+  static void turn_tracing_off(PyThreadState* thread) {
+#if PY_VERSION_HEX >= 0x030b0000
+    PyThreadState_EnterTracing(thread);
+#else
+    ++thread->tracing;
+#endif
+  }
+
+  // False if it is time to stop.
+  static bool rest(State& state) {
+    PyThreadState* thread = PyEval_SaveThread();
+    const bool stopping = state.stopping.wait(std::chrono::duration<double>(state.rest));
+    PyEval_RestoreThread(thread);
+    return !stopping;
+  }
+
+  static void call(State& state) {
+    gc_hold::begin();
+    PyObject* result = PyObject_CallNoArgs(state.work);
+    if (result && PyFloat_Check(result)) state.rest = PyFloat_AsDouble(result);
+    Py_XDECREF(result);
+    PyErr_Clear();
+    gc_hold::end();
+  }
+
+  State& state_;
+  pthread_t thread_;
+  const pid_t pid_ = getpid();
+  bool stopped_ = false;
+};
+
+BuiltinHook g_fork, g_forkpty;
+PyObject* g_before_fork = nullptr;
+
+template <BuiltinHook& hook>
+PyObject* surrounded(PyObject*, PyObject*) {
+  const nb::object after = nb::steal(PyObject_CallNoArgs(g_before_fork));
+  if (!after.is_valid()) return nullptr;
+  PyObject* result = hook.call_original();
+  const nb::error_scope forks_own_error;
+  Py_XDECREF(PyObject_CallNoArgs(after.ptr()));
+  PyErr_Clear();
+  return result;
+}
+
+// `before` returns what to call afterwards, in both processes. Unlike os.register_at_fork's
+// handlers, the two enclose the fork's warning in every Python.
+void surround_forks(nb::handle fork, nb::handle forkpty, const nb::callable& before) {
+  g_before_fork = before.inc_ref().ptr();
+  g_fork.install(fork, surrounded<g_fork>);
+  g_forkpty.install(forkpty, surrounded<g_forkpty>);
+}
+
+}  // namespace
+
+void bind_threads(nb::module_ module) {
+  nb::class_<PeriodicThread>(module, "PeriodicThread")
+      .def(nb::init<const nb::callable&, double, nb::handle>())
+      .def("stop", &PeriodicThread::stop);
+  module.def("surround_forks", &surround_forks);
+}
+
+}  // namespace oversub::python
