@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
 BOOT = "_OVERSUB_BOOT"
 """Set to BOOT_FOLDER if children are to inherit oversub."""
+ISOLATED = "_OVERSUB_ISOLATED"
+"""Set if they are to inherit it even with -E or -I, which multiprocessing passes on to them."""
 _VARIABLE = "_OVERSUB_LAUNCH"
 PRELOAD = "_OVERSUB_PRELOAD"
 """Set if children are to preload: to LD_PRELOAD, as it would be with no other library in it."""

@@ -51,9 +51,12 @@ def offer(in_force: settings.Settings, family: str, native: Mapping[str, object]
     os.environ[_FAMILY] = family
     os.environ[handover.BOOT] = handover.BOOT_FOLDER
     os.environ["_OVERSUB_PYTHON"] = f"{sys.hexversion}:{sys.prefix}"
+    if sys.flags.ignore_environment:
+        os.environ[handover.ISOLATED] = "1"
     if not in_force.observe:
         os.environ[handover.PRELOAD] = host_arrays.launch_environment({})["LD_PRELOAD"]
-    if not _path_file_is_installed() and os.pathsep not in handover.BOOT_FOLDER:
+    needs_path = not path_file_is_read(user_site=bool(site.ENABLE_USER_SITE))
+    if needs_path and os.pathsep not in handover.BOOT_FOLDER:
         os.environ["PYTHONPATH"] = os.pathsep.join([handover.BOOT_FOLDER, *_users_python_path()])
     if native is not None and not profiler_is_injected():
         os.environ[_NATIVE] = _encode({"version": _VERSION, **native})
@@ -94,10 +97,10 @@ def _users_python_path() -> list[str]:
     return [entry for entry in entries if entry != handover.BOOT_FOLDER]
 
 
-def _path_file_is_installed() -> bool:
+def path_file_is_read(*, user_site: bool) -> bool:
     """pip puts oversub.pth beside the package, where Python reads it unless --target was given."""
     folder = os.path.dirname(os.path.dirname(handover.BOOT_FOLDER))
-    read = [*site.getsitepackages(), *([site.USER_SITE] if site.ENABLE_USER_SITE else [])]
+    read = [*site.getsitepackages(), *([site.USER_SITE] if user_site else [])]
     return folder in read and os.path.exists(os.path.join(folder, "oversub.pth"))
 
 

@@ -26,20 +26,7 @@ def run(command: PythonCommand | OtherCommand, flags: Mapping[str, str]) -> NoRe
         supervisor.run(command, in_force)
     if command.has_switch("S"):
         raise SettingError("Python's -S hides the packages that oversub needs; leave it out")
-    if os.pathsep in handover.BOOT_FOLDER:
-        raise OversubError(
-            f"PYTHONPATH cannot hold {handover.BOOT_FOLDER}; install to a path with no colon"
-        )
-    options = command.options
-    changes: dict[str, str | None] = {"PYTHONPATH": os.environ.get("PYTHONPATH")}
-    if command.has_switch("I") or command.has_switch("E"):
-        options = _unisolated(command)
-        changes |= {name: None for name in os.environ if name.startswith("PYTHON")}
-    python_path = [handover.BOOT_FOLDER, changes["PYTHONPATH"]]
-    changes["PYTHONPATH"] = os.pathsep.join(filter(None, python_path))
-    # An outer launch may be another installation's, whose folder oversub.pth would put first.
-    changes[handover.BOOT] = None
-
+    options, changes = _way_to_boot(command)
     if not in_force.observe:
         changes |= host_arrays.launch_environment(os.environ)
     inheritance.begin_launch(in_force)
@@ -48,6 +35,28 @@ def run(command: PythonCommand | OtherCommand, flags: Mapping[str, str]) -> NoRe
         handover.become_python(words, changes, launch.to_json())
     except OSError as error:
         raise OversubError(f"cannot start {sys.executable}: {error.strerror}") from None
+
+
+def _way_to_boot(command: PythonCommand) -> tuple[list[str], dict[str, str | None]]:
+    """Python's options, and the variables, that put the boot folder on its path."""
+    isolated = command.has_switch("I") or command.has_switch("E")
+    keeps_its_packages = "PYTHONHOME" not in os.environ
+    if isolated and keeps_its_packages and inheritance.path_file_is_read(user_site=False):
+        return command.options, {handover.BOOT: handover.BOOT_FOLDER, handover.ISOLATED: "1"}
+    if os.pathsep in handover.BOOT_FOLDER:
+        raise OversubError(
+            f"PYTHONPATH cannot hold {handover.BOOT_FOLDER}; install to a path with no colon"
+        )
+    options = command.options
+    changes: dict[str, str | None] = {"PYTHONPATH": os.environ.get("PYTHONPATH")}
+    if isolated:
+        options = _unisolated(command)
+        changes |= {name: None for name in os.environ if name.startswith("PYTHON")}
+    python_path = [handover.BOOT_FOLDER, changes["PYTHONPATH"]]
+    changes["PYTHONPATH"] = os.pathsep.join(filter(None, python_path))
+    # An outer launch may be another installation's, whose folder oversub.pth would put first.
+    changes[handover.BOOT] = None
+    return options, changes
 
 
 def _unisolated(command: PythonCommand) -> list[str]:

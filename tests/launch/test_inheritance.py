@@ -236,3 +236,21 @@ def test_once_installed_it_leaves_pythonpath_alone_and_needs_none(run, tmp_path)
     outcome = run([python, "-m", "oversub", "run", "-c", code, commands], env={"PYTHONPATH": "/x"})
     seen, replaced, isolated = states(outcome)
     assert (seen, replaced["started"], isolated["started"]) == ("/x", True, False)
+
+
+@pytest.mark.parametrize("option", ["-I", "-E"])
+def test_an_isolated_program_stays_so_and_its_workers_inherit(run, tmp_path, option):
+    python = install(tmp_path / "env")
+    (tmp_path / "isolated.py").write_text(
+        "import multiprocessing, sys\n"
+        "def show():\n"
+        "    print(sys.flags, sys.path, 'oversub.runtime' in sys.modules, flush=True)\n"
+        "if __name__ == '__main__':\n"
+        "    print(sys.orig_argv[1:])\n"
+        "    show()\n"
+        "    multiprocessing.get_context('spawn').Process(target=show).start()\n"
+    )
+    plain = run([python, option, "isolated.py"], env={"PYTHONPATH": "/x"})
+    ours = run([python, "-m", "oversub", "run", option, "isolated.py"], env={"PYTHONPATH": "/x"})
+    assert ours.stdout == plain.stdout.replace("] False", "] True")
+    assert ours.stdout.count("] True") == 2
