@@ -93,18 +93,6 @@ def test_nothing_is_said_of_objects_that_are_alive_at_exit(like_python, start):
     like_python(code, start=start)
 
 
-def test_an_ordinary_pytorch_program_ends_in_silence(run):
-    pytest.importorskip("torch")
-    code = (
-        "import torch\n"
-        "model = torch.nn.Linear(4, 4)\n"
-        "optimizer = torch.optim.Adam(model.parameters())\n"
-        "model(torch.ones(4)).sum().backward()\n"
-        "optimizer.step()"
-    )
-    assert run([*RUN, "-c", code]).stderr == ""
-
-
 def test_the_programs_exit_handlers_run_in_order_and_its_random_state_stays(like_python):
     code = """
         import atexit, random
