@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 from oversub import _native
 
-# In a SigBlk mask: SIGHUP to SIGVTALRM but for SIGKILL, SIGSTOP and the pause signal, SIGURG.
-_ALL_SIGNALS = 0x3BBFEFF
+# In a SigBlk mask: SIGHUP to SIGVTALRM but for SIGKILL and SIGSTOP.
+_ALL_SIGNALS = 0x3FBFEFF
 
 
 @functools.cache

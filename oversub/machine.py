@@ -1,11 +1,12 @@
 """Reads how much memory Linux will let this process have. What cannot be read is None, not 0."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from os import fsdecode, fsencode
 from pathlib import Path, PurePosixPath
+
+from oversub._native.host import read_file
 
 # cgroup v1 spells "no limit" as a number just under 2**63.
 _NO_LIMIT = 1 << 62
@@ -133,23 +134,9 @@ def _cgroup_supply(name: str, folder: str, files: _CgroupFiles, limit: int) -> S
     return Supply(f"the memory limit of cgroup {name}", limit, available)
 
 
-def _read_file(path: bytes) -> bytes | None:
-    """Every file that the governor's thread reads, it reads here."""
-    try:
-        fd = os.open(path, os.O_RDONLY)
-    except OSError:
-        return None
-    try:
-        return b"".join(iter(lambda: os.read(fd, 16384), b""))
-    except OSError:
-        return None
-    finally:
-        os.close(fd)
-
-
 def _text(path: str) -> str:
     """A file's text, or ""."""
-    return fsdecode(_read_file(fsencode(path)) or b"")
+    return fsdecode(read_file(fsencode(path)))
 
 
 def _number(path: str) -> int | None:

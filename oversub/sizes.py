@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from decimal import Decimal
+from decimal import Context, Decimal
 
 from oversub.errors import SettingError
 from oversub.wording import quoted
@@ -25,6 +25,8 @@ _QUANTITY = re.compile(
     r"(?P<number>(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?)"
     r"\s*(?P<unit>[A-Za-z]*|%)"
 )
+# The program may have given the thread's own context a low precision.
+_ARITHMETIC = Context(prec=28)
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,14 @@ class Budget:
         """The budget in bytes. A size stands as it is, even above `limit`."""
         if self.size is not None:
             return self.size
-        return int(Decimal(str(self.fraction)) * limit)
+        return int(_ARITHMETIC.multiply(Decimal(str(self.fraction)), limit))
 
     def __str__(self) -> str:
         """Text that `parse_budget` reads back as the same budget."""
         if self.size is not None:
             return spell_size(self.size)
-        return f"{(Decimal(str(self.fraction)) * 100).normalize():f}%"
+        percent = _ARITHMETIC.multiply(Decimal(str(self.fraction)), 100)
+        return f"{percent.normalize(_ARITHMETIC):f}%"
 
 
 def parse_budget(text: str) -> Budget:
@@ -58,7 +61,7 @@ def parse_budget(text: str) -> Budget:
         return Budget(size=parse_size(text))
     if number > 100:
         raise SettingError(f"{quoted(text)} is more than all there is; write 100% or less")
-    return Budget(fraction=float(number / 100))
+    return Budget(fraction=float(_ARITHMETIC.divide(number, 100)))
 
 
 def parse_size(text: str) -> int:
@@ -77,7 +80,7 @@ def parse_size(text: str) -> int:
         guess = f"{(number * 100).normalize():f}% or " if number < 1 else ""
         guess += f"{number.normalize():f}{'G' if number < 256 else 'M'}"
         raise SettingError(f"{quoted(text)} has no unit, so it is bytes; did you mean {guess}?")
-    size = int(number * _UNITS[unit.upper()])
+    size = int(_ARITHMETIC.multiply(number, _UNITS[unit.upper()]))
     if size > LARGEST_SIZE:
         raise SettingError(f"{quoted(text)} is more than the largest size, 1024P")
     return size

@@ -1,3 +1,5 @@
+import decimal
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -73,3 +75,9 @@ def test_a_budget_reads_back_from_its_text(budget):
 def test_format_size():
     sizes = [0, 1023, 512 * MIB, 1536 * MIB]
     assert [format_size(size) for size in sizes] == ["0 B", "1023 B", "512 MiB", "1.50 GiB"]
+
+
+def test_the_programs_decimal_precision_changes_no_size():
+    with decimal.localcontext(decimal.Context(prec=1)):
+        assert parse_budget("12.5G").size == 25 << 29
+        assert str(parse_budget("12.5%")) == "12.5%" and parse_budget("12.5%").of(1000) == 125

@@ -33,8 +33,8 @@ constinit std::atomic<pid_t> g_owner_of_files{0};
 constinit std::span<const int> g_kept;
 [[gnu::tls_model("initial-exec")]] constinit thread_local bool t_has_own_files = false;
 
-// The preloaded library's. glibc would reserve 64 MiB of addresses for each thread that allocates.
-const auto use_own_heap = reinterpret_cast<void (*)()>(dlsym(RTLD_DEFAULT, "oversub_use_own_heap"));
+const auto shims_use_own_heap =
+    reinterpret_cast<void (*)()>(dlsym(RTLD_DEFAULT, "oversub_use_own_heap"));
 const auto least_stack = reinterpret_cast<std::size_t (*)(const pthread_attr_t*)>(
     dlsym(RTLD_DEFAULT, "__pthread_get_minstack"));
 
@@ -52,7 +52,7 @@ bool start_thread(const char* name, void (*run)()) {
   Start& start = starts[count++ % std::size(starts)] = {name, run};
   const auto begin = [](void* argument) -> void* {
     const Start copy = *static_cast<Start*>(argument);
-    if (use_own_heap) use_own_heap();
+    use_own_heap();
     t_has_own_files = copy.has_own_files;
     exempt_this_thread();
     pthread_setname_np(pthread_self(), copy.name);
@@ -155,6 +155,10 @@ int renumbered_high(int descriptor) {
   close(descriptor);
   errno = error;
   return high;
+}
+
+void use_own_heap() {
+  if (shims_use_own_heap) shims_use_own_heap();
 }
 
 void prefer_short_turns() {

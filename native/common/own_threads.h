@@ -44,6 +44,10 @@ class OwnLink {
 // programs and shells count on. -1, with errno set, if that fails or if it was -1.
 int renumbered_high(int descriptor);
 
+// Keeps the calling thread's small blocks out of glibc's arenas, each of which reserves 64 MiB of
+// addresses. It takes the preloaded library.
+void use_own_heap();
+
 // Asks the scheduler to run the calling thread as soon as it wakes, in short turns.
 void prefer_short_turns();
 

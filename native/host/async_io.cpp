@@ -35,20 +35,32 @@ bool is_idle(const AioRing& ring) {
   return context && context->requests % ring.size == ring.tail;
 }
 
-// Whether each request to it has had its one answer.
-bool is_idle_io_uring(std::uint64_t inode) {
-  bool is_idle = false;
-  for_each_number_in("/proc/self/fdinfo", [&](int descriptor, int) {
-    std::optional<std::uint64_t> its_inode, taken, queued, answered;
-    for_each_line(Message("/proc/self/fdinfo/%d", descriptor).c_str(), [&](std::string_view line) {
-      if (const auto number = number_after("ino:", line)) its_inode = number;
-      if (const auto number = number_after("SqHead:", line)) taken = number;
-      if (const auto number = number_after("SqTail:", line)) queued = number;
-      if (const auto number = number_after("CqTail:", line)) answered = number;
-    });
-    is_idle |= its_inode == inode && taken && taken == queued && taken == answered;
+// Whether each request to it has had its one answer, and it has no buffers.
+bool is_idle_io_uring(int descriptor) {
+  std::optional<std::uint64_t> taken, queued, answered, buffers;
+  for_each_line(Message("/proc/self/fdinfo/%d", descriptor).c_str(), [&](std::string_view line) {
+    if (const auto number = number_after("SqHead:", line)) taken = number;
+    if (const auto number = number_after("SqTail:", line)) queued = number;
+    if (const auto number = number_after("CqTail:", line)) answered = number;
+    if (const auto number = number_after("UserBufs:", line)) buffers = number;
   });
-  return is_idle;
+  return taken && taken == queued && taken == answered && buffers == 0U;
+}
+
+// A ring may have a descriptor and no mapping, or only a mapping, through which nothing is told.
+bool may_have_busy_io_uring(const Mappings& mappings) {
+  const auto is_ring = [](const Mapping& each) { return each.kind == Mapping::Kind::kIoUring; };
+  bool is_unexplained = std::ranges::any_of(mappings.all(), is_ring);
+  bool any_busy = false;
+  for_each_number_in("/proc/self/fd", [&](int descriptor, int listing) {
+    const Message name("%d", descriptor);
+    char target[32];
+    const ssize_t length = readlinkat(listing, name.c_str(), target, sizeof target);
+    if (length < 0 || !std::string_view(target, length).ends_with("[io_uring]")) return;
+    any_busy |= !is_idle_io_uring(descriptor);
+    is_unexplained = false;
+  });
+  return any_busy || is_unexplained;
 }
 
 }  // namespace
@@ -71,11 +83,11 @@ void note_aio_requests(std::uint64_t context, long count) {
 }
 
 bool may_have_io_in_flight(const Mappings& mappings) {
-  return std::ranges::any_of(mappings.all(), [](const Mapping& each) {
-    if (each.kind == Mapping::Kind::kIoUring) return !is_idle_io_uring(each.file.inode);
+  const auto is_busy_aio = [](const Mapping& each) {
     return each.kind == Mapping::Kind::kAioRing &&
            !is_idle(*reinterpret_cast<AioRing*>(each.start));
-  });
+  };
+  return std::ranges::any_of(mappings.all(), is_busy_aio) || may_have_busy_io_uring(mappings);
 }
 
 }  // namespace oversub::host

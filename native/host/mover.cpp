@@ -160,7 +160,9 @@ Message what_keeps_arrays_in_ram() {
     case Obstacle::kPins:
       return Message("; its arrays cannot move while a device or io_uring has pages pinned");
     case Obstacle::kIo:
-      return Message("; its arrays cannot move while it may have asynchronous I/O in flight");
+      return Message(
+          "; its arrays cannot move while it may have asynchronous I/O in flight, or has buffers "
+          "registered with io_uring");
     case Obstacle::kThread:
       return Message("; its arrays cannot move while thread %d is in a call that cannot be paused",
                      g_unheld_thread.load());

@@ -8,6 +8,7 @@
 #include "host/gauge.h"
 #include "host/malloc_hooks.h"
 #include "host/pause.h"
+#include "host/proc_file.h"
 #include "host/refusal.h"
 #include "host/thresholds.h"
 #include "host/watchdog.h"
@@ -132,6 +133,17 @@ void set_host_limits(Bytes limit, Bytes signal_at, Bytes end_at, double grace_pe
                         {cause.c_str(), cause.size()});
 }
 
+// Without a descriptor of the program's. Empty if it cannot be read.
+nb::bytes read_file(const nb::bytes& path) {
+  const char* name = path.c_str();
+  std::string text;
+  {
+    const nb::gil_scoped_release released;
+    host::for_each_line(name, [&](std::string_view line) { text.append(line) += '\n'; });
+  }
+  return nb::bytes(text.data(), text.size());
+}
+
 bool start_watchdog() {
   [[maybe_unused]] static const int registered = Py_AtExit(host::exit_if_asked_to_end);
   return host::start_watchdog();
@@ -191,7 +203,7 @@ void bind_host(nb::module_ module) {
   module.def("watch_this_fork", &host::watch_this_fork);
   module.def("start_watchdog", &start_watchdog);
   module.def("hook_malloc", &hook_malloc);
-  module.def("exempt_this_thread", &exempt_python_thread);
+  module.def("read_file", &read_file);
   module.def("stop_watchdog", &host::stop_watchdog);
 }
 

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "common/bytes.h"
-#include "host/preload/shim.h"
-#include "host/wakeup.h"
+#include "common/own_threads.h"
+#include "common/wakeup.h"
 #include "ledger/exemption.h"
 #include "python/bindings.h"
 #include "python/builtin_hook.h"
@@ -32,10 +32,10 @@ class Event {
 
   // Whether it is set.
   bool wait(std::chrono::duration<double> at_most) {
-    const auto deadline = host::Clock::now() + duration_cast<host::Clock::duration>(at_most);
+    const auto deadline = Clock::now() + duration_cast<Duration>(at_most);
     for (;;) {
       const auto ticket = changed_.ticket();
-      const auto left = deadline - host::Clock::now();
+      const auto left = deadline - Clock::now();
       if (is_set_ || left <= 0s) return is_set_;
       changed_.wait(ticket, left);
     }
@@ -43,7 +43,7 @@ class Event {
 
  private:
   std::atomic<bool> is_set_{false};
-  host::Wakeup changed_;
+  Wakeup changed_;
 };
 
 // Calls `work` again and again, and rests for as many seconds as it returns. `threading` and
@@ -82,10 +82,8 @@ class PeriodicThread {
   };
 
   bool create_thread() {
-    // Python code may write to any object, so this thread must stop when the program's do.
     sigset_t blocked, before;
     sigfillset(&blocked);
-    sigdelset(&blocked, host::kPauseSignal);
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, kStackSize);
@@ -100,7 +98,8 @@ class PeriodicThread {
   // No destructor here may need the GIL: at exit, Python unwinds a thread that asks for it.
   static void* run(void* argument) {
     State& state = *static_cast<State*>(argument);
-    const Exemption exemption;
+    use_own_heap();
+    exempt_python_thread();
     pthread_setname_np(pthread_self(), "oversub-govern");
     const PyGILState_STATE entry = PyGILState_Ensure();
     turn_tracing_off(PyThreadState_Get());

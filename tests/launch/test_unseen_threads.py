@@ -73,7 +73,7 @@ def test_the_programs_hooks_and_mocks_are_called_on_its_own_threads_only(like_py
             sys.monitoring.use_tool_id(2, "test")
             sys.monitoring.register_callback(2, sys.monitoring.events.PY_START, hook)
             sys.monitoring.set_events(2, sys.monitoring.events.PY_START)
-        sys.addaudithook(lambda event, _: event == "open" or hook())
+        sys.addaudithook(hook)
         time.monotonic, time.thread_time = mocked(time.monotonic), mocked(time.thread_time)
         os.statvfs = mocked(os.statvfs)
         ticks(6)
