@@ -24,7 +24,7 @@ from oversub.settings import Settings
 from oversub.wording import quoted
 
 _STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-_AWAITED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGURG}
+_AWAITED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _PR_SET_PDEATHSIG = 1
 _SI_KERNEL = 0x80
 

@@ -27,7 +27,7 @@ def test_blocked_signals_wait_for_the_program_also_in_a_fork(like_python):
     code = """
         import os, signal
         START
-        numbers = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGURG}
+        numbers = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
         numbers -= {signal.SIGCONT}  # It cancels those that stop a process.
         def check():
             print(signal.pthread_sigmask(signal.SIG_BLOCK, numbers))
