@@ -15,4 +15,4 @@ set_target_properties(oversub PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_link_libraries(oversub PUBLIC oversub_options)
 target_compile_options(oversub PRIVATE -fno-semantic-interposition -fno-plt)
 # Callbacks into the library outlive any dlclose.
-target_link_options(oversub PRIVATE -Wl,-z,nodelete -Wl,-z,defs -Wl,-Bsymbolic-functions)
+target_link_options(oversub PRIVATE -Wl,-z,nodelete -Wl,-z,defs -Wl,-z,now -Wl,-Bsymbolic-functions)

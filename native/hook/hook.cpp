@@ -7,6 +7,7 @@
 #include "driver/cupti.h"
 #include "hook/call.h"
 #include "ledger/exemption.h"
+#include "ledger/ledger.h"
 #include "status/activity.h"
 
 namespace oversub::hook {
@@ -197,6 +198,8 @@ void attach(const std::string& cupti_path) {
     if (!unseen && entry.name && driver_has(entry.name)) unseen = entry.name;
   }
   if (unseen) weigh_unseen_call(hook, unseen);
+  // A host array is listed only if it was born after oversub started, so no pin of one is missed.
+  Ledger::instance().host_pins_reported = hook.problem.empty() && !g_observing_only;
 }
 
 std::string describe_unseen_calls() {

@@ -198,7 +198,7 @@ Pager* Session::make_pager() {
 // A hook that came late, or not at all, may have missed the program enabling peer access. Then
 // every GPU that is in use is let in.
 void Session::admit_peers(const Gpu& gpu) {
-  const bool saw_everything = Ledger::instance().host_pins_reported;
+  const bool saw_everything = hook_saw_cuda_start_ && Ledger::instance().host_pins_reported;
   int count = 0;
   driver().cuDeviceGetCount(&count);
   for (CUdevice peer = 0; peer < std::min(count, kMostGpus); ++peer) {

@@ -61,6 +61,8 @@ class Session {
   CUresult poisoned() const { return poison_; }
   void explain_fault();
 
+  void note_hook_saw_cuda_start() { hook_saw_cuda_start_ = true; }
+
   // Of all GPUs together.
   PagerStats stats();
 
@@ -85,6 +87,7 @@ class Session {
   std::map<CUdevice, GpuSet> peers_;  // By the GPU that they reach, which may have no pager yet.
   bool overflowed_ = false;
   std::atomic<bool> hooked_{true};
+  std::atomic<bool> hook_saw_cuda_start_{false};
   std::atomic<bool> forked_{false};
   std::atomic<bool> has_used_gpu_{false};
   std::string unavailable_;

@@ -231,9 +231,14 @@ std::shared_ptr<Region> Arrays::adopt_fullest() {
   return block.region;
 }
 
-bool Arrays::has_block_in(const char* start, Bytes size) const {
-  const auto first = first_from(blocks_, start);
-  return first != blocks_.end() && first->first < start + size;
+void Arrays::note_advice(char* start, Bytes size, int kind) {
+  for (auto each = first_from(blocks_, start); each != blocks_.end() && each->first < start + size;
+       ++each) {
+    const Pages pages = whole_pages(each->first, each->second.size);
+    char *first = std::max(start, pages.start),
+         *end = std::min(start + size, pages.start + pages.size);
+    if (first < end) advice.note(first, end - first, kind);
+  }
 }
 
 Bytes Arrays::bytes_in_files(const char* start, Bytes size) const {

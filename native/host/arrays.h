@@ -63,7 +63,8 @@ class Arrays {
   // if there is none.
   std::shared_ptr<Region> adopt_fullest();
 
-  bool has_block_in(const char* start, Bytes size) const;
+  // For the part of the range that could move.
+  void note_advice(char* start, Bytes size, int kind);
   Bytes bytes_in_files(const char* start, Bytes size) const;
   bool is_in_file(const char* start, Bytes size) const { return bytes_in_files(start, size) > 0; }
 

@@ -1,13 +1,18 @@
 #pragma once
 
+#include "host/interrupted_call.h"
+
 namespace oversub::host {
 
 // Lives around a call that may block. It keeps the call from beginning while the world is being
-// stopped, and notes the time from which its timeout counts.
+// stopped, and notes which it is and when it began.
 class BlockingCall {
  public:
-  BlockingCall();
-  ~BlockingCall();
+  explicit BlockingCall(long number);
+  ~BlockingCall() { exchange_wrapped_call(outer_); }
+
+ private:
+  WrappedCall outer_;
 };
 
 // Stands in front of the C library's calls that a signal could cut short, and of its long reads,

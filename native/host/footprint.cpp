@@ -35,7 +35,7 @@ bool has_gpu_driver() {
 Footprint FootprintMeter::read() {
   Bytes total = 0, file = 0, shared = 0, tables = 0, swapped = 0;
   const Bytes doubtful = cpu_mapped_during([&] {
-    for_each_line("/proc/self/status", [&](std::string_view line) {
+    for_each_line("/proc/thread-self/status", [&](std::string_view line) {
       if (auto size = number_after("VmRSS:", line)) total = *size * kKiB;
       if (auto size = number_after("RssFile:", line)) file = *size * kKiB;
       if (auto size = number_after("RssShmem:", line)) shared = *size * kKiB;
@@ -67,7 +67,7 @@ void FootprintMeter::recount_driver_pages(Bytes change) {
   bool has_context = false;
   const Bytes doubtful = cpu_mapped_during([&] {
     bool of_driver = false, of_managed = false;
-    for_each_line("/proc/self/smaps", [&](std::string_view line) {
+    for_each_line("/proc/thread-self/smaps", [&](std::string_view line) {
       if (line.find(" /dev/nvidia") != line.npos) of_driver = true;
       if (line.ends_with(" /dev/nvidia-uvm")) has_context = of_managed = true;
       if (auto size = number_after("Rss:", line)) {

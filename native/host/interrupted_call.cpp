@@ -42,10 +42,12 @@ oversub_resumed_call_returns:
 namespace oversub::host {
 namespace {
 
-constexpr long kEpollPwait2 = 441, kIoUringEnter = 426;
+constexpr long kEpollPwait2 = 441, kIoUringEnter = 426, kClone3 = 435;
 constexpr long kSyscallInstructionSize = 2;
+// Less than a signal's frame.
+constexpr std::uintptr_t kDeepestWrappedCall = 768;
 
-OVERSUB_FAST_THREAD_LOCAL Instant t_call_start{};
+OVERSUB_FAST_THREAD_LOCAL WrappedCall t_wrapped{};
 OVERSUB_FAST_THREAD_LOCAL volatile bool t_resumed_call_was_cut = false;
 
 std::array<long, 6> arguments_in(const ucontext_t& context) {
@@ -69,6 +71,15 @@ bool has_own_mask(const SystemCall& call) {
     default:
       return false;
   }
+}
+
+// No signal ends these, and their callers would take EINTR for something else.
+bool is_always_restarted(const SystemCall& call) {
+  constexpr long kLockPi2 = 13;
+  constexpr long kCalls[] = {SYS_fork, SYS_vfork, SYS_clone, kClone3, SYS_execve, SYS_execveat};
+  const long command = call.arguments[1] & FUTEX_CMD_MASK;
+  if (call.number != SYS_futex) return std::ranges::count(kCalls, call.number) > 0;
+  return command == FUTEX_LOCK_PI || command == kLockPi2 || command == FUTEX_WAIT_REQUEUE_PI;
 }
 
 // A timeout that counts from the call. Those of select and ppoll are kept current by the kernel.
@@ -240,25 +251,38 @@ std::uint64_t fingerprint(const ucontext_t& context) {
   return fingerprint(arguments_in(context), registers[REG_RSP], registers[REG_RIP]);
 }
 
-void set_call_start(Instant time) { t_call_start = time; }
+WrappedCall exchange_wrapped_call(const WrappedCall& call) {
+  return std::exchange(t_wrapped, call);
+}
 
 // The `syscall` instruction leaves the address after it in RCX. The kernel steps back onto it when
 // it means to make the call again by itself.
 InterruptedCall::InterruptedCall(ucontext_t& context, std::optional<long> number)
-    : context_(context), began_(t_call_start == Instant{} ? Clock::now() : t_call_start) {
+    : context_(context), began_(Clock::now()) {
   const auto& registers = context.uc_mcontext.gregs;
+  // After a stop, a call goes on under this number.
+  if (number == SYS_restart_syscall) number.reset();
+  // Any deeper, and it is a handler of the program's that is running.
+  if (reinterpret_cast<std::uintptr_t>(t_wrapped.frame) - registers[REG_RSP] <
+      kDeepestWrappedCall) {
+    began_ = t_wrapped.began;
+    if (!number && t_wrapped.number >= 0) number = t_wrapped.number;
+  }
   const long at = registers[REG_RIP], result = registers[REG_RAX];
   is_rewound_ = registers[REG_RCX] == at + kSyscallInstructionSize &&
                 *reinterpret_cast<const std::uint16_t*>(at) == 0x050f;
   is_resumed_call_ = at == reinterpret_cast<long>(oversub_resumed_call_returns);
   if (!number || is_resumed_call_ || registers[REG_RCX] != at) return;
-  if (result == -EINTR || (result > 0 && rest_of({*number, arguments_in(context)}, result))) {
+  const SystemCall call{*number, arguments_in(context)};
+  if (call.can_be_resumed() && (result == -EINTR || (result > 0 && rest_of(call, result)))) {
     number_ = number;
   }
 }
 
 void InterruptedCall::take_programs_signal() {
   if (!was_waiting() || (number_ && has_own_mask({*number_, arguments_in(context_)}))) return;
+  const long number = context_.uc_mcontext.gregs[REG_RAX];
+  if (is_rewound_ && is_always_restarted({number, arguments_in(context_)})) return;
   sigset_t pending;
   sigpending(&pending);
   for (int signal = 1; signal < NSIG && !ends_by_signal_; ++signal) {

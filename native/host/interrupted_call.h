@@ -24,12 +24,19 @@ struct SystemCall {
 std::uint64_t fingerprint(const std::array<long, 6>& arguments, long stack, long instruction);
 std::uint64_t fingerprint(const ucontext_t&);
 
-// When this thread's present call began; `{}` once it has returned.
-void set_call_start(Instant);
+// The call that a wrapper of ours is making on this thread.
+struct WrappedCall {
+  Instant began{};
+  long number = -1;  // if it is known
+  const void* frame = nullptr;
+};
+// Returns the one before, which a signal's handler may have interrupted.
+WrappedCall exchange_wrapped_call(const WrappedCall&);
 
 class InterruptedCall {
  public:
-  // Make it first thing in the handler. `number` is the call that the thread was seen blocked in.
+  // Make it first thing in the handler. `number` is the call that the thread was seen blocked in,
+  // if any.
   InterruptedCall(ucontext_t&, std::optional<long> number);
 
   // Whether the thread was in a call, where a signal of the program's would have ended its wait.

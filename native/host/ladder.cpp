@@ -21,12 +21,14 @@ Orders Ladder::decide(const Situation& at) {
   const bool relief_is_coming = pager_gives_ || evictor_gives || state.company.movable >= kMiB;
   const bool exhausted = is_to_blame(state) && !relief_is_coming;
 
-  Orders orders{.empty_pools = state.own_room() < at.usual_slack / 2,
-                .ask_pager = state.own_room() < state.slack,
-                .ask_evictor = state.has_files || state.held > plan.keep_share,
-                .pause = should_pause(at, plan, relief_is_coming),
-                .pause_hooks = state.cached > plan.window + plan.lead / 2 && at.evictor.can_evict,
-                .refuse = exhausted && state.own_held() > at.granted};
+  Orders orders{
+      .empty_pools = state.own_room() < at.usual_slack / 2,
+      .ask_pager = state.own_room() < state.slack,
+      .ask_evictor = state.has_files || state.held > plan.keep_share,
+      .pause = should_pause(at, plan, relief_is_coming),
+      .pause_hooks = (state.cached > plan.window + plan.lead / 2 && at.evictor.can_evict) ||
+                     (state.held > plan.keep_share + plan.lead && at.evictor.can_move),
+      .refuse = exhausted && state.own_held() > at.granted};
   decide_ending(at, exhausted, orders);
   return orders;
 }

@@ -12,8 +12,10 @@
 #include "host/blocking_calls.h"
 #include "host/bus_error.h"
 #include "host/cells.h"
+#include "host/filling.h"
 #include "host/gauge.h"
 #include "host/memory_calls.h"
+#include "host/mover.h"
 #include "host/refusal.h"
 #include "host/shim_loader.h"
 #include "host/standing.h"
@@ -95,8 +97,11 @@ bool fits_at_all(Bytes size) {
 bool may_stay_zero(Bytes size) {
   Arrays& arrays = Arrays::instance();
   const Arrays::Lock lock;
-  const Bytes on_disk = arrays.store.folder().empty() ? 0 : Ledger::instance().spill.room();
-  return !arrays.expects_filling(size) && arrays.untouched + size <= birth_room() + on_disk;
+  if (arrays.expects_filling(size)) return false;
+  const Bytes past_ram = excess(arrays.untouched + size, birth_room());
+  return past_ram == 0 ||
+         (!arrays.store.folder().empty() && past_ram <= Ledger::instance().spill.room() &&
+          arrays_seem_able_to_move());
 }
 
 void note_ordinary(void* block, Bytes size, bool is_zeros = false) {
@@ -296,11 +301,7 @@ void* reallocate(void* block, const Request& request) {
 
 bool prepare_pin(const void* start, Bytes size, std::optional<HostClaim>& claim) {
   auto* first = static_cast<char*>(const_cast<void*>(start));
-  {
-    const Arrays::Lock lock;
-    if (!Arrays::instance().is_in_file(first, size)) return Arrays::instance().pin(first, size);
-  }
-  if (!claim.emplace(size).is_granted()) return false;
+  if (!claim_room_to_fill(first, size, claim)) return false;
   const Arrays::Lock lock;
   return Arrays::instance().pin(first, size);
 }

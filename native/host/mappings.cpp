@@ -59,11 +59,11 @@ bool Mappings::refresh() {
   bool read;
   // The program may have no descriptor to spare.
   with_own_files([&] {
-    read = for_each_line("/proc/self/maps", [&](std::string_view line) {
+    read = for_each_line("/proc/thread-self/maps", [&](std::string_view line) {
       if (++count_ <= all_.capacity()) all_.push_back(parse(line));
     });
   });
-  return is_complete_ = read && count_ == all_.size();
+  return is_complete_ = read && count_ > 0 && count_ == all_.size();
 }
 
 void Mappings::for_each_in(char* start, Bytes size, FunctionRef<void(const Mapping&)> visit) const {
@@ -81,12 +81,20 @@ void Mappings::for_each_in(char* start, Bytes size, FunctionRef<void(const Mappi
 MappedFile file_mapped_at(const char* address) {
   MappedFile file;
   with_own_files([&] {
-    for_each_line("/proc/self/maps", [&](std::string_view line) {
+    for_each_line("/proc/thread-self/maps", [&](std::string_view line) {
       if (number_after("", line, 16) == reinterpret_cast<uintptr_t>(address))
         file = parse(line).file;
     });
   });
   return file;
+}
+
+bool locks_new_mappings() {
+  void* trial = mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (trial == MAP_FAILED) return false;
+  const bool is_locked = has_locked_page(static_cast<char*>(trial), 1);
+  munmap(trial, 1);
+  return is_locked;
 }
 
 bool has_locked_page(char* start, Bytes size) {

@@ -48,6 +48,9 @@ class Mappings {
 
 MappedFile file_mapped_at(const char* address);
 
+// Since mlockall.
+bool locks_new_mappings();
+
 // By mlock or mlockall.
 bool has_locked_page(char* start, Bytes size);
 

@@ -11,12 +11,12 @@
 #include "host/arrays.h"
 #include "host/async_io.h"
 #include "host/blocking_calls.h"
+#include "host/filling.h"
 #include "host/fork.h"
 #include "host/interpose.h"
 #include "host/message.h"
 #include "host/pages.h"
 #include "host/signals.h"
-#include "ledger/host_claim.h"
 
 namespace oversub::host {
 namespace {
@@ -65,7 +65,7 @@ int advise_for_good(char* start, Bytes size, int advice) {
   int result = g_madvise(start, size, advice);
   const bool is_aligned = reinterpret_cast<uintptr_t>(start) % getpagesize() == 0;
   if (advice == MADV_WIPEONFORK && is_aligned && arrays.is_in_file(start, size)) result = 0;
-  if (result == 0 && arrays.has_block_in(start, size)) arrays.advice.note(start, size, advice);
+  if (result == 0) arrays.note_advice(start, size, advice);
   return result;
 }
 
@@ -90,11 +90,9 @@ int lock_in_ram(const void* address, Bytes length, FunctionRef<int()> lock_it) n
   char* start = reinterpret_cast<char*>(round_down(at, getpagesize()));
   const Bytes size = round_up(at + length, getpagesize()) - reinterpret_cast<uintptr_t>(start);
   std::optional<HostClaim> claim;
-  Bytes in_files;
-  if (const Arrays::Lock lock; true) in_files = arrays.bytes_in_files(start, size);
-  if (in_files >= kMiB && !claim.emplace(in_files).is_granted()) {
-    alert(Message("cannot lock %s of host arrays in RAM: there is no room in the host budget",
-                  format_bytes(in_files).c_str()));
+  if (!claim_room_to_fill(start, size, claim)) {
+    alert(Message("cannot lock %s more in RAM: there is no room in the host budget",
+                  format_bytes(bytes_to_fill(start, size)).c_str()));
     return fail_with(ENOMEM);
   }
   if (const Arrays::Lock lock; true) {
@@ -117,7 +115,10 @@ int on_mlock2(const void* start, std::size_t size, unsigned flags) {
 }
 
 int on_mlockall(int flags) {
-  return lock_in_ram(nullptr, Bytes{1} << 62, [&] { return g_mlockall(flags); });
+  // Even for later mappings only, since a fork maps the arrays in files again.
+  const bool fills = flags == MCL_CURRENT || flags == (MCL_CURRENT | MCL_FUTURE) ||
+                     Arrays::instance().in_files > 0;
+  return lock_in_ram(nullptr, fills ? Bytes{1} << 62 : 0, [&] { return g_mlockall(flags); });
 }
 
 // With CLONE_FILES there is no table of the child's for its leases.
@@ -172,9 +173,10 @@ long submit_aio(long context, long count, long requests) {
 }
 
 // A thread that blocked the pause signal could not be held. glibc's own calls leave it out too.
-long set_signal_mask(long how, const std::uint64_t* signals, long before, long size) {
-  const std::uint64_t allowed = signals ? *signals & ~(std::uint64_t{1} << (kPauseSignal - 1)) : 0;
-  return syscall(SYS_rt_sigprocmask, how, signals ? &allowed : nullptr, before, size);
+long set_signal_mask(long how, long signals, long before, long size) {
+  if (syscall(SYS_rt_sigprocmask, how, signals, before, size) != 0) return -1;
+  const std::uint64_t pause = std::uint64_t{1} << (kPauseSignal - 1);
+  return signals ? syscall(SYS_rt_sigprocmask, SIG_UNBLOCK, &pause, nullptr, sizeof pause) : 0;
 }
 
 long on_syscall(long number, long a, long b, long c, long d, long e, long f) {
@@ -194,7 +196,8 @@ long on_syscall(long number, long a, long b, long c, long d, long e, long f) {
     case SYS_clone:
       return is_fork(a) ? fork_with(call) : call();
     case kClone3:
-      return a && is_fork(*reinterpret_cast<std::uint64_t*>(a)) ? fork_with(call) : call();
+      return a && b >= 64 && is_fork(*reinterpret_cast<std::uint64_t*>(a)) ? fork_with(call)
+                                                                           : call();
     case SYS_io_setup:
       if (call() != 0) return -1;
       return note_aio_context(*reinterpret_cast<std::uint64_t*>(b)), 0;
@@ -203,9 +206,9 @@ long on_syscall(long number, long a, long b, long c, long d, long e, long f) {
     case SYS_io_submit:
       return submit_aio(a, b, c);
     case SYS_rt_sigprocmask:
-      return set_signal_mask(a, reinterpret_cast<std::uint64_t*>(b), c, d);
+      return set_signal_mask(a, b, c, d);
     default:
-      const BlockingCall blocking;
+      const BlockingCall blocking(number);
       return call();
   }
 }

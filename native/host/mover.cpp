@@ -147,9 +147,13 @@ bool Mover::carry_out(Mappings& mappings) {
   return moved;
 }
 
+bool arrays_seem_able_to_move() {
+  return g_obstacle == Obstacle::kNone && !may_have_unknown_pins() && !locks_new_mappings();
+}
+
 Message what_keeps_arrays_in_ram() {
   Bytes locked = 0;
-  for_each_line("/proc/self/status", [&](std::string_view line) {
+  for_each_line("/proc/thread-self/status", [&](std::string_view line) {
     locked += number_after("VmLck:", line).value_or(0) * kKiB;
   });
   if (locked >= kMiB) {

@@ -32,6 +32,9 @@ class Mover {
   bool explained_ = false;
 };
 
+// False if something but the disk is likely to keep them in RAM.
+bool arrays_seem_able_to_move();
+
 // For messages: a clause, if something but the disk keeps arrays in RAM, or else "".
 Message what_keeps_arrays_in_ram();
 

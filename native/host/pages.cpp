@@ -55,7 +55,7 @@ void for_each_entry(const char* start, Bytes size, Visit visit) {
 void open() {
   with_own_files([] {
     if (g_opened_in.exchange(getpid()) == getpid()) return;
-    g_descriptor = renumbered_high(::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
+    g_descriptor = renumbered_high(::open("/proc/thread-self/pagemap", O_RDONLY | O_CLOEXEC));
   });
 }
 

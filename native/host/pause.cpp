@@ -1,6 +1,5 @@
 #include "host/pause.h"
 
-#include <linux/futex.h>
 #include <sys/mman.h>
 
 #include <thread>
@@ -64,29 +63,32 @@ void hold_while(pid_t thread, Condition also) {
 // The call that the thread was seen in, if it is still there.
 std::optional<long> call_named_by(const siginfo_t& info, const ucontext_t& context) {
   if (info.si_code != SI_QUEUE || info.si_errno < 0) return std::nullopt;
-  const auto seen = reinterpret_cast<std::uint64_t>(info.si_ptr);
-  const bool waits_on_futex =
-      (context.uc_mcontext.gregs[REG_RSI] & FUTEX_CMD_MASK) == FUTEX_WAIT_BITSET;
-  if (seen ? seen == fingerprint(context) : waits_on_futex) return info.si_errno;
-  return std::nullopt;
+  if (reinterpret_cast<std::uint64_t>(info.si_ptr) != fingerprint(context)) return std::nullopt;
+  return info.si_errno;
+}
+
+// Linux offers a signal to the main thread first, and programs count on that. So one that has come
+// during a hold waits for it.
+void let_main_thread_go_first() {
+  // Not glibc's call, at which a thread can be cancelled.
+  constexpr timespec kStep{0, 100'000};
+  for (const Instant start = Clock::now();
+       g_main_thread_is_held && since(start) < kLongestWaitForMainThread;) {
+    syscall(SYS_nanosleep, &kStep, nullptr);
+  }
 }
 
 void on_pause_signal(const siginfo_t& info, ucontext_t& context) {
   const auto thread = static_cast<pid_t>(syscall(SYS_gettid));
+  // One of ours can be signalled in the moment before it says what it is.
+  if (is_own_thread(thread)) return;
   const bool is_main = thread == getpid();
   InterruptedCall call(context, call_named_by(info, context));
   if (is_main && call.was_waiting()) g_main_thread_is_held = true;
-  // One of ours can be signalled in the moment before it says what it is.
-  if (!is_own_thread(thread)) {
-    const auto since = Clock::now();
-    // A thread that only waits takes no memory.
-    hold_while(thread, [&] { return !call.was_waiting() && must_wait(since); });
-  }
-  // Linux offers a signal to the main thread first, and programs count on that.
-  for (const auto since = Clock::now(); !is_main && g_main_thread_is_held;) {
-    if (Clock::now() > since + kLongestWaitForMainThread) break;
-    std::this_thread::sleep_for(100us);
-  }
+  const auto since = Clock::now();
+  // A thread that only waits takes no memory.
+  hold_while(thread, [&] { return !call.was_waiting() && must_wait(since); });
+  if (!is_main) let_main_thread_go_first();
   call.take_programs_signal();
   if (is_main) g_main_thread_is_held = false;
   call.finish();
@@ -103,7 +105,7 @@ bool try_to_hold(pid_t thread) {
   const bool can_signal = blocked && (blocked->call.number < 0 ||
                                       (status.state == 'S' && blocked->call.can_be_resumed()));
   if (can_signal) {
-    send_pause_signal(thread, blocked->call.number, blocked->fingerprint.value_or(0));
+    send_pause_signal(thread, blocked->call.number, blocked->fingerprint);
   } else {
     g_stop_timers.add(thread);
   }
@@ -193,6 +195,7 @@ void wait_while_world_is_stopped() {
   const int saved_errno = errno;
   const auto blocked = SignalMask::all();
   hold_while(thread, [] { return false; });
+  if (thread != getpid()) let_main_thread_go_first();
   errno = saved_errno;
 }
 

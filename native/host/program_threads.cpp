@@ -26,6 +26,16 @@ bool for_each_program_thread(FunctionRef<void(pid_t)> visit) {
   });
 }
 
+bool program_has_no_threads() {
+  if (status_of(getpid()).state != 'Z') return false;
+  bool any = false;
+  const auto look = [&](pid_t thread) {
+    any |= thread != getpid() && !is_background_thread(thread);
+  };
+  // Twice, since a listing can skip a thread while another one exits.
+  return for_each_program_thread(look) && for_each_program_thread(look) && !any;
+}
+
 ThreadStatus status_of(pid_t thread) {
   ThreadStatus status;
   const auto has_pause = [](std::uint64_t set) { return (set >> (kPauseSignal - 1) & 1) != 0; };
@@ -56,12 +66,8 @@ std::optional<Blocked> blocked_in(pid_t thread) {
     const long stack = next();
     blocked = {call, fingerprint(call.arguments, stack, next())};
   });
-  // After a change of user only root may read that. Idle threads at least can still be told.
-  if (!read) {
-    for_each_line_of_thread(thread, "wchan", [&](std::string_view function) {
-      if (function.find("futex") != function.npos) blocked = {{SYS_futex, {}}, {}};
-    });
-  }
+  // After a change of user only root may read that. The wrappers still know their own calls.
+  if (!read) blocked = {{-1, {}}, {}};
   return blocked;
 }
 

@@ -14,6 +14,10 @@ namespace oversub::host {
 // False if the list may be incomplete.
 bool for_each_program_thread(FunctionRef<void(pid_t)> visit);
 
+// A process ends with its last thread, and ours must not keep it alive. That is how a child ends
+// that was forked from a thread.
+bool program_has_no_threads();
+
 struct ThreadStatus {
   char state = 'X';  // as in proc(5); 'X' if it has gone
   bool blocks_pause = false;
@@ -27,15 +31,15 @@ struct ThreadStatus {
 ThreadStatus status_of(pid_t thread);
 
 struct Blocked {
-  SystemCall call;  // number -1 in a page fault
-  std::optional<std::uint64_t> fingerprint;
+  SystemCall call;  // number -1 in a page fault, or if Linux does not say
+  std::uint64_t fingerprint;
 };
 
-// Nothing if the thread is running, or if Linux does not say.
+// Nothing if the thread is running.
 std::optional<Blocked> blocked_in(pid_t thread);
 
-// Timers that send a thread the pause signal for each millisecond of its own processor time. Linux
-// raises such a signal as the thread returns to user mode, so it cuts no system call short.
+// Timers that send a thread the pause signal for each millisecond of its own processor time. From
+// Linux 5.10 such a signal is raised as the thread returns to user mode, and cuts no call short.
 class CpuTimers {
  public:
   bool has(pid_t thread) const;

@@ -18,6 +18,7 @@ void release_addresses(char* start, Bytes size) {
 
 // With a page for the header before them.
 char* reserve_addresses(Bytes size, Bytes alignment) {
+  if (locks_new_mappings()) return errno = Region::kAllIsLocked, nullptr;
   const Bytes page = getpagesize();
   void* mapping = mmap(nullptr, size + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
@@ -26,10 +27,8 @@ char* reserve_addresses(Bytes size, Bytes alignment) {
   char* start = static_cast<char*>(mapping) + before;
   if (before > page) munmap(mapping, before - page);
   if (before < alignment) munmap(start + size, alignment - before);
-  const bool is_locked = has_locked_page(start, page);
-  if (is_locked || mprotect(start - page, page, PROT_READ | PROT_WRITE) != 0) {
+  if (mprotect(start - page, page, PROT_READ | PROT_WRITE) != 0) {
     release_addresses(start, size);
-    errno = is_locked ? Region::kAllIsLocked : ENOMEM;
     return nullptr;
   }
   write_malloc_header(start, size);

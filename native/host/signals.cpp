@@ -5,6 +5,8 @@
 
 #include <cerrno>
 
+#include "common/loaded_library.h"
+
 namespace oversub::host {
 namespace {
 
@@ -25,6 +27,14 @@ void on_signal(int signal, siginfo_t* info, void* context) {
   errno = saved_errno;
 }
 
+// Go's stacks have no room for a handler. If it is loaded later, it sees to that by itself.
+bool has_go_runtime() {
+  bool found = false;
+  LoadedLibrary::for_each(
+      [&](const LoadedLibrary& each) { found |= each.definition("_cgo_topofstack") != nullptr; });
+  return found;
+}
+
 }  // namespace
 
 // glibc has set its handler by the time that a process has a second thread.
@@ -34,7 +44,9 @@ void handle_pause_signal(void (*handler)(const siginfo_t&, ucontext_t&)) {
   if (action.handler == on_signal || !(action.flags & SA_SIGINFO)) return;
   g_handler = handler;
   g_glibcs = action;
-  action = {on_signal, action.flags | SA_RESTART | SA_ONSTACK, action.restorer, ~std::uint64_t{0}};
+  // A call that is resumed may be signalled again, and an alternate stack is sized for one signal.
+  const unsigned long flags = (action.flags & ~SA_ONSTACK) | (has_go_runtime() ? SA_ONSTACK : 0);
+  action = {on_signal, flags | SA_RESTART, action.restorer, ~std::uint64_t{0}};
   syscall(SYS_rt_sigaction, kPauseSignal, &action, nullptr, sizeof action.mask);
 }
 

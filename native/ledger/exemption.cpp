@@ -37,6 +37,13 @@ void replace_own_thread(pid_t old_entry, pid_t new_entry) {
 
 pid_t this_thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
 
+constinit std::atomic<pid_t> g_python_thread{0};
+
+void go_to_background() {
+  add_exemptions(1);
+  t_in_background = true;
+}
+
 // Not a thread_local object, whose destructor would cost the thread a malloc, and so an arena.
 const pthread_key_t g_at_thread_exit = [] {
   pthread_key_t key;
@@ -47,14 +54,18 @@ const pthread_key_t g_at_thread_exit = [] {
 }  // namespace
 
 void exempt_python_thread() {
-  add_exemptions(1);
-  t_in_background = true;
+  go_to_background();
+  g_python_thread = this_thread_id();
+}
+
+bool is_background_thread(pid_t thread) {
+  return thread == g_python_thread || is_own_thread(thread);
 }
 
 bool this_thread_is_in_background() { return t_in_background; }
 
 void exempt_this_thread() {
-  exempt_python_thread();
+  go_to_background();
   if (!is_own_thread(this_thread_id())) replace_own_thread(0, this_thread_id());
   pthread_setspecific(g_at_thread_exit, g_own_threads);
 }

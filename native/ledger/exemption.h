@@ -22,7 +22,9 @@ bool this_thread_is_in_background();
 
 // Whether that thread has called `exempt_this_thread`.
 bool is_own_thread(pid_t thread);
-// The processor time that those threads have used.
+// Whether it has called either function.
+bool is_background_thread(pid_t thread);
+// The processor time that the first kind of thread has used.
 std::chrono::nanoseconds time_in_own_threads();
 // For a forked child, which has none of them.
 void forget_own_threads();

@@ -16,7 +16,6 @@ namespace {
 constexpr const char* kInjectionVariable = "CUDA_INJECTION64_PATH";
 
 std::atomic<const std::string*> g_cupti_path{nullptr};
-std::atomic<bool> g_attached_from_the_start{false};
 
 bool is_oversub(std::string_view library) { return library.ends_with("/liboversub.so"); }
 
@@ -60,7 +59,7 @@ void start(const PagerOptions& options, const std::string& cupti_path, Moment mo
   Session::instance().configure(options, [] {
     hook::attach(*g_cupti_path);
     std::string problem = hook::problem();
-    Ledger::instance().host_pins_reported = problem.empty() && g_attached_from_the_start;
+    Ledger::instance().host_pins_reported = problem.empty();
     return problem;
   });
   if (moment == Moment::kAny) attach_when_cuda_starts();
@@ -78,7 +77,7 @@ bool has_started() { return g_cupti_path != nullptr; }
 
 void attach_as_cuda_starts() {
   hook::attach(*g_cupti_path);
-  g_attached_from_the_start = true;
+  Session::instance().note_hook_saw_cuda_start();
 }
 
 }  // namespace oversub::runtime

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "common/own_threads.h"
+#include "host/program_threads.h"
 #include "ledger/exemption.h"
 #include "status/page.h"
 #include "status/reporter.h"
@@ -33,6 +34,7 @@ void keep_publishing() {
   publisher.page.sweep();
   for (; !publisher.exiting; std::this_thread::sleep_for(kBetweenReports)) {
     try {
+      if (host::program_has_no_threads()) with_program_files([] { std::exit(0); });
       publisher.page.ensure();
       reporter.sample_host();
       publisher.page.publish(reporter.report(true));

@@ -104,4 +104,4 @@ def _spilling_buffers(data: object) -> list[zict.Buffer[Any, Any]]:
 
 
 def _malloc_is_preloaded() -> bool:
-    return hasattr(ctypes.CDLL(None), "oversub_shim_v1")
+    return hasattr(ctypes.CDLL(None), "oversub_shim_v2")

@@ -39,8 +39,10 @@ def pages_in_a_kernel_that_started_late():
 
     arrays = [cupy.ones(32 * MIB, "f4") for _ in range(4)]
     square = torch.ones(2048, 2048).cuda()
-    with pytest.raises(MemoryError):
-        numpy.ones(8192 * MIB, "u1")
+    on_disk = numpy.empty(8192 * MIB, "u1")
+    on_disk[-1] = 7
+    assert oversub.stats().spill.used >= on_disk.nbytes
+    assert cupy.asarray(on_disk[-MIB:])[-1].item() == 7
 
     def multiply():
         # Left alone, the pager reads what does not fit over the bus, and moves nothing.

@@ -134,10 +134,11 @@ def test_scattered_locks_do_not_hold_an_array_in_the_cache(hosted):
     assert outcome.peak_rss_mib < 1.05 * 256
 
 
+@pytest.mark.parametrize("x", ["array(512)", "np.zeros(512 * MIB, np.uint8)"])
 @pytest.mark.parametrize("lock", ["libc.mlock(*span(x))", "libc.mlockall(1)"])
-def test_locking_more_than_the_budget_fails(hosted, lock):
-    outcome = hosted(f"x = array(512); assert {lock} == -1 and ctypes.get_errno() == 12")
-    assert "cannot lock 512 MiB" in outcome.stderr
+def test_locking_more_than_the_budget_fails(hosted, lock, x):
+    outcome = hosted(f"x = {x}; assert {lock} == -1 and ctypes.get_errno() == 12")
+    assert "cannot lock" in outcome.stderr
     assert outcome.peak_rss_mib < 1.05 * 256
 
 

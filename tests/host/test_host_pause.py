@@ -1,5 +1,6 @@
 """A program cannot tell that its threads were held while its arrays moved."""
 
+import os
 import textwrap
 
 import pytest
@@ -221,3 +222,57 @@ def test_a_thread_that_cannot_be_held_is_named_and_nothing_is_lost(hosted, libra
     """
     outcome = hosted(code)
     assert f"thread {outcome.stdout.strip()} is in a call that cannot be paused" in outcome.stderr
+
+
+def test_a_wait_outlasts_ctrl_z_and_then_moves(paused):
+    paused("""
+        import subprocess
+        subprocess.Popen(f"sleep .1; kill -STOP {os.getpid()}; kill -CONT {os.getpid()}", shell=True)
+        with moves():
+            assert libc.poll(None, 0, 2500) == 0
+    """)
+
+
+def test_a_signal_gives_nobody_a_mutex_with_priority_inheritance(paused):
+    paused("""
+        mutex, attributes = (ctypes.create_string_buffer(64) for _ in range(2))
+        libc.pthread_mutexattr_setprotocol(attributes, 1)
+        libc.pthread_mutex_init(mutex, attributes)
+        locked, released = threading.Event(), []
+        def own_it():
+            libc.pthread_mutex_lock(mutex)
+            locked.set()
+            with moves():
+                pass
+            released.append(libc.pthread_mutex_unlock(mutex))
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        threading.Thread(target=own_it).start()
+        locked.wait()
+        start = time.monotonic()
+        assert libc.pthread_mutex_lock(mutex) == 0 and time.monotonic() - start > 0.25
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """)
+
+
+def test_a_bad_address_in_a_bare_call_is_an_error_as_usual(hosted):
+    hosted("assert libc.syscall(14, -1, ctypes.c_long(8), None, 8) == -1")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs to be root")
+def test_waits_last_where_linux_does_not_tell_of_a_threads_call(paused):
+    paused("""
+        os.setuid(65534)
+        with moves():
+            assert libc.poll(None, 0, 1500) == 0
+    """)
+
+
+def test_a_child_that_was_forked_from_a_thread_ends_with_it(hosted):
+    hosted("""
+        import threading
+        x, forker = array(512), threading.Thread(target=os.fork)
+        forker.start()
+        forker.join()
+        assert os.wait()[1] == 0
+    """)
