@@ -201,7 +201,6 @@ class Governor:
             self._reading,
             limits.Held(held.anonymous, held.swapped, held.pinned, held.movable, held.managed),
             self._strain,
-            ends_for_budget=not native.runs_cells(),
         )
 
     def _require_working_room(self, settings: Settings, fixed_elsewhere: int = 0) -> None:

@@ -44,16 +44,13 @@ def host_limits(
     reading: Reading,
     held: Held,
     strain: float = 0,
-    *,
-    ends_for_budget: bool = True,
 ) -> HostLimits:
     """The least of what was asked for and of what each supply has for us."""
     bounds = [_supply_limits(settings, supply, held, strain) for supply in reading.supplies]
     total = min((supply.total for supply in reading.supplies), default=LARGEST_SIZE)
     asked = total if settings.host_budget is None else settings.host_budget.of(total)
     signal_at = asked + max(asked // 20, 2 * WORKING_ROOM)
-    end_at = signal_at + max(asked // 4, GIB) if ends_for_budget else LARGEST_SIZE
-    bounds.append(HostLimits(asked, signal_at, end_at, "--host-budget"))
+    bounds.append(HostLimits(asked, signal_at, LARGEST_SIZE, "--host-budget"))
     tightest = min(bounds, key=lambda bound: bound.limit)
     return HostLimits(
         limit=tightest.limit,

@@ -17,6 +17,7 @@ import pytest
 from support import managed, processes, simulator
 
 MARKERS = [
+    "alone: measures the whole GPU or machine, and so is skipped under xdist",
     "both_drivers: runs once on the simulated driver and once, marked gpu, on the real one",
     "environment(**variables): set in the test's child processes",
     "shared_process: may share its child process with other tests so marked",
@@ -52,6 +53,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"needs {managed.CONSENT}=1"))
         elif not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        elif item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+            item.add_marker(pytest.mark.skip(reason="needs the machine to itself"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,7 +3,6 @@
 
 #include "common/notice.h"
 #include "host/arrays.h"
-#include "host/cells.h"
 #include "host/ending.h"
 #include "host/gauge.h"
 #include "host/malloc_hooks.h"
@@ -199,7 +198,6 @@ void bind_host(nb::module_ module) {
   module.def("make_room", &make_host_room, nb::call_guard<nb::gil_scoped_release>());
   module.def("set_host_limits", &set_host_limits);
   module.def("set_spill_limit", &host::set_spill_limit);
-  module.def("runs_cells", &host::runs_cells);
   module.def("watch_this_fork", &host::watch_this_fork);
   module.def("start_watchdog", &start_watchdog);
   module.def("hook_malloc", &hook_malloc);

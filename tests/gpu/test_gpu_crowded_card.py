@@ -1,7 +1,5 @@
 """A large card of which another process holds nearly all."""
 
-import os
-
 import pytest
 
 pytestmark = pytest.mark.gpu
@@ -48,9 +46,8 @@ PROGRAM = """
 """
 
 
+@pytest.mark.alone
 def test_three_of_four_free_gigabytes_hold_data(start_program, run_program):
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        pytest.skip("it would take the GPU from other tests")
     neighbour = start_program(NEIGHBOUR)
     assert neighbour.stdout.readline() == "holding\n", neighbour.stderr.read()
     run_program(PROGRAM, "--host-budget", "6G")

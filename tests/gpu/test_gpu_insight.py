@@ -59,6 +59,7 @@ def check(start_program):
 
 
 @MODES
+@pytest.mark.alone
 def test_cupys_memory_adds_up(check, flags):
     check(
         """

@@ -58,6 +58,7 @@ def test_two_launches_share_the_device_and_host_budgets(stage):  # noqa: F811
     assert contexts_were_seen
 
 
+@pytest.mark.alone
 def test_two_unrelated_jobs_divide_what_the_card_has_free(stage):  # noqa: F811
     import pynvml
 

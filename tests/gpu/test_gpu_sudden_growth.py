@@ -1,6 +1,5 @@
 """The host budget holds when libraries and compilers grow suddenly. It needs a quiet machine."""
 
-import os
 import subprocess
 
 import pytest
@@ -73,9 +72,8 @@ def cold_caches(folder):
     return {name: str(folder / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
 
 
+@pytest.mark.alone
 def test_first_use_of_libraries_beside_a_full_host_tier(start_program, tmp_path):
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        pytest.skip("other tests would take RAM meanwhile")
     before = ram_in_use()
     program = start_program(PROGRAM, *FLAGS, variables=cold_caches(tmp_path))
     samples = []

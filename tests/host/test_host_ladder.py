@@ -79,6 +79,17 @@ def test_any_other_python_program_unwinds(hosted):
     assert hosted(ESCAPE + code, status=75).stdout == "saved\n"
 
 
+def test_the_budget_alone_does_not_cut_the_grace_period_short(hosted):
+    code = """
+    try:
+        memory = escape(1500)
+        time.sleep(60)
+    finally:
+        print("saved")
+    """
+    assert hosted(ESCAPE + code, late="", status=75).stdout == "saved\n"
+
+
 def test_the_grace_period_ends(hosted):
     code = """
     signal.signal(signal.SIGTERM, lambda *_: None)

@@ -159,7 +159,8 @@ def test_advice_on_forks_lasts(with_array):
         assert libc.madvise(*span(wiped), 18) == 0  # MADV_WIPEONFORK
         settle()
         if os.fork() == 0:
-            os._exit(bool(wiped.any()) or mapping_of(left_out.ctypes.data + MIB - 1) == ("rw-p", True))
+            is_there = mapping_of(left_out.ctypes.data + MIB - 1) == ("rw-p", True)
+            os._exit(is_there or bool(wiped.any()))
         assert os.wait()[1] == 0 and is_in_file(x) and is_all(x, 1)
     """)
 

@@ -122,7 +122,7 @@ def test_a_blocking_send_sends_all(paused, send):
     "receive",
     [
         "ours.recv_into(target, 2000, socket.MSG_WAITALL)",
-        "ours.recvmsg_into([target[:500], target[500:1500], target[1500:]], 0, socket.MSG_WAITALL)[0]",
+        "ours.recvmsg_into(np.split(target, [500, 1500]), 0, socket.MSG_WAITALL)[0]",
     ],
     ids=["recv", "recvmsg"],
 )
@@ -164,7 +164,8 @@ os.kill(os.getppid(), signal.SIGUSR1)
 def test_a_signal_that_comes_while_threads_are_held_still_ends_the_main_threads_wait(paused, wait):
     paused(f"""
         import subprocess
-        sender = subprocess.Popen([sys.executable, "-IS", "-c", {SIGNAL_WHEN_HELD!r}], stdin=subprocess.PIPE)
+        command = [sys.executable, "-IS", "-c", {SIGNAL_WHEN_HELD!r}]
+        sender = subprocess.Popen(command, stdin=subprocess.PIPE)
         pipe, done = os.pipe(), threading.Event()
         signal.signal(signal.SIGUSR1, lambda *_: None)
         def keep_moving():
@@ -189,7 +190,8 @@ def test_a_signal_that_comes_while_threads_are_held_still_ends_the_main_threads_
         "threading.Thread(target=lambda: os._exit(signal.sigwait(signal.valid_signals())), "
         "daemon=True).start()",
         "libc.syscall(14, 0, ctypes.byref(ctypes.c_long(-1)), None, 8)",
-        "event = struct.pack('PiiPP32x', 0, 0, 2, ctypes.cast(libc.getpid, ctypes.c_void_p).value, 0)\n"
+        "function = ctypes.cast(libc.getpid, ctypes.c_void_p).value\n"
+        "event = struct.pack('PiiPP32x', 0, 0, 2, function, 0)\n"
         "assert not ctypes.CDLL('librt.so.1').timer_create(1, event, timespec(0))",
         "threading.stack_size(128 << 10)\n"
         "for _ in range(1500): threading.Thread(target=signal.pause, daemon=True).start()",
@@ -227,7 +229,7 @@ def test_a_thread_that_cannot_be_held_is_named_and_nothing_is_lost(hosted, libra
 def test_a_wait_outlasts_ctrl_z_and_then_moves(paused):
     paused("""
         import subprocess
-        subprocess.Popen(f"sleep .1; kill -STOP {os.getpid()}; kill -CONT {os.getpid()}", shell=True)
+        subprocess.Popen("sleep .1; kill -STOP $PPID; kill -CONT $PPID", shell=True)
         with moves():
             assert libc.poll(None, 0, 2500) == 0
     """)

@@ -43,6 +43,7 @@ def test_on_the_cpu_whole_and_in_tiles(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_before_and_after_data_passes_the_budgets(tmp_path):
     check(
         tmp_path,

@@ -7,7 +7,7 @@ import numpy as np
 MIB = 2**20
 GIB = 2**30
 
-# More launches than oversub holds an operand for, after the last one that named it.
+# Enough that nothing is on the GPU merely because it was used last.
 COOLING_LAUNCHES = 40
 
 

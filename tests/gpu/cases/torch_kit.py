@@ -19,7 +19,7 @@ def reset():
 
 
 def cool():
-    """Launches until no earlier operand is held on the GPU any longer."""
+    """Launches until no earlier operand is left on the GPU."""
     scratch = torch.zeros(1, device="cuda")
     for _ in range(COOLING_LAUNCHES):
         scratch += 1
