@@ -73,6 +73,8 @@ class Run:
             stdout=subprocess.PIPE,
             stderr=self._stderr,
             env={**os.environ, "PYTHONHASHSEED": "0", **(variables or {})},
+            # In the checkout, `-m oversub` would find the source, not the installed package.
+            cwd=STEPPER.parent,
             start_new_session=True,
         )
 

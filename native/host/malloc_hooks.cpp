@@ -95,6 +95,8 @@ bool fits_at_all(Bytes size) {
 // Zeros take RAM only where they are touched, and move to a file once that no longer fits. It is
 // enough that they could.
 bool may_stay_zero(Bytes size) {
+  // Another calloc may fill them at once, as tcmalloc's does.
+  if (!g_shim.load()->next_is_glibc) return false;
   Arrays& arrays = Arrays::instance();
   const Arrays::Lock lock;
   if (arrays.expects_filling(size)) return false;

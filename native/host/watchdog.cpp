@@ -59,6 +59,12 @@ class Activity {
   Duration spent_{};
 };
 
+// Zeros were given no room at their birth, so a thread that fills them must be met sooner.
+Bytes room_to_fill(const State& state) {
+  if (Arrays::instance().untouched_zeros <= state.room()) return state.room();
+  return std::min(state.room(), excess(plan_for(state).keep_share, state.held));
+}
+
 class Watchdog {
  public:
   void run() {
@@ -103,7 +109,7 @@ class Watchdog {
     const Bytes writers = std::min<Bytes>(1 + state.company.busy, writers_);
     const Bytes speed = kBytesPerMicrosecond * (state.has_files ? writers_ : writers);
     const Clock::duration until_full =
-        std::clamp<Clock::duration>(std::chrono::microseconds(state.room() / speed),
+        std::clamp<Clock::duration>(std::chrono::microseconds(room_to_fill(state) / speed),
                                     Ledger::instance().is_busy() ? 1ms : 10ms, 100ms);
     const bool streaming = follow_streaming(state, orders, until_full);
     // The evictor's surveys follow these ticks, and it must find a pass early to read ahead of it.

@@ -41,6 +41,11 @@ def test_zeros_that_are_then_filled_keep_the_budget(hosted, count, mib):
     assert outcome.peak_rss_mib < 1.05 * 256
 
 
+def test_zeros_keep_the_budget_under_an_allocator_that_fills_them(hosted, library):
+    code = "assert not np.zeros(768 * MIB, np.uint8)[:: 16 * MIB].any()"
+    assert hosted(code, env={"LD_PRELOAD": library("eager_calloc")}).peak_rss_mib < 1.05 * 256
+
+
 def test_zeros_that_could_go_nowhere_are_refused_at_once(hosted):
     code = "with contextlib.suppress(MemoryError): sys.exit(np.zeros(1024 * MIB, np.uint8).size)"
     assert "cannot allocate 1.00 GiB" in hosted(code, "--spill-budget", "512M").stderr

@@ -36,7 +36,7 @@ def on_bad_disk(hosted, library):
         (["--spill-budget", "512M"], None, "512 MiB that --spill-budget"),
         (["--spill-budget", "0"], None, "--spill-budget"),
         ([], "-f 100000", "File too large"),
-        ([], "-v 1200000", "ulimit -v"),
+        ([], "-v 1000000", "ulimit -v"),
     ],
 )
 def test_an_array_with_nowhere_to_go_is_a_memory_error(hosted, flags, ulimit, cause):

@@ -164,7 +164,7 @@ def test_memory_that_a_device_pins_stays_in_ram(hosted, library):
     hosted(code)
 
 
-def test_a_neighbour_that_takes_everything_ends_only_a_program_that_grows(tmp_path):
+def test_a_neighbour_that_takes_everything_stops_only_a_program_that_grows(tmp_path):
     code = """
         import os, pathlib, time
         from oversub._native.host import usage
@@ -186,7 +186,8 @@ def test_a_neighbour_that_takes_everything_ends_only_a_program_that_grows(tmp_pa
             data += data
     """
     outcome = processes.run(textwrap.dedent(code), driver="real", cwd=tmp_path, check=False)
-    assert (outcome.returncode, outcome.stdout) == (75, "spared\n")
+    assert (outcome.returncode, outcome.stdout) == (1, "spared\n")
+    assert "MemoryError" in outcome.stderr
     assert "the machine's available memory" in outcome.stderr
     assert "there is no local disk" in outcome.stderr
 

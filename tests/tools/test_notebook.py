@@ -90,7 +90,7 @@ def started(how, folder):
 def kernel(request, tmp_path_factory):
     """Under a host budget of 300M, with no disk for host arrays."""
     first_cell = {
-        "magic": "%load_ext oversub\n%oversub host_budget=300M",
+        "magic": "%load_ext oversub\n%oversub host_budget=300M spill_budget=0",
         "run": "pass",
     }
     with started(request.param, tmp_path_factory.mktemp("kernel")) as running:
@@ -139,11 +139,12 @@ def test_a_full_kernel_may_run_the_failing_cell_again_and_again(kernel):
 def test_start_protects_its_own_cell_and_what_that_imports(tmp_path):
     with started("magic", tmp_path) as kernel:
         cell = kernel.execute(
-            "import oversub; oversub.start(host_budget='300M'); import numpy; numpy.ones(2**28)"
+            "import oversub; oversub.start(host_budget='300M', spill_budget=0)\n"
+            "import numpy; numpy.ones(2**28)"
         )
         assert cell.error == "MemoryError"
         assert "cannot allocate 2.00 GiB" in cell.text
-        assert "`oversub run`" in cell.text
+        assert "--spill-budget" in cell.text
         kernel.run("%load_ext oversub\n%oversub --host-budget 900M\nassert numpy.ones(2**26).all()")
 
 
@@ -158,9 +159,13 @@ def test_a_call_that_cannot_be_interrupted_does_not_end_the_kernel(tmp_path):
         assert kernel.value("x[-1]") == 1
 
 
-@pytest.mark.parametrize("launch", [KERNEL, ["--", sys.executable, "-c", SERVER, *KERNEL]])
-def test_under_oversub_run_arrays_go_to_disk(tmp_path, launch):
-    with Kernel([*RUN, *launch], tmp_path) as kernel:
+@pytest.mark.parametrize(
+    "launch", [RUN, [*RUN, "--", sys.executable, "-c", SERVER], [sys.executable]]
+)
+def test_arrays_go_to_disk(tmp_path, launch):
+    with Kernel([*launch, *KERNEL], tmp_path) as kernel:
+        if launch == [sys.executable]:
+            kernel.run("%load_ext oversub\n%oversub host_budget=300M")
         kernel.run(SET_UP)
         assert kernel.value("x = np.ones(500 * MIB, 'u1'); int(x.sum())") == 500 << 20
         assert kernel.value("import oversub; oversub.stats().spill.used") >= 500 << 20
