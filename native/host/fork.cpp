@@ -16,8 +16,19 @@ namespace oversub::host {
 namespace {
 
 constinit std::atomic<pid_t> g_process{0};
+constinit std::atomic<Encloser> g_enclose{[](FunctionRef<void()> fork) { fork(); }};
 // Held from the first handler to the second.
 thread_local std::optional<Arrays::Lock> t_lock;
+
+void before_fork() {
+  t_lock.emplace();
+  Arrays::instance().prepare_fork();
+}
+
+void after_fork_in_parent() {
+  Arrays::instance().after_fork_in_parent();
+  t_lock.reset();
+}
 
 void start_afresh(void (*take_leases)(std::span<const int>)) {
   g_process = getpid();
@@ -44,18 +55,23 @@ void handle_forks() {
   pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
-void before_fork() {
-  t_lock.emplace();
-  Arrays::instance().prepare_fork();
-}
-
-void after_fork_in_parent() {
-  Arrays::instance().after_fork_in_parent();
-  t_lock.reset();
-}
-
 void after_bare_fork_in_child() {
   start_afresh([](std::span<const int> leases) { std::ranges::for_each(leases, close); });
+}
+
+void enclose_bare_forks(Encloser enclose) { g_enclose = enclose; }
+
+long bare_fork(FunctionRef<long()> make_child) {
+  long child;
+  int error;
+  g_enclose.load()([&] {
+    before_fork();
+    child = make_child();
+    error = errno;
+    child == 0 ? after_bare_fork_in_child() : after_fork_in_parent();
+  });
+  errno = error;
+  return child;
 }
 
 bool is_attached_process() { return g_process == getpid(); }

@@ -1,14 +1,21 @@
 #pragma once
 
+#include "common/function_ref.h"
+
 // What a fork means for the host side: arrays become copy-on-write, and the child starts afresh.
 namespace oversub::host {
 
-// Has glibc's fork call what follows. Call it once.
+// For glibc's fork. Call it once.
 void handle_forks();
 
-void before_fork();
-void after_fork_in_parent();
-// For a child that glibc has not prepared, and that may start no thread.
+// For a fork that runs no handlers, and so leaves the GIL as it is. `enclose` must call its
+// argument.
+using Encloser = void (*)(FunctionRef<void()>);
+void enclose_bare_forks(Encloser enclose);
+// Returns what `make_child` does, in both processes.
+long bare_fork(FunctionRef<long()> make_child);
+// For a child that does not return from there. It starts no thread, since glibc has not prepared
+// it.
 void after_bare_fork_in_child();
 
 // False in a child of vfork, which runs in its parent's memory.

@@ -124,17 +124,8 @@ int on_mlockall(int flags) {
 // With CLONE_FILES there is no table of the child's for its leases.
 bool is_fork(std::uint64_t flags) { return !(flags & (CLONE_VM | CLONE_FILES)) && may_lock(); }
 
-long fork_with(FunctionRef<long()> make_child) {
-  before_fork();
-  const long child = make_child();
-  const int error = errno;
-  child == 0 ? after_bare_fork_in_child() : after_fork_in_parent();
-  errno = error;
-  return child;
-}
-
 pid_t on_bare_fork() {
-  return may_lock() ? fork_with([] { return g_bare_fork(); }) : g_bare_fork();
+  return may_lock() ? bare_fork([] { return g_bare_fork(); }) : g_bare_fork();
 }
 
 int on_clone(int (*run)(void*), void* stack, int flags, void* argument, long a, long b, long c) {
@@ -142,7 +133,7 @@ int on_clone(int (*run)(void*), void* stack, int flags, void* argument, long a, 
   const auto in_child = [&] { return after_bare_fork_in_child(), run(argument); };
   const auto enter = [](void* body) { return (*static_cast<decltype(in_child)*>(body))(); };
   void* body = const_cast<void*>(static_cast<const void*>(&in_child));
-  return fork_with([&] { return g_clone(enter, stack, flags, body, a, b, c); });
+  return bare_fork([&] { return g_clone(enter, stack, flags, body, a, b, c); });
 }
 
 // Afterwards we may be allowed neither to make a spill file nor to open those that we have.
@@ -192,11 +183,11 @@ long on_syscall(long number, long a, long b, long c, long d, long e, long f) {
     case SYS_mlockall:
       return on_mlockall(a);
     case SYS_fork:
-      return is_fork(0) ? fork_with(call) : call();
+      return is_fork(0) ? bare_fork(call) : call();
     case SYS_clone:
-      return is_fork(a) ? fork_with(call) : call();
+      return is_fork(a) ? bare_fork(call) : call();
     case kClone3:
-      return a && b >= 64 && is_fork(*reinterpret_cast<std::uint64_t*>(a)) ? fork_with(call)
+      return a && b >= 64 && is_fork(*reinterpret_cast<std::uint64_t*>(a)) ? bare_fork(call)
                                                                            : call();
     case SYS_io_setup:
       if (call() != 0) return -1;

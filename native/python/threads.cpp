@@ -5,12 +5,15 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <mutex>
+#include <optional>
 #include <stdexcept>
 #include <utility>
 
 #include "common/bytes.h"
 #include "common/own_threads.h"
 #include "common/wakeup.h"
+#include "host/fork.h"
 #include "ledger/exemption.h"
 #include "python/bindings.h"
 #include "python/builtin_hook.h"
@@ -55,6 +58,8 @@ class PeriodicThread {
       : state_(*new State{.work = work.inc_ref().ptr(), .rest = first_rest}) {
     gc_hold::prepare(gc);
     gc_hold::end();  // A fork may have come in the middle of a call.
+    latest_ = &state_;
+    host::enclose_bare_forks(between_calls);
     if (!create_thread()) throw std::runtime_error("cannot start a thread");
     // A fork while Python is registering the thread would leave the child a lock that is taken.
     const nb::gil_scoped_release released;
@@ -79,7 +84,22 @@ class PeriodicThread {
     PyObject* work;
     double rest;
     Event registered, stopping;
+    // Held while the thread has the GIL, or waits for it.
+    std::timed_mutex at_work;
   };
+
+  static inline std::atomic<State*> latest_{nullptr};
+
+  // A child that Python has not prepared would wait for ever to hand the GIL to this thread.
+  static void between_calls(FunctionRef<void()> fork) {
+    std::unique_lock resting(latest_.load()->at_work, std::try_to_lock);
+    if (!resting) {
+      std::optional<nb::gil_scoped_release> released;
+      if (Py_IsInitialized() && PyGILState_Check()) released.emplace();
+      std::ignore = resting.try_lock_for(1s);
+    }
+    fork();
+  }
 
   bool create_thread() {
     sigset_t blocked, before;
@@ -101,10 +121,11 @@ class PeriodicThread {
     use_own_heap();
     exempt_python_thread();
     pthread_setname_np(pthread_self(), "oversub-govern");
+    std::unique_lock at_work(state.at_work);
     const PyGILState_STATE entry = PyGILState_Ensure();
     turn_tracing_off(PyThreadState_Get());
     state.registered.set();
-    while (rest(state)) call(state);
+    while (rest(state, at_work)) call(state);
     PyGILState_Release(entry);
     return nullptr;
   }
@@ -118,9 +139,11 @@ class PeriodicThread {
   }
 
   // False if it is time to stop.
-  static bool rest(State& state) {
+  static bool rest(State& state, std::unique_lock<std::timed_mutex>& at_work) {
     PyThreadState* thread = PyEval_SaveThread();
+    at_work.unlock();
     const bool stopping = state.stopping.wait(std::chrono::duration<double>(state.rest));
+    at_work.lock();
     PyEval_RestoreThread(thread);
     return !stopping;
   }

@@ -179,6 +179,19 @@ def test_a_fork_that_runs_no_handlers_has_its_own_copy(with_array, fork):
     """)
 
 
+def test_a_fork_that_runs_no_handlers_does_not_wait_for_the_governor(hosted):
+    hosted("""
+        import functools, operator
+        holding_the_gil = ctypes.PyDLL(None)
+        # No Python runs between the two calls, so the governor has asked for the GIL by the second.
+        steps = [functools.partial(holding_the_gil.usleep, 600_000), holding_the_gil._Fork]
+        if list(map(operator.methodcaller("__call__"), steps))[1] == 0:
+            signal.alarm(10)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """)
+
+
 def test_a_mapping_that_the_program_puts_in_an_array_stays_its_own(with_array):
     with_array("""
         import tempfile
