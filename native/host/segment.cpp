@@ -124,8 +124,8 @@ bool Segment::move_to_file(const std::shared_ptr<Extent>& target, const Mappings
   mappings.for_each_in(address, span.size, [&](const Mapping& part) {
     if (!copied || !can_move(part)) return;
     copied = mode == Mode::kAnonymous && !is_half_written
-                  ? write_but_for_zeros(to, part.start, span_of(part, place))
-                  : to.write(part.start, span_of(part, place));
+                 ? write_but_for_zeros(to, part.start, span_of(part, place))
+                 : to.write(part.start, span_of(part, place));
   });
   is_half_written = true;
   if (!copied) return false;

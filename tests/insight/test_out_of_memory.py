@@ -80,7 +80,8 @@ def test_the_disk(cuda):
 def test_the_address_space(cuda):
     start(device="16M", host_room=32 * MiB)
     gpu.allow_oversized(True)
-    cuda.fail("cuMemAddressReserve", Status.OUT_OF_MEMORY, times=14)  # Each try asks for half.
+    # The first two are the trial of the host tier. Each later try asks for half.
+    cuda.fail("cuMemAddressReserve", Status.OUT_OF_MEMORY, nth=3, times=14)
     message = refusal(cuda, 300 * MiB)
     assert "no GPU addresses are left" in message and "ulimit -v" in message
     assert would_fit(message) == 254 * MiB

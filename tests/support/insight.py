@@ -56,6 +56,7 @@ class FakeTorch:
 
         self.pool = Statuses(ctypes.CDLL(library))
         self.OutOfMemoryError = OutOfMemoryError
+        self.__name__, self.__version__ = "torch", "2.11.0"
         self.version = types.SimpleNamespace(cuda="13.0")
         self.cuda = types.SimpleNamespace(OutOfMemoryError=OutOfMemoryError, _lazy_call=id)
         self.autograd = types.SimpleNamespace(_engine_run_backward=self.pool.report_from_a_thread)

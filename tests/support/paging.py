@@ -9,6 +9,7 @@ import types
 from pathlib import Path
 
 import oversub
+from oversub import host_arrays
 from oversub._native import gpu, host
 from support.cuda import MiB
 
@@ -16,6 +17,8 @@ from support.cuda import MiB
 def start(device, host_room=None, **settings):
     """`host_room` is what the host budget leaves for chunks, beside what the process holds."""
     if host_room is not None:
+        # In so little room the test's own buffers would go to disk, and blur the pager's figures.
+        host_arrays.attach = lambda _: False
         if not hasattr(driver := ctypes.CDLL("libcuda.so.1"), "simCounter"):
             # The real CUPTI and PTX compiler take more host memory than a test leaves room for.
             start(device, **settings)

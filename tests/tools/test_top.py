@@ -138,7 +138,7 @@ def test_it_tells_slow_from_hung(start):
 
     assert seen(starved.pid, "waiting").state_text.startswith("waiting for memory for ")
     assert seen(in_a_call.pid, "in_call").state_text.startswith("in cuCtxSynchronize for ")
-    assert seen(stuck.pid, "locked").state_text.startswith("pager locked for ")
+    assert seen(stuck.pid, "in_call").state_text.startswith("in cuCtxDestroy")
     gpus = seen(on_the_cpu.pid, "no_gpu_call").report.gpus
     assert gpus[0].limit == gpus[1].limit == 32 * MiB
     assert gpus[1].used - gpus[0].used == 4 * MiB

@@ -202,8 +202,8 @@ def test_ulimit_lowers_the_limit(run, library, tmp_path):
 
 def reuse_the_descriptor(library):
     recording = Recording(library)
-    links = Path("/proc/self/fd")
-    (number,) = (int(n.name) for n in links.iterdir() if os.path.realpath(n).endswith("job.trace"))
+    links = Path("/proc/self/task").glob("*/fd/*")
+    (number,) = {int(n.name) for n in links if os.path.realpath(n).endswith("job.trace")}
     os.dup2(os.open("mine", os.O_RDWR | os.O_CREAT), number)
     recording.message(b"hello")
 

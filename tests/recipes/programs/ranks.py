@@ -14,7 +14,7 @@ Path(f"{os.getpid()}.full").touch()
 while len(list(Path().glob("*.full"))) < int(os.environ["RANKS"]):
     time.sleep(0.05)
 assert data.sum() == len(data) * (len(data) - 1) // 2 + len(data) * os.getpid()
-files = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+files = [line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
 report = {
     "limit": oversub.stats().host.limit,
     "budget": os.environ["_OVERSUB_BUDGET"],
