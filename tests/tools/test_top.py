@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import fcntl
 import json
 import os
@@ -138,7 +139,11 @@ def test_it_tells_slow_from_hung(start):
 
     assert seen(starved.pid, "waiting").state_text.startswith("waiting for memory for ")
     assert seen(in_a_call.pid, "in_call").state_text.startswith("in cuCtxSynchronize for ")
-    assert seen(stuck.pid, "in_call").state_text.startswith("in cuCtxDestroy")
+    closing = seen(stuck.pid, "in_call")
+    assert closing.state_text.startswith("in cuCtxDestroy")
+    last_report = dataclasses.replace(closing.report, asking_pager=True)
+    (later,) = jobs.assess([], [last_report], last_report.at + 10)
+    assert later.processes[0].state_text.startswith("pager locked for ")
     gpus = seen(on_the_cpu.pid, "no_gpu_call").report.gpus
     assert gpus[0].limit == gpus[1].limit == 32 * MiB
     assert gpus[1].used - gpus[0].used == 4 * MiB
