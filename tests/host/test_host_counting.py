@@ -79,7 +79,8 @@ def test_cached_pages_that_the_parent_has_let_go_count_in_one_fork(hosted):
                 os._exit(0)
         del x
         time.sleep(1)
-        wait_until(lambda: 200 * MIB < usage().host.used < 350 * MIB)
+        # Up to 128 MiB more of the array are read ahead.
+        wait_until(lambda: 200 * MIB < usage().host.used < 420 * MIB)
         import psutil
         for child in psutil.Process().children():
             child.kill()
