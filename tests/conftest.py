@@ -20,6 +20,7 @@ MARKERS = [
     "alone: measures the whole GPU or machine, and so is skipped under xdist",
     "both_drivers: runs once on the simulated driver and once, marked gpu, on the real one",
     "environment(**variables): set in the test's child processes",
+    "own_process: has its body run in a fresh child, like a test that takes `cuda`",
     "shared_process: may share its child process with other tests so marked",
 ]
 
@@ -66,6 +67,19 @@ def away_from_the_source(tmp_path_factory):
             patch.setenv("PYTHONPATH", os.pathsep.join(folders))
         patch.chdir(tmp_path_factory.mktemp("cwd"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def ledger_is_left_alone():
+    """A limit cannot be unset, and its cause would show in later tests' error messages."""
+
+    def limits():
+        native = sys.modules.get("oversub._native")
+        return (native.host.usage().host.limit, native.host.usage().spill.limit) if native else None
+
+    before = limits() or (0, 0)
+    yield
+    assert limits() in (None, before), "this test needs the marker own_process"
 
 
 @pytest.fixture(scope="session")
@@ -150,4 +164,7 @@ def pytest_pyfunc_call(pyfuncitem):
             run_body = keywords.pop(name)
             run_body(pyfuncitem.obj, keywords)
             return True
+    if pyfuncitem.get_closest_marker("own_process"):
+        pyfuncitem._request.getfixturevalue("run")(pyfuncitem.obj, keywords=keywords)
+        return True
     return None

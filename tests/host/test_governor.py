@@ -27,12 +27,9 @@ class World:
         return governor
 
 
-@pytest.fixture
-def world(tmp_path):
-    return World(tmp_path)
-
-
-def test_it_gives_way_to_a_neighbour_and_takes_the_memory_back(world):
+@pytest.mark.own_process
+def test_it_gives_way_to_a_neighbour_and_takes_the_memory_back(tmp_path):
+    world = World(tmp_path)
     governor = world.governor(host_budget="32G")
     assert native.usage().host.limit == 32 * GIB
     world.set_available(3 * GIB)
@@ -44,7 +41,9 @@ def test_it_gives_way_to_a_neighbour_and_takes_the_memory_back(world):
     assert native.usage().host.limit == 32 * GIB
 
 
-def test_a_budget_that_is_too_small_is_refused_and_the_old_one_stays(world):
+@pytest.mark.own_process
+def test_a_budget_that_is_too_small_is_refused_and_the_old_one_stays(tmp_path):
+    world = World(tmp_path)
     governor = world.governor(host_budget="32G")
     with pytest.raises(SettingError, match=r"8 MiB is too small.*raise --host-budget to \d+M"):
         governor.update(resolve(host_budget="8M"))
@@ -52,14 +51,18 @@ def test_a_budget_that_is_too_small_is_refused_and_the_old_one_stays(world):
     assert native.usage().host.limit == 32 * GIB
 
 
-def test_without_a_folder_nothing_may_spill(world):
+@pytest.mark.own_process
+def test_without_a_folder_nothing_may_spill(tmp_path):
+    world = World(tmp_path)
     world.governor(spill_dir=world.root, spill_budget="5M")
     assert native.usage().spill.limit == 5 * MIB
     world.governor(spill_budget="5M")
     assert native.usage().spill.limit == 0
 
 
-def test_a_request_that_does_not_fit_has_the_pools_emptied(world):
+@pytest.mark.own_process
+def test_a_request_that_does_not_fit_has_the_pools_emptied(tmp_path):
+    world = World(tmp_path)
     governor = world.governor(host_budget="32G")
     calls = []
     governor.on_pressure(lambda: calls.append(world.now))
@@ -73,14 +76,18 @@ def test_a_request_that_does_not_fit_has_the_pools_emptied(world):
     assert calls == [0]
 
 
-def test_a_fault_in_a_round_is_told_once_and_the_next_round_goes_on(world, capfd):
+def go_through_two_faulty_rounds(root):
+    world = World(root)
     governor = world.governor(host_budget="32G")
     (world.root / "proc/self").mkdir()
     (world.root / "proc/self/cgroup").write_text("garbled")
     governor._watch()
     governor._watch()
-    assert capfd.readouterr().err.count("the limits cannot follow") == 1
     (world.root / "proc/self/cgroup").unlink()
     world.set_available(3 * GIB)
     governor._watch()
     assert native.usage().host.limit < 4 * GIB
+
+
+def test_a_fault_in_a_round_is_told_once_and_the_next_round_goes_on(run, tmp_path):
+    assert run(go_through_two_faulty_rounds, tmp_path).stderr.count("the limits cannot follow") == 1
