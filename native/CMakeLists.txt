@@ -3,14 +3,14 @@ project(oversub LANGUAGES CXX)
 
 include(Common.cmake)
 include(Core.cmake)
-add_subdirectory(host)
-add_subdirectory(replay)
+add_subdirectory(host/malloc/preload)
+add_subdirectory(entry/replay)
 
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS entry/python/*.cpp)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NB_DOMAIN oversub ${binding_sources})
 target_link_libraries(_native PRIVATE oversub)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")

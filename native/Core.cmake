@@ -1,18 +1,50 @@
 # liboversub.so: the whole runtime, free of Python, so that the driver can load it too.
-set(core_sources "")
-foreach(layer common driver frameworks hook insight ledger managed pager policy runtime status tiers
-              trace tune)
-  file(GLOB layer_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/${layer}/*.cpp")
-  list(APPEND core_sources ${layer_sources})
-  set_source_files_properties(${layer_sources} PROPERTIES UNITY_GROUP ${layer})
-endforeach()
-
-file(GLOB host_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/host/*.cpp")
-
-add_library(oversub SHARED ${core_sources} ${host_sources})
-# A layer is compiled as one unit, which makes installing three times faster.
-set_target_properties(oversub PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+add_library(oversub SHARED)
 target_link_libraries(oversub PUBLIC oversub_options)
-target_compile_options(oversub PRIVATE -fno-semantic-interposition -fno-plt)
 # Callbacks into the library outlive any dlclose.
 target_link_options(oversub PRIVATE -Wl,-z,nodelete -Wl,-z,defs -Wl,-z,now -Wl,-Bsymbolic-functions)
+
+function(check_includes layer allowed)
+  file(GLOB_RECURSE files "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${layer}/*.h"
+       "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${layer}/*.cpp")
+  list(JOIN allowed "|" folders)
+  foreach(file IN LISTS files)
+    file(STRINGS "${file}" includes REGEX "^ *# *include +\"")
+    list(FILTER includes EXCLUDE REGEX "\"(${folders})/[a-z_/]+[.]h\"")
+    if(includes)
+      message(SEND_ERROR "${file} has ${includes}, but ${layer} may use only: ${allowed}")
+    endif()
+  endforeach()
+endfunction()
+
+# A layer is a folder and a target. It may include its own headers, and those of the layers in USES.
+# The folders in APART are built as products of their own.
+function(add_layer layer)
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "USES;APART")
+  check_includes(${layer} "${layer};${layer_USES}")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${layer}/*.cpp")
+  foreach(folder IN LISTS layer_APART)
+    list(FILTER sources EXCLUDE REGEX "/${layer}/${folder}/[^/]+$")
+  endforeach()
+  # Each folder is compiled as one unit, which makes installing three times faster.
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+  add_library(oversub_${layer} OBJECT ${sources})
+  set_target_properties(oversub_${layer} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  target_link_libraries(oversub_${layer} PRIVATE oversub_options)
+  target_compile_options(oversub_${layer} PRIVATE -fno-semantic-interposition -fno-plt)
+  target_link_libraries(oversub PRIVATE oversub_${layer})
+endfunction()
+
+add_layer(base)
+add_layer(driver USES base)
+add_layer(budget USES base)
+add_layer(policy USES base)
+add_layer(host USES base budget policy APART malloc/preload)
+add_layer(gpu USES base driver budget policy)
+add_layer(intercept USES base driver budget gpu)
+add_layer(observe USES base driver budget host gpu intercept)
+add_layer(entry USES base driver budget host gpu intercept observe APART python replay)

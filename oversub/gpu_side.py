@@ -53,7 +53,7 @@ class GpuSide:
         )
 
     def for_compiled_programs(self, settings: Settings) -> dict[str, object] | None:
-        """What native/runtime/injection.cpp reads. None without a driver."""
+        """What native/entry/runtime/injection.cpp reads. None without a driver."""
         if not self.has_driver:
             return None
         values: dict[str, object] = {

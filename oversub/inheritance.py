@@ -1,7 +1,7 @@
 """Passes oversub and its settings to child processes, through the environment.
 
 A child in this Python gets to `_boot/sitecustomize.py`. Any other that starts CUDA has the driver
-load liboversub.so (native/runtime/injection.cpp). The rest take no notice.
+load liboversub.so (native/entry/runtime/injection.cpp). The rest take no notice.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "common/fast_thread_local.h"
+#include "base/fast_thread_local.h"
 
 namespace oversub {
 namespace {
@@ -109,6 +109,14 @@ CUcontext primary_context(CUdevice device) {
     return nullptr;
   driver().cuDevicePrimaryCtxRelease(device);
   return primary;
+}
+
+Bytes resident_threads(CUdevice device) {
+  int multiprocessors = 0, threads = 0;
+  driver().cuDeviceGetAttribute(&multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
+  driver().cuDeviceGetAttribute(&threads, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR,
+                                device);
+  return Bytes{1} * multiprocessors * threads;
 }
 
 }  // namespace oversub

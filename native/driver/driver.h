@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "base/bytes.h"
+
 // The one door to the CUDA driver. cuda.h turns each name into its versioned symbol.
 #define OVERSUB_DRIVER_CALLS(X)     \
   X(cuCtxGetCurrent)                \
@@ -158,5 +160,11 @@ CUdevice device_of(CUcontext context);
 std::string uuid_of(CUdevice device);
 // Null unless it is active.
 CUcontext primary_context(CUdevice device);
+
+// How many threads the GPU runs at once. Each has a stack.
+Bytes resident_threads(CUdevice device);
+
+// The driver does not hand out quite all that it calls free, and a process's size jitters.
+inline constexpr Bytes kFreeMemoryJitter = 8 * kMiB;
 
 }  // namespace oversub

@@ -4,13 +4,13 @@
 
 #include <algorithm>
 
-#include "common/own_threads.h"
-#include "host/arrays.h"
-#include "host/gauge.h"
-#include "host/refusal.h"
-#include "host/thresholds.h"
-#include "host/watchdog.h"
-#include "ledger/ledger.h"
+#include "base/own_threads.h"
+#include "budget/ledger.h"
+#include "host/arrays/arrays.h"
+#include "host/malloc/refusal.h"
+#include "host/watchdog/gauge.h"
+#include "host/watchdog/thresholds.h"
+#include "host/watchdog/watchdog.h"
 
 namespace oversub::host {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/function_ref.h"
+#include "base/function_ref.h"
 
 // What a fork means for the host side: arrays become copy-on-write, and the child starts afresh.
 namespace oversub::host {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "common/loaded_library.h"
+#include "base/loaded_library.h"
 
 namespace oversub::host {
 namespace {

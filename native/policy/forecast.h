@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "common/bytes.h"
+#include "base/bytes.h"
 
 // Predicts when each piece of memory is needed next. Pure: uses in, distances out.
 //

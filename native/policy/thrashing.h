@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <optional>
 
-#include "common/bytes.h"
-#include "common/clock.h"
+#include "base/bytes.h"
+#include "base/clock.h"
 
 // Tells thrashing from streaming. Pure: running totals in, a verdict out.
 //
@@ -64,5 +64,9 @@ class ThrashMeter {
   std::optional<PagingTotals> recent_;
   std::optional<PagingTotals> lasting_;
 };
+
+// A process warns once. The claim is true for the first caller only.
+bool claim_thrash_warning();
+bool has_warned_of_thrashing();
 
 }  // namespace oversub

@@ -1,4 +1,4 @@
-"""Reads the status pages that native/status writes, and removes those of dead processes."""
+"""Reads the status pages that native/observe/status writes, and removes those of dead processes."""
 
 import contextlib
 import fcntl

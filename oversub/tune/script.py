@@ -1,4 +1,4 @@
-"""Turns a program into the steps that native/replay plays.
+"""Turns a program into the steps that native/entry/replay plays.
 
 Each line is a letter, the nanoseconds that the program spends by itself first, and some numbers.
 Memory is named by its allocation's number, or by -1 if it is the program's own host memory.

@@ -10,7 +10,7 @@
 #include <sstream>
 #include <thread>
 
-#include "runtime/runtime.h"
+#include "entry/runtime/runtime.h"
 #include "worker.h"
 
 extern "C" std::int64_t simCounter(const char* name);

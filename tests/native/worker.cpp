@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "runtime/pools.h"
+#include "entry/runtime/pools.h"
 
 namespace stress {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "hook/session.h"
+#include "gpu/session.h"
 
 namespace stress {
 

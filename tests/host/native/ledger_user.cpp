@@ -3,9 +3,9 @@
 #include <mutex>
 #include <thread>
 
-#include "ledger/exemption.h"
-#include "ledger/host_claim.h"
-#include "ledger/ledger.h"
+#include "base/exemption.h"
+#include "budget/host_claim.h"
+#include "budget/ledger.h"
 
 using namespace oversub;
 

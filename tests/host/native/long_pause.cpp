@@ -1,5 +1,5 @@
 // A program has eaten the slack, and a pager is at the disk with nothing to show for it.
-#include "host/ladder.h"
+#include "host/watchdog/escalation.h"
 
 using namespace oversub;
 using namespace std::chrono_literals;

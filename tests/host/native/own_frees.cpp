@@ -3,9 +3,9 @@
 #include <future>
 #include <string>
 
-#include "host/arrays.h"
-#include "insight/guarded.h"
-#include "trace/trace.h"
+#include "host/arrays/arrays.h"
+#include "observe/attribution/guarded.h"
+#include "observe/trace/trace.h"
 
 using namespace oversub;
 

@@ -1,7 +1,7 @@
 // Lets Python call the decoder of PyTorch's foreach arguments.
 #include <algorithm>
 
-#include "hook/multi_tensor.h"
+#include "intercept/operands/multi_tensor.h"
 
 // The number of words found, or -1 if the hook would fall back on a plain scan.
 extern "C" int decode(const char* kernel, const void* argument, std::size_t size,

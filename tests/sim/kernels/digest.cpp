@@ -1,6 +1,6 @@
-// The twin of the product's kernel in native/pager/digest_kernel.h.
+// The twin of the product's kernel in native/gpu/pager/digest_kernel.h.
+#include "gpu/pager/digest_kernel.h"
 #include "kernels/words.h"
-#include "pager/digest_kernel.h"
 
 namespace sim {
 

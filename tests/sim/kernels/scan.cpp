@@ -1,6 +1,6 @@
-// The twin of the product's kernel in native/pager/scan_kernel.h.
+// The twin of the product's kernel in native/gpu/pager/scan_kernel.h.
+#include "gpu/pager/scan_kernel.h"
 #include "kernels/words.h"
-#include "pager/scan_kernel.h"
 
 namespace sim {
 

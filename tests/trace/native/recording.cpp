@@ -2,7 +2,7 @@
 #include <thread>
 #include <vector>
 
-#include "trace/trace.h"
+#include "observe/trace/trace.h"
 
 using namespace oversub;
 
@@ -19,7 +19,7 @@ void block(bool allocated, Bytes address, Bytes size, trace::Site site, int memo
 }
 
 void moved(int route, Bytes size, long nanoseconds) {
-  trace::moved(static_cast<trace::Route>(route), 0, 4096, size, true,
+  trace::moved(static_cast<Route>(route), 0, 4096, size, true,
                Clock::now() - std::chrono::nanoseconds(nanoseconds));
 }
 

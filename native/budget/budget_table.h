@@ -1,0 +1,112 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "base/bytes.h"
+#include "budget/process_table.h"
+
+// The file that the processes of one budget share. Raise `kVersion` with any change to it.
+namespace oversub {
+
+// A size that was asked for, in one word so that the first to ask wins. 0 is automatic.
+struct AskedSize {
+  static constexpr std::uint64_t kIsShare = std::uint64_t{1} << 63;
+  static constexpr double kWhole = 1e12;
+
+  static AskedSize bytes(Bytes size) { return {std::min(size, kIsShare - 2) + 1}; }
+  static AskedSize share(double fraction) {
+    return {kIsShare | static_cast<std::uint64_t>(fraction * kWhole + 0.5)};
+  }
+
+  explicit operator bool() const { return word != 0; }
+  Bytes size() const { return word & kIsShare ? 0 : word - 1; }
+  double fraction() const { return word & kIsShare ? (word & ~kIsShare) / kWhole : 0; }
+  Bytes of(Bytes total) const { return size() + static_cast<Bytes>(fraction() * total); }
+
+  std::uint64_t word = 0;
+};
+
+enum class BudgetKind { kHost, kSpill, kDevice };
+
+struct alignas(64) BudgetHeader : RosterHeader {
+  static constexpr std::uint32_t kVersion = 2;
+
+  std::atomic<std::uint64_t>& asked(BudgetKind kind) { return sizes[static_cast<int>(kind)]; }
+
+  std::array<std::atomic<std::uint64_t>, 3> sizes;
+  std::atomic<Bytes> host_peak, spill_peak;
+  SharedWakeup watchdogs, census;
+
+  // As a governor last set them, for the members that have none.
+  std::atomic<Bytes> host_limit, signal_at, end_at, spill_limit;
+  std::atomic<Duration> grace_period;
+  std::array<std::atomic<char>, 200> cause;
+
+  // From the last census. Strangers are descendants of members that have no seat.
+  std::atomic<Bytes> strangers;
+  std::atomic<Bytes> machine_shared;
+  std::atomic<pid_t> largest_stranger;
+  std::atomic<Bytes> largest_stranger_holds;
+  std::atomic<Bytes> stranger_blame;
+  std::atomic<Instant> ending_stranger_until;
+};
+
+struct alignas(64) BudgetSeat : RosterSeat {
+  std::atomic<Bytes> host_charged, spill_charged, managed;
+
+  // What the kernel says that it holds, shared pages in full. `anonymous` includes `swapped`, and
+  // `unshared` is page tables and the driver's pages.
+  std::atomic<Bytes> anonymous, swapped, shared, unshared, cached;
+
+  // What it could give up, of ordinary memory and of chunks and cache.
+  std::atomic<Bytes> movable_held, movable_rest;
+  // What it should have given up already.
+  std::atomic<Bytes> behind;
+  // How much more it could put to use, and the part of that in arrays that it is filling.
+  std::atomic<Bytes> hunger, coming;
+  // How much more it must have.
+  std::atomic<Bytes> wanted;
+  std::atomic<Instant> waiting_since;
+  // How far it has grown since the budget was last kept.
+  std::atomic<Bytes> blame;
+  std::atomic<std::uint64_t> progress;
+  std::atomic<bool> is_busy, is_streaming, is_ending;
+
+  // The census writes these: the parts of shared pages that count in other processes.
+  std::atomic<Bytes> anonymous_elsewhere, shared_elsewhere, shared_at_census;
+
+  // What it is pinning now, and what will be resident after that.
+  std::atomic<Bytes> claimed, claimed_level;
+  // All that it has ever pinned, and the same when the last census began.
+  std::atomic<Bytes> pinned, pinned_at_census;
+
+  Bytes resident() const { return anonymous + shared + unshared; }
+  Bytes all_claims() const {
+    const Bytes first = claimed;  // A claim that ends is added to `pinned` before it leaves this.
+    return first + pinned;
+  }
+  Bytes still_to_pin() const { return std::min<Bytes>(claimed, excess(claimed_level, resident())); }
+};
+
+using BudgetRoster = Roster<BudgetHeader, BudgetSeat>;
+
+// Null until this process joins one.
+BudgetRoster* shared_budget();
+
+// Moves this process, with all that it has charged, into `budget`. If every seat is taken it
+// returns false, unless `even_unseated`: the process then counts as a stranger does.
+bool join_budget(BudgetRoster& budget, bool even_unseated);
+
+// For a forked child, whose `inherited` anonymous bytes count in its parent. It is a stranger until
+// it takes a seat.
+void leave_seat_to_parent(Bytes inherited);
+void take_seat_after_fork();
+
+// Has every member look at the budget again.
+void wake_watchdogs();
+// The same, and waits a moment for their figures. Those of the dead are dropped.
+void refresh_company();
+
+}  // namespace oversub

@@ -1,0 +1,23 @@
+#include "base/observers.h"
+
+#include "observe/attribution/holders.h"
+#include "observe/attribution/out_of_memory.h"
+#include "observe/trace/trace.h"
+
+namespace oversub::runtime {
+namespace {
+
+// Before any other code of ours, since Python, the driver and the replay each enter elsewhere.
+[[gnu::constructor(101)]] void connect_observers() {
+  set_observers({.host_array_made = insight::host_array_made,
+                 .host_array_gone = insight::host_array_gone,
+                 .is_tracing = trace::on,
+                 .moved = trace::moved,
+                 .stalled = trace::stalled,
+                 .describe_host_holders = insight::describe_host_holders,
+                 .describe_gpu_holders = [] { return insight::describe_gpu_holders(); },
+                 .describe_other_processes = insight::describe_other_processes});
+}
+
+}  // namespace
+}  // namespace oversub::runtime

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "gpu/pager/chunk.h"
+
+namespace oversub {
+
+// What one call needs of one chunk.
+struct Want {
+  Chunk* chunk;
+  bool on_device;  // Otherwise it is enough that the GPU can reach it over the bus.
+  bool optional;   // Named on suspicion, and left out if there is no room.
+  // kDevice, or kHost for "mapped, wherever it is", or kNone if it is left out.
+  Tier goal;
+  bool streamed = false;  // It is better off on the host, even if it has no memory yet.
+
+  bool met() const {
+    if (goal == Tier::kNone) return true;
+    return chunk->reachable() && (goal == Tier::kHost || chunk->home == Tier::kDevice);
+  }
+};
+
+// A call that waits for its operands.
+struct Demand {
+  std::vector<Want>& wants;
+  const Timeline* stream = nullptr;
+  // GPU memory that it must leave to others.
+  Bytes device_reserve = 0;
+  // It has waited long enough: first to take any finished victim, then to settle for the bus.
+  bool impatient = false;
+  bool over_the_bus = false;
+  // All earlier work has finished, and it is other threads' newer calls that keep it waiting.
+  bool starved = false;
+  bool fits = true;
+  // Its chunks alone could take all of host memory, on their way from the disk to the GPU.
+  bool fills_host = false;
+
+  // Gives each want a goal within these capacities, moving as little as it can, and sets `fits`.
+  void assign(Bytes device_capacity, Bytes host_capacity);
+  void forget_freed();
+  bool met() const;
+  Bytes required_bytes() const;
+};
+
+}  // namespace oversub

@@ -1,0 +1,290 @@
+#include "gpu/pager/planner.h"
+
+#include <algorithm>
+#include <limits>
+#include <tuple>
+#include <utility>
+
+namespace oversub {
+namespace {
+
+constexpr Bytes kNever = std::numeric_limits<Bytes>::max();
+// Mapping a host chunk costs as much as copying it, so it waits until the links are quiet.
+constexpr Duration kSettleAfter = 250ms;
+// What the bus could carry in the time that one chunk takes to unmap and map again.
+constexpr Bytes kRemapCost = 24 * kMiB;
+
+// Among victims that are about equally far, prefer the one whose copy is still good. That sorts a
+// loop's data into a part that stays and a part that streams without ever being written back.
+Bytes discounted(const Chunk& chunk, Bytes distance, Bytes chunk_size) {
+  if (chunk.home != Tier::kDevice) return chunk.blocks.empty() ? distance / 4 : distance;
+  const Bytes score = chunk.host && !chunk.rewritten ? distance : distance / 4 * 3;
+  if (chunk.size >= chunk_size) return score;
+  // A small chunk frees less room for the same remapping.
+  const auto yield = [](double size) { return size / (size + kRemapCost); };
+  return static_cast<Bytes>(score * (yield(chunk.size) / yield(chunk_size)));
+}
+
+}  // namespace
+
+const Planner::Candidate* Planner::Ranking::best() {
+  if (!std::exchange(built_, true)) std::ranges::make_heap(heap_, {}, &Candidate::score);
+  return heap_.empty() ? nullptr : &heap_.front();
+}
+
+void Planner::Ranking::pop() {
+  std::ranges::pop_heap(heap_, {}, &Candidate::score);
+  heap_.pop_back();
+}
+
+void Planner::plan(const Situation& situation) {
+  now_ = situation;
+  ++pass_;
+  met_unfinished_work_ = false;
+  if (now_.demand && now_.demand->fits) {
+    for (const Want& want : now_.demand->wants) {
+      if (want.goal == Tier::kNone) continue;
+      want.chunk->wanted_by = pass_;
+      want.chunk->wanted_in = want.goal;
+    }
+  }
+  survey();
+  tidy();
+  if (now_.demand && now_.demand->fits) serve_demand();
+  keep_to_budgets();
+  prefetch();
+}
+
+bool Planner::is_idle(const Chunk& chunk) {
+  const bool idle = chunk.idle();
+  met_unfinished_work_ |= !idle;
+  return idle;
+}
+
+bool Planner::stays_on_host(const Chunk& chunk) const {
+  return chunk.home == Tier::kHost && forecaster_.stream_horizon(chunk.history);
+}
+
+bool Planner::is_dead(const Chunk& chunk) const {
+  return chunk.dead_from != 0 && now_.latest_call >= chunk.dead_from && !is_wanted(chunk);
+}
+
+void Planner::survey() {
+  for (Room* each : {&device_, &host_}) {
+    each->victims.clear();
+    each->owed = each->deferred = each->busy = 0;
+  }
+  upcoming_.clear();
+  to_tidy_.clear();
+  const bool settling = !now_.torture && !now_.demand && residence_.moves_under_way() == 0 &&
+                        since(residence_.last_transfer()) > kSettleAfter;
+
+  table_.for_each_chunk([&](Chunk& chunk) {
+    if (chunk.keeps > 0) return;
+    if (is_wanted(chunk)) {
+      // On the GPU though the bus would do: it makes way, if nothing else can.
+      if (chunk.home == Tier::kDevice && chunk.wanted_in == Tier::kHost) {
+        device_.victims.add({&chunk, 0, 0});
+      }
+      return;
+    }
+    if (chunk.hint == Hint::kFetch && forecaster_.is_long_past(chunk.hinted_at))
+      chunk.hint = Hint::kNone;
+    Forecast next = forecaster_.forecast(chunk.history);
+    if (chunk.named_by == now_.latest_call) next = {0, false};
+    if (chunk.hint == Hint::kFetch) next = {0, true};
+    if (chunk.hint == Hint::kExpel) next = {kNever - 1, false};
+
+    const bool worth_fetching = now_.prefetch && (chunk.fetched_early || !stays_on_host(chunk));
+    if (next.expected && (worth_fetching || chunk.hint == Hint::kFetch)) {
+      upcoming_.add({&chunk, next.distance, kNever - next.distance});
+    }
+    if (chunk.moving || chunk.home == Tier::kNone) return;
+    const bool dead = is_dead(chunk);
+    if (chunk.home != Tier::kSpill) {
+      room(chunk.home)
+          .victims.add({&chunk, next.distance,
+                        dead ? kNever : discounted(chunk, next.distance, now_.chunk_size)});
+    }
+    const bool on_device = chunk.home == Tier::kDevice;
+    const bool flushed = now_.torture && now_.demand && (on_device || chunk.mapped);
+    const bool settles = settling && chunk.home == Tier::kHost && !chunk.mapped;
+    // A streamed block's next array will want the same place, so it goes only to make room.
+    const bool droppable = dead && !(chunk.mapped && stays_on_host(chunk));
+    if (flushed || settles || (on_device ? chunk.hint == Hint::kExpel : droppable)) {
+      to_tidy_.push_back(&chunk);
+    }
+  });
+}
+
+// The moves that nobody's need for room drives.
+void Planner::tidy() {
+  left_to_expel_ = 0;
+  for (Chunk* chunk : to_tidy_) {
+    bool started = false;
+    if (!is_idle(*chunk)) {
+    } else if (is_dead(*chunk) && !chunk->mapped) {
+      residence_.clear(*chunk);
+      continue;
+    } else if (is_dead(*chunk)) {
+      started = remap(Action::kDrop, *chunk);
+    } else if (chunk->home == Tier::kDevice) {
+      started = !has_enough_asked(Tier::kHost) && page_out(*chunk, 0);
+    } else {
+      started = remap(chunk->mapped ? Action::kUnmap : Action::kMap, *chunk);
+    }
+    left_to_expel_ += !started && chunk->mapped;
+  }
+}
+
+void Planner::serve_demand() {
+  // What must leave the GPU for the others has the first claim on host memory.
+  for (const bool from_disk : {false, true}) {
+    for (const Want& want : now_.demand->wants) {
+      if (want.met() || (want.chunk->home == Tier::kSpill) != from_disk) continue;
+      fetch(*want.chunk, want.goal, 0);
+    }
+  }
+}
+
+void Planner::keep_to_budgets() {
+  for (const Tier tier : {Tier::kDevice, Tier::kHost}) {
+    const Bytes shortfall = residence_.pool(tier).shortfall();
+    if (shortfall == 0) continue;
+    room(tier).owed += shortfall + (tier == Tier::kHost ? now_.host_spare : 0);
+    make_room(tier, 0);
+  }
+}
+
+void Planner::prefetch() {
+  if (now_.torture && now_.demand) return;
+  const Bytes device_capacity = residence_.pool(Tier::kDevice).capacity();
+  const Bytes host_capacity = residence_.pool(Tier::kHost).capacity();
+  // What is fetched early takes the place of data that could have stayed for the next round.
+  const Bytes reach = device_capacity / 12;
+  Bytes to_device = 0;
+  Bytes from_disk = 0;
+  while (const Candidate* best = upcoming_.best()) {
+    const Candidate next = *best;
+    Chunk& chunk = *next.chunk;
+    upcoming_.pop();
+    const bool asked_for = chunk.hint == Hint::kFetch;
+    if (!asked_for && chunk.fetched_early)
+      (chunk.heading == Tier::kDevice ? to_device : from_disk) += chunk.size;
+    if (chunk.heading == Tier::kDevice || chunk.moving) continue;
+
+    const Bytes horizon = asked_for ? 1 : next.distance + reach;
+    if (chunk.home == Tier::kSpill) {
+      if (from_disk < std::max(host_capacity / 8, reach)) fetch(chunk, Tier::kHost, horizon);
+      if (!asked_for && !chunk.fetched_early) from_disk += chunk.size;
+    } else {
+      if (!asked_for && stays_on_host(chunk)) continue;
+      if (to_device < reach) fetch(chunk, Tier::kDevice, horizon);
+      if (!asked_for) to_device += chunk.size;
+    }
+    chunk.fetched_early |= chunk.moving;
+    const bool disk_done = residence_.bytes_in(Tier::kSpill) == 0 || has_enough_asked(Tier::kHost);
+    if (disk_done && (to_device >= reach || has_enough_asked(Tier::kDevice))) break;
+  }
+}
+
+// Frames are made ready a little ahead of the lane that will fill them, and no further.
+bool Planner::has_enough_asked(Tier tier) { return room(tier).owed >= 2 * now_.chunk_size; }
+
+void Planner::fetch(Chunk& chunk, Tier goal, Bytes horizon) {
+  if (chunk.moving) return;
+  if (chunk.home == goal || chunk.home == Tier::kDevice) {
+    if (!chunk.mapped) remap(Action::kMap, chunk);
+    return;
+  }
+  if (chunk.mapped && !is_idle(chunk)) return;
+
+  const auto [action, tier, lane] =
+      chunk.home == Tier::kSpill  ? std::tuple(Action::kSpillIn, Tier::kHost, Lane::kDiskRead)
+      : chunk.home == Tier::kHost ? std::tuple(Action::kPageIn, Tier::kDevice, Lane::kInbound)
+                                  : std::tuple(Action::kBack, goal, Lane::kRemap);
+  if (has_enough_asked(tier)) return;
+  if (FramePtr frame = obtain(tier, chunk.size, lane, horizon)) {
+    residence_.start(action, chunk, std::move(frame));
+  }
+}
+
+FramePtr Planner::obtain(Tier tier, Bytes size, Lane lane, Bytes horizon) {
+  // Nothing could leave the GPU if the disk's chunks took the last frame and could not be evicted.
+  const bool crowded = now_.demand && now_.demand->fills_host && !now_.demand->over_the_bus;
+  const Bytes way_out = lane == Lane::kDiskRead && crowded ? now_.chunk_size : 0;
+  // Those that asked earlier in this pass come first.
+  if (residence_.is_open(lane) && residence_.available(tier) >= room(tier).owed + size + way_out) {
+    if (FramePtr frame = residence_.claim(tier, size)) return frame;
+  }
+  room(tier).owed += size + way_out;
+  make_room(tier, horizon);
+  room(tier).owed -= way_out;
+  return nullptr;
+}
+
+void Planner::make_room(Tier tier, Bytes horizon) {
+  Room& making = room(tier);
+  const auto missing = [&] {
+    return excess(making.owed,
+                  residence_.available(tier) + residence_.being_freed(tier) + making.deferred);
+  };
+  const Bytes soon = residence_.pool(Tier::kDevice).capacity() / 2;
+  while (missing() > 0) {
+    const Candidate* best = making.victims.best();
+    if (!best) return;
+    Chunk& chunk = *best->chunk;
+    const bool dead = is_dead(chunk);
+    const bool too_near = (dead ? best->distance : best->score) < horizon;
+    if (too_near && !dead) return;
+    // Unfinished work usually ends soon, and its memory is the better victim.
+    const bool patient = now_.demand && !now_.demand->impatient;
+    if (patient && !dead && best->distance < soon && making.busy >= missing()) return;
+
+    making.victims.pop();
+    if (too_near || chunk.moving || chunk.home != tier) continue;
+    if (!is_idle(chunk)) {
+      making.busy += chunk.size;
+    } else if (dead) {
+      if (!remap(Action::kDrop, chunk)) making.deferred += chunk.size;
+    } else if (tier == Tier::kDevice) {
+      if (!page_out(chunk, horizon)) making.deferred += chunk.size;
+    } else if (!spill_out(chunk)) {
+      making.deferred += chunk.size;
+    }
+  }
+}
+
+bool Planner::page_out(Chunk& chunk, Bytes horizon) {
+  FramePtr frame;
+  if (!chunk.host && !(frame = obtain(Tier::kHost, chunk.size, Lane::kOutbound, horizon))) {
+    return false;
+  }
+  if (!frame && !residence_.is_open(Lane::kOutbound)) return false;
+  residence_.start(Action::kPageOut, chunk, std::move(frame));
+  return true;
+}
+
+bool Planner::spill_out(Chunk& chunk) {
+  if (residence_.is_open(Lane::kDiskWrite) && residence_.find_spill_room(chunk, table_)) {
+    residence_.start(Action::kSpillOut, chunk);
+    return true;
+  }
+  // With the file full, the only way out of host memory is up.
+  const bool file_is_full = residence_.is_open(Lane::kDiskWrite) || residence_.file_is_failing();
+  if (!file_is_full || chunk.hint == Hint::kExpel || !residence_.is_open(Lane::kInbound) ||
+      residence_.available(Tier::kDevice) < device_.owed + chunk.size) {
+    return false;
+  }
+  FramePtr frame = residence_.claim(Tier::kDevice, chunk.size);
+  if (frame) residence_.start(Action::kPageIn, chunk, std::move(frame));
+  return chunk.moving;
+}
+
+bool Planner::remap(Action action, Chunk& chunk) {
+  if (!residence_.is_open(Lane::kRemap)) return false;
+  residence_.start(action, chunk);
+  return true;
+}
+
+}  // namespace oversub

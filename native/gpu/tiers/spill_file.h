@@ -1,0 +1,79 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "budget/ledger.h"
+
+namespace oversub {
+
+// A private, unlinked file of 2 MiB blocks. A chunk's blocks need not be adjacent, so no order of
+// use can fragment it. Disk space is charged and reserved before it is written. Thread-safe.
+// Failures throw std::system_error. A write that returns is on the disk.
+//
+// Some filesystems, such as ZFS, only pretend to reserve, and need new space for each rewrite.
+// There the disk's free space limits the file, and stale blocks are freed to make room.
+class SpillFile {
+ public:
+  using Blocks = std::vector<std::uint32_t>;
+
+  // The file is made on first use. An empty `folder` turns the tier off.
+  SpillFile(std::string folder, Account& account) : folder_(std::move(folder)), account_(account) {}
+  ~SpillFile();
+
+  const std::string& folder() const { return folder_; }
+  Bytes used() const { return used_; }
+  Bytes reserved() const { return reserved_; }
+  // What `take` can still give.
+  Bytes room() const;
+
+  // Grows the reservation to at least `total`.
+  void reserve(Bytes total);
+  // Returns free space to the disk, down to a reservation of `total`.
+  void trim(Bytes total);
+
+  Blocks take(Bytes size);
+  void give(Blocks& blocks);
+
+  // `data` is aligned for direct I/O.
+  void write(const Blocks& blocks, std::byte* data);
+  void read(const Blocks& blocks, std::byte* data);
+
+  // For a forked child, which must not keep the parent's disk space alive. Takes no lock.
+  void close_in_child();
+
+ private:
+  void open();
+  void grow(Bytes bytes);
+  void measure_disk() const;
+  void free_stale_space(const Blocks& being_replaced);
+  void transfer(const Blocks& blocks, std::byte* data, bool writing);
+  void transfer_run(std::byte* data, Bytes offset, Bytes size, bool writing);
+
+  const std::string folder_;
+  Account& account_;
+  std::atomic<int> descriptor_{-1};
+  std::atomic<Bytes> used_{0};
+  std::atomic<Bytes> reserved_{0};
+
+  std::atomic<bool> reservations_hold_{true};
+  // Unless they do: the disk space that the file has, and what is free, when last measured.
+  mutable std::atomic<Bytes> reach_{0};
+  mutable std::atomic<Instant> measured_at_{};
+
+  // A failed write-back is reported once, to whoever syncs first, so only one writer may wait for
+  // it.
+  std::mutex buffered_write_;
+
+  std::mutex mutex_;
+  std::set<std::uint32_t> free_;   // Reserved on disk.
+  std::set<std::uint32_t> holes_;  // Below `end_`, with no disk space behind them.
+  std::uint32_t end_ = 0;
+};
+
+}  // namespace oversub

@@ -1,0 +1,139 @@
+#include "host/arrays/evictor.h"
+
+#include "base/own_threads.h"
+#include "host/arrays/arrays.h"
+#include "host/arrays/file_migrator.h"
+#include "host/arrays/file_window.h"
+#include "host/arrays/pages.h"
+#include "host/arrays/read_ahead.h"
+#include "host/arrays/thrash_warning.h"
+#include "host/watchdog/gauge.h"
+#include "host/watchdog/usage_exchange.h"
+
+namespace oversub::host {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A page that the program touches again stays, so one failure means little.
+constexpr int kAttemptsToEvict = 32;
+// What is newer than this may still be being written, by any of several threads.
+constexpr Bytes kMostKeptDirty = 1 * kGiB;
+
+constinit Wakeup g_wakeup;
+constinit std::atomic<bool> g_can_evict{false};
+constinit std::atomic<bool> g_can_move{false};
+constinit std::atomic<bool> g_at_disk{false};
+constinit std::atomic<std::uint64_t> g_progress{0};
+
+class Evictor {
+ public:
+  void run() {
+    for (;;) {
+      const auto ticket = g_wakeup.ticket();
+      try {
+        if (work()) continue;
+      } catch (const std::bad_alloc&) {
+        g_can_evict = g_can_move = false;
+      }
+      g_wakeup.wait(ticket, 1h);
+    }
+  }
+
+ private:
+  // Returns whether to go on at once.
+  bool work() {
+    const State state = read_state();
+    const Plan plan = plan_for(state);
+    const bool evicted = state.has_files && keep_window(state, plan);
+    return move_ordinary(state, plan) || evicted;
+  }
+
+  bool keep_window(const State& state, const Plan& plan) {
+    const auto start = Clock::now();
+    const bool changed = state.file_pages != surveyed_file_pages_ || state.company.streaming > 0;
+    const bool urgent = g_can_evict && (state.cached > plan.window || unfinished_);
+    if (!urgent && start - surveyed_at_ < (changed ? 10 : 200) * survey_cost_) return false;
+    const Bytes cached = window_.survey(plan.window);
+    set_surveyed(cached, surveyed_file_pages_ = state.file_pages);
+    set_counted_elsewhere(window_.cached_and_counted_here(), window_.size_counted_elsewhere());
+    surveyed_at_ = Clock::now();
+    survey_cost_ = std::min<Clock::duration>(surveyed_at_ - start, 2 * survey_cost_ + 100us);
+
+    // Arrays that fit in the window need never be written.
+    unfinished_ = Arrays::instance().in_files > plan.window &&
+                  window_.write_behind(std::min(plan.window * 2 / 3, kMostKeptDirty), plan.lead);
+    if (cached <= plan.window) {
+      failures_ = 0;
+      g_can_evict = true;
+      return unfinished_;
+    }
+    const Bytes wanted = cached - plan.window + std::min(plan.lead, plan.window) / 4;
+    window_.evict(std::min(wanted, 2 * plan.lead));
+    note_host_eviction(std::min(wanted, 2 * plan.lead));
+    // Only a paused program shows whether eviction works, and then the figure falls.
+    failures_ = cached == cached_before_ ? failures_ + 1 : 0;
+    cached_before_ = cached;
+    g_can_evict = failures_ < kAttemptsToEvict;
+    return unfinished_ = g_can_evict;
+  }
+
+  bool move_ordinary(const State& state, const Plan& plan) {
+    const Arrays& arrays = Arrays::instance();
+    if (state.held <= plan.keep_share) {
+      g_can_move = Clock::now() >= next_move_;
+      return false;
+    }
+    const auto start = Clock::now();
+    if (start < next_move_ || (arrays.ordinary == 0 && !arrays.any_private)) return false;
+    // What moves stays in the cache, so that must be in hand first.
+    if (state.cached > plan.window + plan.lead / 2 && g_can_evict) return true;
+    g_can_move = mover_.move(std::min(plan.lead / 2, 64 * kMiB));
+    report_immovable(g_can_move ? 0 : state.own_held());
+    if (g_can_move) {
+      unfinished_ = true;
+    } else {
+      next_move_ = Clock::now() + std::max<Clock::duration>(5 * (Clock::now() - start), 5ms);
+    }
+    return g_can_move;
+  }
+
+  FileWindow window_;
+  Mover mover_;
+  Bytes surveyed_file_pages_ = 0;
+  Bytes cached_before_ = 0;
+  Clock::time_point surveyed_at_;
+  Clock::duration survey_cost_{};
+  Clock::time_point next_move_;
+  bool unfinished_ = false;
+  int failures_ = 0;
+};
+
+}  // namespace
+
+bool start_evictor() {
+  g_at_disk = false;
+  page_map::open();
+  const bool started =
+      start_read_ahead() && start_own_thread("oversub-evictor", [] { Evictor().run(); });
+  g_can_evict = g_can_move = started;
+  return started;
+}
+
+void wake_evictor() { g_wakeup.notify(); }
+
+EvictorStatus evictor_status() {
+  const Arrays& arrays = Arrays::instance();
+  return {.can_evict = g_can_evict,
+          .can_move = g_can_move && (arrays.ordinary > 0 || arrays.any_private),
+          .progress = g_at_disk ? ++g_progress : g_progress.load()};
+}
+
+DiskWork::DiskWork() { g_at_disk = true; }
+
+DiskWork::~DiskWork() {
+  g_at_disk = false;
+  ++g_progress;
+}
+
+}  // namespace oversub::host

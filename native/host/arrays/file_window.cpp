@@ -1,0 +1,247 @@
+#include "host/arrays/file_window.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <span>
+
+#include "host/arrays/arrays.h"
+#include "host/arrays/evictor.h"
+#include "host/arrays/pages.h"
+#include "host/arrays/read_ahead.h"
+
+namespace oversub::host {
+namespace {
+
+using Mode = Segment::Mode;
+using CountedBy = Segment::CountedBy;
+
+// Linux 5.4.
+constexpr int kPageOut = 21;
+
+// The surveys in between trust that a full segment stays full, and sample an empty one.
+constexpr std::uint64_t kThoroughEvery = 16;
+
+// Most of a large array is not cached, so ask about this many segments at once.
+constexpr std::size_t kRun = 16;
+
+// What the disk is to work on once the lock is released.
+struct Target {
+  std::shared_ptr<ArrayFile> file;
+  Span span;
+};
+
+bool is_full(const Segment& segment) { return segment.cached >= segment.span.size; }
+
+Bytes count_cached(const Segment& segment, bool thorough) {
+  if (segment.mode == Mode::kAnonymous || segment.mode == Mode::kPinned) return 0;
+  // The cache is another's affair, unless this process uses it.
+  if (segment.counted_by == CountedBy::kAnother && !segment.read_ahead &&
+      !page_map::has_any_page(segment.address, segment.span.size)) {
+    return 0;
+  }
+  if (!thorough && is_full(segment)) return segment.cached;
+  if (const auto cached = segment.file().cached(segment.cache_span())) return *cached;
+  bool any = thorough || segment.cached > 0;
+  for (Bytes at = 0; !any && at < segment.span.size; at += kHugePage) {
+    any = resident_bytes(segment.address + at, getpagesize()) > 0;
+  }
+  return any ? resident_bytes(segment.address, segment.span.size) : 0;
+}
+
+Bytes size_elsewhere(const Segment& segment) {
+  return segment.counted_by == CountedBy::kAnother ? segment.span.size : 0;
+}
+
+std::span<const Segment> run_from(const SegmentRef& first, std::size_t at_most) {
+  const auto rest = std::span(first.region->segments).subspan(first.index);
+  return rest.first(std::min(at_most, rest.size()));
+}
+
+bool is_still_empty(const SegmentRef& first, std::size_t at_most) {
+  const auto run = run_from(first, at_most);
+  const auto was_empty = [&](const Segment& segment) {
+    return segment.cached == 0 && segment.extent == run.front().extent;
+  };
+  if (!std::ranges::all_of(run, was_empty)) return false;
+  const Bytes start = run.front().span.offset;
+  const Span last = run.back().cache_span();
+  return run.front().file().cached({start, last.offset + last.size - start}) == Bytes{0};
+}
+
+// The parent may have let the segment go, or have ended. If two take it up at once, one gives way.
+void settle_who_counts(Segment& segment) {
+  const auto other = segment.file().other_that_counts(segment.span);
+  const bool is_ours = segment.counted_by == CountedBy::kThisProcess;
+  if (!other && !is_ours) {
+    segment.file().start_counting(segment.span);
+    segment.counted_by = CountedBy::kThisProcess;
+  } else if (other && is_ours && *other < getpid()) {
+    segment.file().stop_counting(segment.span);
+    segment.counted_by = CountedBy::kAnother;
+  }
+}
+
+// MADV_DONTNEED would throw away any page that is not the file's. The program may have written to a
+// private mapping, or have put memory of its own in the place of a shared one.
+void unmap(Segment& segment) {
+  const auto for_each_stretch = [&](FunctionRef<void(char*, Bytes)> visit) {
+    page_map::for_each_stretch_of_file(segment.address, segment.span.size, visit);
+  };
+  const auto discard = [](char* start, Bytes size) { madvise(start, size, MADV_DONTNEED); };
+  if (!page_map::is_open()) {
+    madvise(segment.address, segment.span.size,
+            segment.mode == Mode::kShared ? MADV_DONTNEED : kPageOut);
+  } else if (segment.mode == Mode::kShared) {
+    for_each_stretch(discard);
+  } else {
+    for_each_stretch([](char* start, Bytes size) { madvise(start, size, kPageOut); });
+    // That spares pages which another process maps too. A segment that is being written to will go
+    // as it moves.
+    bool any_left = false;
+    for_each_stretch([&](char*, Bytes size) { any_left |= size >= segment.span.size / 2; });
+    if (!any_left) return;
+    if (const StoppedWorld world; world) for_each_stretch(discard);
+  }
+}
+
+}  // namespace
+
+Bytes FileWindow::survey(Bytes window) {
+  std::vector<std::shared_ptr<Region>> regions;
+  {
+    const Arrays::Lock lock;
+    if (since(looked_for_unmapped_at_) > 2s) {
+      Arrays::instance().forget_what_is_gone(Mappings());
+      looked_for_unmapped_at_ = Clock::now();
+    }
+    regions.assign(Arrays::instance().regions.begin(), Arrays::instance().regions.end());
+  }
+  const bool thorough = ++surveys_ % kThoroughEvery == 1;
+  oldest_first_.clear();
+  cached_ = cached_here_ = size_elsewhere_ = 0;
+  const ArrayFile* checked = nullptr;
+  for (auto& region : regions) {
+    for (SegmentRef ref{std::move(region)};; ++ref.index) {
+      const Arrays::Lock lock;
+      const Segment* segment = ref.get();
+      if (!segment) break;
+      if (checked != &segment->file()) segment->file().check_writes();
+      checked = &segment->file();
+      if (ref.index % kRun == 0 && is_still_empty(ref, kRun)) {
+        for (const Segment& each : run_from(ref, kRun)) size_elsewhere_ += size_elsewhere(each);
+        ref.index += kRun - 1;
+      } else {
+        survey_segment(ref, thorough);
+      }
+    }
+  }
+  const Arrays::Lock lock;
+  std::erase_if(oldest_first_, [](const SegmentRef& ref) { return !ref.get(); });
+  std::ranges::stable_sort(oldest_first_, {}, [](auto& ref) { return ref.get()->grew_at; });
+  find_passes(window / 3);
+  return cached_;
+}
+
+void FileWindow::survey_segment(const SegmentRef& ref, bool thorough) {
+  Segment& segment = *ref.get();
+  const Bytes cached = count_cached(segment, thorough);
+  if (cached > segment.cached) {
+    segment.grew_at = surveys_;
+    segment.written = false;
+  }
+  segment.cached = cached;
+  cached_ += cached;
+  if (cached > 0 && segment.file().is_inherited()) settle_who_counts(segment);
+  if (segment.counted_by == CountedBy::kThisProcess) cached_here_ += cached;
+  size_elsewhere_ += size_elsewhere(segment);
+  if (cached > 0) oldest_first_.push_back(ref);
+}
+
+// A pass has just filled one segment after another, by its own faults.
+void FileWindow::find_passes(Bytes budget) {
+  for (const SegmentRef& ref : oldest_first_) {
+    const Segment& segment = *ref.get();
+    if (segment.grew_at != surveys_ || segment.read_ahead) continue;
+    const bool follows_one =
+        ref.index == 0 ? is_full(segment) : is_full(ref.region->segments[ref.index - 1]);
+    const SegmentRef next = ref.next();
+    if (const Segment* ahead = next.get();
+        follows_one && ahead && !is_full(*ahead) && ahead->mode != Mode::kAnonymous) {
+      read_ahead_from(next, budget);
+    }
+  }
+}
+
+bool FileWindow::write_behind(Bytes keep, Bytes at_most) {
+  Bytes older = excess(cached_, keep), started = 0;
+  for (const SegmentRef& ref : oldest_first_) {
+    {
+      const Arrays::Lock lock;
+      const Segment* segment = ref.get();
+      if (!segment) continue;
+      if (segment->cached > older) break;
+      older -= segment->cached;
+      if (segment->written) continue;
+      if (started >= at_most) return true;
+      started += segment->cached;
+    }
+    start_writing(ref);
+  }
+  return false;
+}
+
+void FileWindow::evict(Bytes bytes) {
+  std::size_t count = 0;
+  {
+    const Arrays::Lock lock;
+    for (Bytes chosen = 0; chosen < bytes && count < oldest_first_.size(); ++count) {
+      if (const Segment* segment = oldest_first_[count].get()) chosen += segment->cached;
+    }
+  }
+  // The disk writes the next few while we wait for one.
+  constexpr std::size_t kInFlight = 4;
+  for (std::size_t done = 0, started = 0; done < count; ++done) {
+    while (started < std::min(count, done + kInFlight)) start_writing(oldest_first_[started++]);
+    evict_segment(oldest_first_[done]);
+  }
+}
+
+void FileWindow::start_writing(const SegmentRef& ref) {
+  Target target;
+  {
+    const Arrays::Lock lock;
+    Segment* segment = ref.get();
+    if (!segment || std::exchange(segment->written, true)) return;
+    target = {segment->extent->file(), segment->span};
+  }
+  const DiskWork work;
+  target.file->start_writing(target.span);
+}
+
+void FileWindow::evict_segment(const SegmentRef& ref) {
+  Target target;
+  {
+    const Arrays::Lock lock;
+    const Segment* segment = ref.get();
+    if (!segment) return;
+    target = {segment->extent->file(), segment->cache_span()};
+  }
+  {
+    const DiskWork work;
+    target.file->finish_writing(target.span);
+  }
+  {
+    const Arrays::Lock lock;
+    Segment* segment = ref.get();
+    if (!segment) return;
+    if (segment->mode == Mode::kShared || segment->mode == Mode::kPrivate) unmap(*segment);
+    // Whatever stays, because it was touched again, joins the back of the queue.
+    segment->cached = 0;
+    segment->read_ahead = false;
+  }
+  target.file->drop(target.span);
+}
+
+}  // namespace oversub::host

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "base/bytes.h"
+#include "base/function_ref.h"
+
+// Questions about the pages behind an address range. None allocates, or minds if it is unmapped.
+namespace oversub::host {
+
+// In RAM; for a mapped file, in the page cache.
+Bytes resident_bytes(const char* start, Bytes size);
+
+// For threads with oversub's own descriptors.
+namespace page_map {
+
+// Opens it for good, since that cannot be done after a change of user. Any thread may call this.
+void open();
+bool is_open();
+
+// In pages that no file has. All of the range, if that cannot be told.
+Bytes own_bytes(const char* start, Bytes size);
+bool has_any_page(const char* start, Bytes size);
+bool is_mapped(const char* address);
+
+// Visits each longest stretch that has pages of a file mapped, and none of its own.
+void for_each_stretch_of_file(char* start, Bytes size, FunctionRef<void(char*, Bytes)> visit);
+
+}  // namespace page_map
+}  // namespace oversub::host

@@ -1,0 +1,105 @@
+#include "host/threads/program_threads.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "base/directory.h"
+#include "base/exemption.h"
+#include "base/message.h"
+#include "base/proc_file.h"
+#include "host/threads/signals.h"
+
+namespace oversub::host {
+namespace {
+
+template <class Visit>
+bool for_each_line_of_thread(pid_t thread, const char* file, Visit visit) {
+  return for_each_line(Message("/proc/self/task/%d/%s", thread, file).c_str(), visit);
+}
+
+}  // namespace
+
+bool for_each_program_thread(FunctionRef<void(pid_t)> visit) {
+  return for_each_number_in("/proc/self/task", [&](pid_t thread, int) {
+    if (!is_own_thread(thread)) visit(thread);
+  });
+}
+
+bool program_has_no_threads() {
+  if (status_of(getpid()).state != 'Z') return false;
+  bool any = false;
+  const auto look = [&](pid_t thread) {
+    any |= thread != getpid() && !is_background_thread(thread);
+  };
+  // Twice, since a listing can skip a thread while another one exits.
+  return for_each_program_thread(look) && for_each_program_thread(look) && !any;
+}
+
+ThreadStatus status_of(pid_t thread) {
+  ThreadStatus status;
+  const auto has_pause = [](std::uint64_t set) { return (set >> (kPauseSignal - 1) & 1) != 0; };
+  const bool read = for_each_line_of_thread(thread, "status", [&](std::string_view line) {
+    if (line.starts_with("State:\t")) status.state = line[7];
+    if (const auto set = number_after("SigPnd:", line, 16))
+      status.has_pause_pending = has_pause(*set);
+    if (const auto set = number_after("SigBlk:", line, 16)) status.blocks_pause = has_pause(*set);
+    status.is_kernel_worker |= line.starts_with("Name:\tiou-");
+  });
+  if (!read && errno != ENOENT && errno != ESRCH) status.state = 'R';
+  status.is_kernel_worker &= status.blocks_pause;
+  return status;
+}
+
+std::optional<Blocked> blocked_in(pid_t thread) {
+  std::optional<Blocked> blocked;
+  const bool read = for_each_line_of_thread(thread, "syscall", [&](std::string_view line) {
+    if (line.starts_with("-1 ")) blocked = {{-1, {}}, {}};
+    const auto number = number_after("", line);
+    if (!number) return;
+    const auto next = [&] {
+      line.remove_prefix(std::min(line.find(" 0x") + 3, line.size()));
+      return static_cast<long>(number_after("", line, 16).value_or(0));
+    };
+    SystemCall call{static_cast<long>(*number), {}};
+    std::ranges::generate(call.arguments, next);
+    const long stack = next();
+    blocked = {call, fingerprint(call.arguments, stack, next())};
+  });
+  // After a change of user only root may read that. The wrappers still know their own calls.
+  if (!read) blocked = {{-1, {}}, {}};
+  return blocked;
+}
+
+bool CpuTimers::has(pid_t thread) const {
+  return std::ranges::count(std::span(timers_).first(count_), thread, &Timer::thread) > 0;
+}
+
+// System calls, because glibc's timer_create allocates and needs a pthread_t for a thread's clock.
+void CpuTimers::add(pid_t thread) {
+  if (has(thread)) return;
+  sigevent event{.sigev_signo = kPauseSignal, .sigev_notify = SIGEV_THREAD_ID};
+  event._sigev_un._tid = thread;
+  const clockid_t cpu_time_of_thread = (~static_cast<unsigned>(thread) << 3) | 6;
+  int id;
+  if (syscall(SYS_timer_create, cpu_time_of_thread, &event, &id) != 0) return;
+  // The first is due at the thread's next tick.
+  constexpr itimerspec schedule{.it_interval = {0, 1'000'000}, .it_value = {0, 1}};
+  syscall(SYS_timer_settime, id, 0, &schedule, nullptr);
+  if (!is_full()) return void(timers_[count_++] = {thread, id});
+  syscall(SYS_timer_delete, std::exchange(timers_[replaced_++ % count_], {thread, id}).id);
+}
+
+void CpuTimers::remove_those_of_dead_threads() {
+  for (std::size_t i = count_; i-- > 0;) {
+    if (syscall(SYS_tgkill, getpid(), timers_[i].thread, 0) == 0) continue;
+    syscall(SYS_timer_delete, timers_[i].id);
+    timers_[i] = timers_[--count_];
+  }
+}
+
+void CpuTimers::clear() {
+  while (count_ > 0) syscall(SYS_timer_delete, timers_[--count_].id);
+}
+
+}  // namespace oversub::host

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "base/bytes.h"
+#include "budget/other_processes.h"
+
+// How the host budget is divided. Arithmetic only.
+namespace oversub::host {
+
+// The process at one moment.
+struct State {
+  Bytes limit = 0;
+  Bytes slack = 0;
+  Bytes held = 0;    // by all processes, but for `chunks` and what is in a file
+  Bytes others = 0;  // the part of `held` that other processes hold, their chunks too
+  Bytes swapped = 0;
+  Bytes chunks = 0;  // this process's GPU pager's
+  Bytes cached = 0;  // pages of this process's file-backed arrays
+  // Since a fork: the parts of `cached`, and of those arrays, that another process counts.
+  Bytes cached_by_others = 0;
+  Bytes in_files_of_others = 0;
+  Bytes file_pages = 0;  // mapped, of those arrays and of other files
+  bool has_files = false;
+  bool is_busy = true;
+
+  Company company;
+  Bytes due = 0;       // the others' fair part of what the plan divides
+  Bytes promised = 0;  // room that is free, but theirs
+
+  Bytes own_held() const { return held - others; }
+  Bytes stuck() const { return held + chunks; }
+  Bytes used() const { return stuck() + cached + company.cached; }
+  Bytes room() const { return excess(limit, used()); }
+  Bytes own_room() const { return excess(room(), promised); }
+};
+
+struct Plan {
+  // An array is born as ordinary memory if `held` then stays under this.
+  Bytes birth_share;
+  // When `held` passes this, ordinary arrays move to a file.
+  Bytes keep_share;
+  // Pages of file-backed arrays are evicted down to this.
+  Bytes window;
+  Bytes least_window;
+  // The part of the window that GPU chunks cannot take.
+  Bytes streaming;
+  // How far the program may outrun either of those before it is paused.
+  Bytes lead;
+  // What several threads can touch between outrunning the plan and being paused.
+  Bytes braking;
+};
+
+inline Bytes segment_size(Bytes limit) {
+  return std::bit_floor(std::clamp(limit / 64, 2 * kMiB, 32 * kMiB));
+}
+
+inline Bytes margin_of(Bytes limit) { return std::clamp(limit / 8, 16 * kMiB, 512 * kMiB); }
+
+inline Bytes braking_of(Bytes limit) {
+  return std::max(margin_of(limit) / 2, std::min(limit / 6, 48 * kMiB));
+}
+
+// What is left to divide, among all processes.
+inline Bytes usable_part(const State& state) {
+  // Libraries are not in the budget, but they are in the RSS by which people judge it.
+  const Bytes code =
+      std::min({excess(state.file_pages, state.cached), state.limit / 8, 256 * kMiB});
+  return excess(state.limit,
+                state.slack + margin_of(state.limit) / 2 + braking_of(state.limit) + code);
+}
+
+// Ordinary memory comes first, then GPU chunks, then the window: each pushes the next to the disk,
+// except that the window always has enough to stream through. Other processes get their due before
+// any of them, and nothing grows into room that they have yet to give up.
+inline Plan plan_for(const State& state) {
+  const Company& others = state.company;
+  const Bytes ways = 1 + others.streaming;
+  const Bytes margin = margin_of(state.limit), streaming = margin / ways;
+  const Bytes usable = usable_part(state);
+  const Bytes spare =
+      excess(usable, state.own_held() + std::max(state.due, others.held + others.cached));
+
+  Bytes window = std::max(excess(spare, state.chunks), std::min(streaming, spare));
+  window =
+      std::min(window, excess(state.limit, state.stuck() + others.cached + state.slack * 3 / 4));
+  const Bytes least_window = state.is_busy ? 4 * segment_size(state.limit / ways) : 0;
+  const auto share_beside = [&](Bytes taken) { return state.others + excess(usable, taken); };
+  return {.birth_share = share_beside(std::max(state.due, others.held + others.coming) + streaming),
+          .keep_share = share_beside(state.due + (state.has_files ? streaming / 2 : 0)),
+          .window = std::max(window, least_window),
+          .least_window = least_window,
+          .streaming = streaming,
+          .lead = std::max(streaming / 2, 4 * kMiB),
+          .braking = braking_of(state.limit)};
+}
+
+}  // namespace oversub::host

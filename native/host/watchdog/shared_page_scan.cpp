@@ -1,0 +1,267 @@
+#include "host/watchdog/shared_page_scan.h"
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "base/own_threads.h"
+#include "budget/budget_table.h"
+#include "host/watchdog/gauge.h"
+#include "host/watchdog/processes.h"
+#include "host/watchdog/unmanaged_children.h"
+
+namespace oversub::host {
+namespace {
+
+constexpr Duration kLookForChildren = 250ms;
+// A program that forks without end must still be counted.
+constexpr int kMostRetries = 2;
+constexpr Bytes kGrowthPerMicrosecond = 2 * kKiB;
+// Less than this is not worth a walk of every page table.
+constexpr Bytes kLittleSharing = 4 * kMiB;
+
+bool has_children() {
+  siginfo_t child;
+  return waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0;
+}
+
+enum class Among { kAll, kVisible };
+
+bool is_first_to_answer(const BudgetRoster& budget, Among among) {
+  const Instant now = Clock::now();
+  for (const BudgetSeat& seat : budget.seats()) {
+    if (&seat == &budget.own()) return true;
+    if (among == Among::kVisible && !seat.is_visible()) continue;
+    if (seat.tenant != 0 && seat.is_responsive(now)) return false;
+  }
+  return false;
+}
+
+std::set<pid_t> visible_members(const BudgetRoster& budget) {
+  std::set<pid_t> members;
+  for (const BudgetSeat& seat : budget.seats()) {
+    if (seat.tenant != 0 && seat.is_visible()) members.insert(seat.pid);
+  }
+  return members;
+}
+
+struct Count {
+  ProcessId process;
+  BudgetSeat* seat = nullptr;  // null for a stranger
+  std::uint64_t tenant = 0;
+  Bytes pinned = 0;
+  std::optional<Resident> resident;
+  Proportional share;
+  std::uint64_t faults = 0;
+  bool is_in_doubt = false;
+
+  // What it has let go of since it last looked, by exit or exec too, may already count in those
+  // that were read after it.
+  Bytes anonymous_elsewhere() const {
+    if (!resident) return seat->anonymous;
+    return std::max(share.anonymous_elsewhere, excess(seat->anonymous, share.anonymous));
+  }
+  Bytes shared() const { return resident ? resident->shared : seat->shared.load(); }
+  Bytes shared_elsewhere() const { return excess(shared(), resident ? share.shared : 0); }
+  bool is_seated() const { return seat && seat->tenant == tenant; }
+};
+
+class Census {
+ public:
+  void run() {
+    for (;;) {
+      BudgetRoster& budget = *shared_budget();
+      const auto ticket = budget.header().census.ticket();
+      const auto start = thread_time();
+      Duration rest = kLookForChildren;
+      try {
+        if (is_first_to_answer(budget, Among::kVisible) && take(budget)) {
+          rest = rest_after(thread_time() - start);
+        }
+      } catch (const std::bad_alloc&) {
+      }
+      // However often it is asked for.
+      const Duration least_rest = std::min(4 * (thread_time() - start), rest);
+      std::this_thread::sleep_for(least_rest);
+      budget.header().census.wait(ticket, rest - least_rest);
+    }
+  }
+
+ private:
+  static Duration thread_time() {
+    timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+  }
+
+  // Returns whether there was anyone to count.
+  bool take(BudgetRoster& budget) {
+    budget.sweep(true);
+    std::vector<Count> counts;
+    for (BudgetSeat& seat : budget.seats()) {
+      if (seat.tenant == 0 || !seat.is_visible()) continue;
+      counts.push_back({{seat.pid}, &seat, seat.tenant, seat.pinned});
+    }
+    // Each PID namespace has its own census, but the file has room for the strangers of one.
+    counts_strangers_ = is_first_to_answer(budget, Among::kAll);
+    if (counts.size() > 1 || !strangers_.empty() || has_children()) {
+      for (ProcessId id : descendants_.find(visible_members(budget))) counts.push_back({id});
+    }
+    measure(counts);
+    if (counts.size() > 1 && has_newcomer(budget, counts) && ++retries_ <= kMostRetries) {
+      walked_.clear();
+      return true;
+    }
+    retries_ = 0;
+    publish(budget, counts);
+    if (counts_strangers_) strangers_.end_one_if_to_blame(budget.header());
+    return counts.size() > 1;
+  }
+
+  // A process that was forked meanwhile has lowered the others' shares, and its own is missing.
+  bool has_newcomer(const BudgetRoster& budget, const std::vector<Count>& counts) {
+    std::set<pid_t> now = visible_members(budget);
+    for (const ProcessId id : descendants_.find(now)) now.insert(id.pid);
+    for (const Count& count : counts) now.erase(count.process.pid);
+    return std::ranges::any_of(now, [](pid_t pid) { return forked_from(pid).has_value(); });
+  }
+
+  void measure(std::vector<Count>& counts) {
+    for (Count& count : counts) {
+      if (!(count.resident = resident_in(count.process.pid))) continue;
+      count.share = {count.resident->anonymous, 0, count.resident->shared};
+      if (counts.size() > 1) count.faults = page_faults_in(count.process.pid);
+    }
+    if (counts.size() < 2 || reuse_last_walk(counts)) return;
+    // So that their own figures are no older than ours.
+    wake_watchdogs();
+    walk_page_tables(counts);
+    walked_ = counts;
+  }
+
+  // It still holds if the processes shared next to nothing, or have done next to nothing since.
+  bool reuse_last_walk(std::vector<Count>& counts) const {
+    const auto is_same = [](const Count& now, const Count& then) {
+      return now.process == then.process && now.tenant == then.tenant && now.resident &&
+             then.resident && !then.is_in_doubt;
+    };
+    if (!std::ranges::equal(counts, walked_, is_same)) return false;
+    const auto distance = [](Bytes a, Bytes b) { return std::max(a, b) - std::min(a, b); };
+    Bytes overlap = 0, shared_change = 0, anonymous_change = 0;
+    for (std::size_t index = 0; index < counts.size(); ++index) {
+      const Count &now = counts[index], &then = walked_[index];
+      overlap += then.share.anonymous_elsewhere + then.shared_elsewhere();
+      shared_change += distance(now.resident->shared, then.resident->shared);
+      anonymous_change += distance(now.resident->anonymous, then.resident->anonymous) +
+                          (now.faults - then.faults) * getpagesize();
+    }
+    if (shared_change >= kLittleSharing) return false;
+    if (anonymous_change >= kLittleSharing) return overlap < kLittleSharing;
+    for (std::size_t index = 0; index < counts.size(); ++index) {
+      const Bytes pinned = counts[index].pinned;
+      (counts[index] = walked_[index]).pinned = pinned;
+    }
+    return true;
+  }
+
+  // The processes are read one after another, so a page that changes hands meanwhile could count
+  // twice. What is in doubt is left to the next census.
+  void walk_page_tables(std::vector<Count>& counts) {
+    bool has_closed_fork = false;
+    for (Count& count : counts) {
+      const pid_t pid = count.process.pid;
+      const auto share = proportional_in(pid);
+      count.share = share.value_or(count.share);
+      has_closed_fork |= !share && forked_from(pid) && resident_in(pid);
+    }
+    if (has_closed_fork) estimate_sharing(counts);
+    for (Count& count : counts) {
+      const auto before = std::exchange(count.resident, resident_in(count.process.pid));
+      if (!before || !count.resident) continue;
+      const Resident& now = *count.resident;
+      count.share.anonymous = std::min(count.share.anonymous, now.anonymous);
+      count.share.shared =
+          std::min(excess(count.share.shared, excess(now.shared, before->shared)), now.shared);
+      count.is_in_doubt =
+          now.shared > before->shared + kMiB || before->anonymous > now.anonymous + kMiB;
+    }
+  }
+
+  // Page tables cannot be read after a change of user, or on some kernels. A fork is then taken to
+  // share what it was first seen to have, as far as its parent had as much.
+  void estimate_sharing(std::vector<Count>& counts) {
+    const auto before = std::exchange(inherited_, {});
+    for (Count& count : counts) {
+      if (!count.resident) continue;
+      const auto parent = std::ranges::find(counts, forked_from(count.process.pid),
+                                            [](const Count& each) { return each.process.pid; });
+      Bytes inherited =
+          parent != counts.end() && parent->resident ? parent->resident->anonymous : 0;
+      if (const auto known = before.find(count.process.pid);
+          known != before.end() && forked_from(count.process.pid)) {
+        inherited = known->second;
+      }
+      inherited = inherited_[count.process.pid] = std::min(inherited, count.resident->anonymous);
+      count.share.anonymous = count.resident->anonymous - inherited;
+      count.share.anonymous_elsewhere = inherited;
+    }
+  }
+
+  // All that lowers the total is written first, so that no reader sees too much.
+  void publish(BudgetRoster& budget, const std::vector<Count>& counts) {
+    BudgetHeader& header = budget.header();
+    const std::set<pid_t> members = visible_members(budget);
+    std::map<ProcessId, Bytes> held;
+    for (const Count& count : counts) {
+      if (count.is_seated()) {
+        BudgetSeat& seat = *count.seat;
+        seat.anonymous_elsewhere =
+            std::max<Bytes>(seat.anonymous_elsewhere, count.anonymous_elsewhere());
+        seat.shared_elsewhere = std::max<Bytes>(seat.shared_elsewhere, count.shared_elsewhere());
+      } else if (!count.seat && count.resident && !members.contains(count.process.pid)) {
+        held[count.process] = count.share.anonymous + count.share.shared + count.resident->tables;
+      }
+    }
+    strangers_moved_ = counts_strangers_ && strangers_.publish(held, header);
+    for (const Count& count : counts) {
+      if (count.is_seated()) count.seat->shared_at_census = count.shared();
+    }
+    header.machine_shared = machine_shared_memory();
+    for (const Count& count : counts) {
+      if (!count.is_seated()) continue;
+      count.seat->anonymous_elsewhere = count.anonymous_elsewhere();
+      count.seat->shared_elsewhere = count.shared_elsewhere();
+      count.seat->pinned_at_census = count.pinned;
+    }
+  }
+
+  // Soon enough to see the budget fill, on 0.5% to 11% of a core.
+  Duration rest_after(Duration cost) const {
+    const State state = read_state();
+    const bool at_work = state.is_busy || state.company.busy > 0 || strangers_moved_;
+    const Bytes room = excess(state.limit, state.held);
+    const Duration until_full = std::chrono::microseconds(room / kGrowthPerMicrosecond);
+    const Duration unhurried = std::max(200 * cost, kLookForChildren);
+    const Duration least = std::max<Duration>(8 * cost, 10ms);
+    return std::clamp(at_work ? until_full : std::max(until_full, kLookForChildren), least,
+                      unhurried);
+  }
+
+  Descendants descendants_;
+  Strangers strangers_;
+  int retries_ = 0;
+  bool counts_strangers_ = false;
+  bool strangers_moved_ = false;
+  std::vector<Count> walked_;
+  std::map<pid_t, Bytes> inherited_;
+};
+
+}  // namespace
+
+bool start_census() {
+  return !shared_budget() || start_own_thread("oversub-census", [] { Census().run(); });
+}
+
+}  // namespace oversub::host

@@ -1,0 +1,275 @@
+#include "host/watchdog/watchdog.h"
+
+#include <csignal>
+#include <cstdlib>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "base/notice.h"
+#include "base/observers.h"
+#include "base/own_threads.h"
+#include "budget/budget_table.h"
+#include "budget/ledger.h"
+#include "budget/limit_cause.h"
+#include "budget/members.h"
+#include "host/arrays/arrays.h"
+#include "host/arrays/file_migrator.h"
+#include "host/fork.h"
+#include "host/malloc/malloc_hooks.h"
+#include "host/malloc/refusal.h"
+#include "host/threads/pause.h"
+#include "host/watchdog/cells.h"
+#include "host/watchdog/ending.h"
+#include "host/watchdog/gauge.h"
+#include "host/watchdog/shared_page_scan.h"
+#include "host/watchdog/thresholds.h"
+#include "host/watchdog/usage_exchange.h"
+
+namespace oversub::host {
+namespace {
+
+using namespace std::chrono_literals;
+
+// One thread does not fill memory much faster than this.
+constexpr Bytes kBytesPerMicrosecond = 8 * kKiB;
+
+constexpr char kBudgetVariable[] = "_OVERSUB_BUDGET";
+
+constinit std::atomic<bool> g_governed{false};
+constinit std::atomic<bool> g_running{false};
+
+// Tells a program that is at work from one that waits, by the processor time of its own threads.
+class Activity {
+ public:
+  void sample() {
+    const Instant now = Clock::now();
+    if (now < sampled_at_ + 100ms) return;
+    timespec all;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &all);
+    const Duration spent = std::chrono::seconds(all.tv_sec) +
+                           std::chrono::nanoseconds(all.tv_nsec) - time_in_own_threads();
+    if (32 * (spent - spent_) > now - sampled_at_) Ledger::instance().note_busy();
+    sampled_at_ = now;
+    spent_ = spent;
+  }
+
+ private:
+  Instant sampled_at_;
+  Duration spent_{};
+};
+
+// Zeros were given no room at their birth, so a thread that fills them must be met sooner.
+Bytes room_to_fill(const State& state) {
+  if (Arrays::instance().untouched_zeros <= state.room()) return state.room();
+  return std::min(state.room(), excess(plan_for(state).keep_share, state.held));
+}
+
+class Watchdog {
+ public:
+  void run() {
+    prefer_short_turns();
+    for (;;) {
+      SharedWakeup& bell = shared_budget()->header().watchdogs;
+      const auto ticket = bell.ticket();
+      if (g_governed || malloc_is_hooked()) {
+        bell.wait(ticket, tick());
+      } else {
+        unleash_program();
+        allow_until(Clock::time_point::max());
+        carry_out({}, {});
+        bell.wait(ticket, 1h);
+      }
+    }
+  }
+
+ private:
+  // Returns how long the program needs, at the least, to make the orders wrong.
+  Clock::duration tick() {
+    follow_limits_unless_governed();
+    notice_departures();
+    const State state = read_state();
+    state.company.members > 0 ? activity_.sample() : Ledger::instance().note_busy();
+    const LastResorts resorts = last_resorts();
+    // A notebook's kernel has no grace period: its cell fails instead.
+    const Bytes signal_at = runs_cells() ? ~Bytes{0} : resorts.signal_at;
+    Orders orders =
+        ladder_.decide({.now = Clock::now(),
+                        .state = state,
+                        .usual_slack = usual_slack(),
+                        .evictor = evictor_status(),
+                        .pager_at_disk = Ledger::instance().host_cpu_mapped > 0,
+                        .granted = granted_after_refusal(state),
+                        .last_resorts = {signal_at, resorts.end_at, resorts.grace_period}});
+    if (!g_governed) orders.ask_pager = orders.refuse = orders.signal = false;
+    report_rung(ladder_.pager_gives() && g_governed, ladder_.blame(), ladder_.in_grace());
+    if (runs_cells() && orders.refuse && ladder_.blame() >= state.company.blame) {
+      stop_growing_cell(state, resorts.signal_at, resorts.end_at);
+    }
+    const Bytes writers = std::min<Bytes>(1 + state.company.busy, writers_);
+    const Bytes speed = kBytesPerMicrosecond * (state.has_files ? writers_ : writers);
+    const Clock::duration until_full =
+        std::clamp<Clock::duration>(std::chrono::microseconds(room_to_fill(state) / speed),
+                                    Ledger::instance().is_busy() ? 1ms : 10ms, 100ms);
+    const bool streaming = follow_streaming(state, orders, until_full);
+    // The evictor's surveys follow these ticks, and it must find a pass early to read ahead of it.
+    const auto rest = std::min<Clock::duration>(until_full, streaming         ? 2ms
+                                                            : state.has_files ? 20ms
+                                                                              : 100ms);
+
+    if (orders.pause) pause_program(orders.pause_hooks);
+    allow_until(Clock::now() + until_full + 1ms);
+    carry_out(orders, state);
+    if (orders.pause) return 1ms;
+    if (const auto start = Clock::now(); start > next_recount_) {
+      recount_driver_pages(8 * kMiB);
+      next_recount_ = start + 200 * (Clock::now() - start);
+    }
+    return rest;
+  }
+
+  // The pages that a process shared count in those that stay.
+  void notice_departures() {
+    BudgetRoster& budget = *shared_budget();
+    if (budget.seats().size() < 2) return;
+    budget.sweep(false);
+    const std::uint32_t departures = budget.header().departures;
+    if (std::exchange(departures_, departures) != departures) budget.header().census.notify();
+  }
+
+  // Keeps the program on a leash while pages of its arrays come and go, and says whether they do.
+  bool follow_streaming(const State& state, const Orders& orders, Duration until_full) {
+    const auto now = Clock::now();
+    // The pages of a file that a fork shares may be coming by the child's faults.
+    const bool streaming =
+        orders.pause ||
+        (state.has_files && (state.file_pages != file_pages_ || state.company.streaming > 0));
+    const bool may_overrun = Arrays::instance().untouched_zeros > state.room() && until_full < 20ms;
+    if (state.has_files && state.file_pages > file_pages_ + kMiB) Ledger::instance().note_busy();
+    file_pages_ = state.file_pages;
+    if ((streaming || may_overrun) && now > leashed_at_ + 50ms) {
+      leash_program();
+      leashed_at_ = now;
+    }
+    if (now > leashed_at_ + 5s) unleash_program();
+    return streaming;
+  }
+
+  void carry_out(const Orders& orders, const State& state) {
+    Ledger& ledger = Ledger::instance();
+    if (!orders.pause) resume_program();
+    if (orders.empty_pools) ++ledger.host_shortages;
+    if (auto ask = ledger.on_host_pressure.load(); ask && orders.ask_pager) ask();
+    if (orders.ask_evictor) wake_evictor();
+    set_refusing(orders.refuse);
+    if (orders.signal) begin_grace_period(state);
+    if (orders.end && was_asked_to_end()) {
+      end_program(Message("ending the program: %s, and it did not end when asked",
+                          describe_use(state).c_str()),
+                  kExitOutOfMemory);
+    }
+  }
+
+  static void begin_grace_period(const State& state) {
+    const Message problem(
+        "out of host memory: %s, and nothing more can move to disk%s. %s, or free some memory",
+        describe_use(state).c_str(),
+        malloc_is_hooked() ? "" : " (host arrays can move only in a Python program)", host_cure());
+    const int signal = signal_to_end_with();
+    if (!signal)
+      end_program(with_host_holders(Message("%s. Ending the program", problem.c_str())),
+                  kExitOutOfMemory);
+    alert(with_host_holders(Message("%s. Sending %s: the program has %g s to save its work",
+                                    problem.c_str(), signal == SIGTERM ? "SIGTERM" : "SIGINT",
+                                    seconds(last_resorts().grace_period))));
+    ask_program_to_end(signal);
+  }
+
+  Ladder ladder_;
+  Activity activity_;
+  std::uint32_t departures_ = 0;
+  Clock::time_point next_recount_;
+  Clock::time_point leashed_at_;
+  Bytes file_pages_ = 0;
+  const Bytes writers_ = std::clamp(std::thread::hardware_concurrency(), 2U, 8U);
+};
+
+bool start_threads() {
+  return start_own_thread("oversub-watch", [] { Watchdog().run(); }) && start_census();
+}
+
+void observe_host() {
+  read_state();
+  recount_driver_pages(usual_slack() / 2);
+  if (const State state = read_state(); state.room() < state.slack) wake_evictor();
+}
+
+}  // namespace
+
+bool start_watchdog() {
+  if (!shared_budget()) return false;
+  static std::once_flag once;
+  std::call_once(once, [] {
+    with_own_files([] { install_pause_handler(); });
+    handle_forks();
+    Ledger::instance().observe_host = observe_host;
+    Ledger::instance().expect_growth = expect_growth;
+  });
+  g_governed = true;
+  wake_watchdogs();
+  Ledger::instance().note_busy();
+  return g_running.exchange(true) || (g_running = start_threads());
+}
+
+void stop_watchdog() {
+  g_governed = false;
+  wake_watchdogs();
+}
+
+bool follow_inherited_budget() {
+  if (shared_budget()) return watch_this_fork(), true;
+  const char* path = std::getenv(kBudgetVariable);
+  try {
+    if (!path || !*path) throw RosterError("is not named in the environment");
+    auto* budget = new BudgetRoster(path, Opening::kExisting);
+    if (budget->header().host_limit == 0) throw RosterError("has no limits yet");
+    read_state();
+    join_budget(*budget, true);
+  } catch (const RosterError& error) {
+    alert(Message("this process runs outside the budget, whose file %s", error.what()));
+    return false;
+  }
+  follow_limits_unless_governed();
+  read_state();
+  std::atexit(exit_if_asked_to_end);
+  return start_watchdog();
+}
+
+Message describe_use(const State& state) {
+  Message text("the program holds %s of the %s that %s allows", format_bytes(state.used()).c_str(),
+               format_bytes(state.limit).c_str(), Ledger::instance().host.cause());
+  if (state.chunks)
+    text = Message("%s, %s of it for the GPU", text.c_str(), format_bytes(state.chunks).c_str());
+  if (const Bytes others = state.company.total(); others > 0) {
+    text = Message("%s, %s of it in other processes", text.c_str(), format_bytes(others).c_str());
+    if (const Member other = largest_other_member(); other.pid != 0) {
+      text = Message("%s (%s in process %d; this is process %d)", text.c_str(),
+                     format_bytes(other.host).c_str(), other.pid, getpid());
+    }
+  }
+  return Message("%s%s", text.c_str(), what_keeps_arrays_in_ram().c_str());
+}
+
+void forget_watchdog() { g_running = false; }
+
+void watch_this_fork() {
+  if (g_running || !shared_budget() || g_running.exchange(true)) return;
+  take_seat_after_fork();
+  Ledger::instance().note_busy();
+  read_state();
+  if (malloc_is_hooked()) start_evictor();
+  start_threads();
+}
+
+}  // namespace oversub::host

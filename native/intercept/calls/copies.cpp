@@ -1,0 +1,354 @@
+// Copies and memsets. Their ranges are known, so a large one is issued in pieces, and only a piece
+// needs to be in memory at a time.
+#include "intercept/call.h"
+#include "intercept/calls/peers.h"
+#include "intercept/operands/copy_extents.h"
+#include "intercept/operands/pointer_tables.h"
+
+namespace oversub {
+namespace {
+
+struct Order {
+  CUstream stream;
+  bool waits;
+  // The call, or what is issued in its place, names the context of each end, and needs no access.
+  bool names_contexts = false;
+  bool must_be_reissued = false;
+  bool names_host = false;  // The call says that one end is there.
+};
+
+// A call with no stream is on the default one, and waits.
+template <class Params>
+Order order_of(const Params& params) {
+  if constexpr (requires { params.hStream; }) return {params.hStream, false};
+  return {nullptr, true};
+}
+
+void name(Call& call, CopyExtents extents, bool names_host = false) {
+  if (!names_host && extents.target.size > 0 && extents.source.size > 0) {
+    call.operands.add_copy(extents);
+  }
+  call.operands.add_range(extents.target);
+  call.operands.add_range(extents.source);
+}
+
+// Runs a call that is made of `units` equal steps. `extents(first, count)` gives the bytes of some
+// steps, and `issue(first, count, stream)` runs them. False if the program's own call must then be
+// cancelled: it has failed, or has been carried out here.
+template <class Extents, class Issue>
+bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue issue) {
+  Pager& pager = *call.pager;
+  name(call, extents(0, units), order.names_host);
+  if (call.spans_gpus() && !order.names_contexts) let_reach_operands(call, order.stream);
+  const Bytes piece = std::clamp(pager.device_limit() / 16, kGranule, 256 * kMiB);
+  Bytes longest = 0;
+  for (const Operand& operand : call.operands.list()) {
+    if (operand.extent.size <= 2 * piece) continue;
+    Pager* owner = pagers().at(operand.extent.address);
+    if (owner && !owner->is_on_device(operand.extent)) {
+      longest = std::max(longest, operand.extent.size);
+    }
+  }
+  // The driver refuses a range that runs out of its allocation, and does so before it writes.
+  const bool valid = std::ranges::all_of(call.operands.list(), [&](const Operand& operand) {
+    const auto whole = pagers().extent_of(operand.extent.address);
+    return whole && operand.extent.size <= excess(whole->end(), operand.extent.address);
+  });
+  if ((longest == 0 && !order.must_be_reissued) || !valid || call.is_capturing(order.stream)) {
+    return call.use(order.stream);
+  }
+
+  const Bytes step =
+      longest == 0 ? units : std::max<Bytes>(piece / std::max<Bytes>(longest / units, 1), 1);
+  const CUstream stream = call.stream(order.stream);
+  CUresult status = CUDA_SUCCESS;
+  for (Bytes first = 0; first < units && status == CUDA_SUCCESS; first += step) {
+    const Bytes count = std::min(step, units - first);
+    call.operands.begin(pager);
+    name(call, extents(first, count), order.names_host);
+    if (!call.use(stream)) return false;
+    if (const Bytes next = first + count; next < units) {
+      const CopyExtents ahead = extents(next, std::min(2 * step, units - next));
+      for (const Extent& side : {ahead.target, ahead.source}) {
+        if (Pager* owner = pagers().at(side.address)) owner->prefetch(side);
+      }
+    }
+    status = issue(first, count, stream);
+    call.finish_use(status);
+  }
+  if (status == CUDA_SUCCESS && order.waits) status = driver().cuStreamSynchronize(stream);
+  call.answer(status);
+  return false;
+}
+
+// A copy between GPUs that has no stream comes after the earlier work of both.
+void await_default_streams(PeerRoute route) {
+  for (const CUcontext context : {route.target, route.source}) {
+    if (!context) continue;
+    const InContext current(context);
+    driver().cuStreamSynchronize(CU_STREAM_LEGACY);
+  }
+}
+
+template <class Address>
+CUdeviceptr address_of(Address address) {
+  return (CUdeviceptr)address;
+}
+
+template <class Params, class Target, class Source>
+void copy_bytes(Call& call, Params& params, Target to, Source from) {
+  const CUdeviceptr target = address_of(to), source = address_of(from);
+  // A captured copy happens when its graph is launched.
+  if (!call.is_capturing(order_of(params).stream)) {
+    constexpr bool on_gpu = requires { params.srcDevice; };
+    PointerTables::instance().note_copy({target, params.ByteCount}, source, on_gpu);
+  }
+  const auto extents = [&](Bytes first, Bytes count) {
+    return CopyExtents{{target + first, count}, {source + first, count}};
+  };
+  Order order = order_of(params);
+  order.names_host = requires { params.srcHost; } || requires { params.dstHost; };
+  const auto route = call.spans_gpus() ? peer_route(target, source) : std::nullopt;
+  constexpr bool is_peer_copy = requires { params.srcContext; };
+  // Without peer access, only a peer copy can take mapped memory across. It cannot be captured.
+  if (route && !is_peer_copy && !call.is_capturing(order.stream)) {
+    const CUstream stream = call.stream(order.stream);
+    order.must_be_reissued = !can_reach(stream, target) || !can_reach(stream, source);
+  }
+  order.names_contexts = route && (is_peer_copy || order.must_be_reissued);
+  const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
+    if (!order.names_contexts) {
+      return driver().cuMemcpyAsync(target + first, source + first, count, stream);
+    }
+    if (first == 0 && order.waits) await_default_streams(*route);
+    return driver().cuMemcpyPeerAsync(target + first, route->target, source + first, route->source,
+                                      count, stream);
+  };
+  if (!run_in_pieces(call, order, params.ByteCount, extents, issue)) params.ByteCount = 0;
+}
+
+CUresult issue_block(const CUDA_MEMCPY2D& copy, CUstream stream) {
+  return driver().cuMemcpy2DAsync(&copy, stream);
+}
+CUresult issue_block(const CUDA_MEMCPY3D& copy, CUstream stream) {
+  return driver().cuMemcpy3DAsync(&copy, stream);
+}
+CUresult issue_block(const CUDA_MEMCPY3D_PEER& copy, CUstream stream) {
+  return driver().cuMemcpy3DPeerAsync(&copy, stream);
+}
+
+// The same copy, with its offsets moved into its addresses. The driver looks an address up before
+// it adds the offsets, and only the bytes that are copied need be mapped.
+template <class Copy>
+Copy without_offsets(Copy copy) {
+  const CopyExtents extents = extents_of(copy);
+  if (copy.dstMemoryType != CU_MEMORYTYPE_HOST && pagers().at(extents.target.address)) {
+    copy.dstDevice = extents.target.address;
+    copy.dstXInBytes = copy.dstY = 0;
+    if constexpr (requires { copy.Depth; }) copy.dstZ = 0;
+  }
+  if (copy.srcMemoryType != CU_MEMORYTYPE_HOST && pagers().at(extents.source.address)) {
+    copy.srcDevice = extents.source.address;
+    copy.srcXInBytes = copy.srcY = 0;
+    if constexpr (requires { copy.Depth; }) copy.srcZ = 0;
+  }
+  return copy;
+}
+
+template <class Params, class Copy>
+void copy_block(Call& call, Params& params, Copy& stand_in) {
+  if (!params.pCopy) return;
+  const Copy& whole = *params.pCopy;
+  Bytes planes = 1;
+  if constexpr (requires { whole.Depth; }) planes = whole.Depth;
+  const auto part = [&](Bytes first, Bytes count) {
+    Copy copy = whole;
+    if constexpr (requires { whole.Depth; }) {
+      if (planes > 1) {
+        copy.srcZ += first, copy.dstZ += first, copy.Depth = count;
+        return copy;
+      }
+    }
+    copy.srcY += first, copy.dstY += first, copy.Height = count;
+    return copy;
+  };
+  const auto extents = [&](Bytes first, Bytes count) { return extents_of(part(first, count)); };
+  Order order = order_of(params);
+  order.names_contexts = requires { whole.srcContext; };
+  const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
+    if constexpr (requires { whole.srcContext; }) {
+      if (first == 0 && order.waits) await_default_streams({whole.dstContext, whole.srcContext});
+    }
+    return issue_block(without_offsets(part(first, count)), stream);
+  };
+  const Bytes units = planes > 1 ? planes : whole.Height;
+  stand_in = without_offsets(whole);
+  if (!run_in_pieces(call, order, units, extents, issue)) stand_in.WidthInBytes = 0;
+  params.pCopy = &stand_in;
+}
+
+template <class Params, class Value, class Fill>
+void fill_line(Call& call, Params& params, Value value, Fill fill) {
+  if (!call.is_capturing(order_of(params).stream)) {
+    PointerTables::instance().forget({params.dstDevice, params.N * sizeof value});
+  }
+  const auto extents = [&](Bytes first, Bytes count) {
+    return CopyExtents{{params.dstDevice + first * sizeof value, count * sizeof value}, {}};
+  };
+  const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
+    return fill(params.dstDevice + first * sizeof value, value, count, stream);
+  };
+  if (!run_in_pieces(call, order_of(params), params.N, extents, issue)) params.N = 0;
+}
+
+template <class Params, class Value, class Fill>
+void fill_rows(Call& call, Params& params, Value value, Fill fill) {
+  const auto row = [&](Bytes index) { return params.dstDevice + index * params.dstPitch; };
+  const auto extents = [&](Bytes first, Bytes count) {
+    return CopyExtents{
+        {row(first), span_of_rows(params.Width * sizeof value, count, params.dstPitch)}, {}};
+  };
+  const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
+    return fill(row(first), params.dstPitch, value, params.Width, count, stream);
+  };
+  if (!run_in_pieces(call, order_of(params), params.Height, extents, issue)) params.Width = 0;
+}
+
+Extent extent_of(const CUmemcpy3DOperand& operand, const CUextent3D& size) {
+  if (operand.type != CU_MEMCPY_OPERAND_TYPE_POINTER) return {};
+  // Lengths count the other side's elements, which have up to 16 bytes.
+  const auto& place = operand.op.ptr;
+  const Bytes rows = std::max(place.layerHeight, size.height) * size.depth;
+  return {place.ptr, rows * std::max(place.rowLength, size.width) * 16};
+}
+
+void add_copies(Handlers& handlers) {
+  const auto any = [](Call& call, auto& p) { copy_bytes(call, p, p.dst, p.src); };
+  const auto up = [](Call& call, auto& p) { copy_bytes(call, p, p.dstDevice, p.srcHost); };
+  const auto down = [](Call& call, auto& p) { copy_bytes(call, p, p.dstHost, p.srcDevice); };
+  const auto across = [](Call& call, auto& p) { copy_bytes(call, p, p.dstDevice, p.srcDevice); };
+  OVERSUB_ON_BOTH(kWork, cuMemcpy, _ptds, any);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyAsync, _ptsz, any);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyHtoD_v2, _ptds, up);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyHtoDAsync_v2, _ptsz, up);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoH_v2, _ptds, down);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoHAsync_v2, _ptsz, down);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoD_v2, _ptds, across);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoDAsync_v2, _ptsz, across);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyPeer, _ptds, across);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyPeerAsync, _ptsz, across);
+
+  const auto rows = [](Call& call, auto& p) { copy_block(call, p, call.stand_in.copy_2d); };
+  const auto planes = [](Call& call, auto& p) { copy_block(call, p, call.stand_in.copy_3d); };
+  const auto peer = [](Call& call, auto& p) { copy_block(call, p, call.stand_in.copy_3d_peer); };
+  OVERSUB_ON_BOTH(kWork, cuMemcpy2D_v2, _ptds, rows);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy2DUnaligned_v2, _ptds, rows);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy2DAsync_v2, _ptsz, rows);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3D_v2, _ptds, planes);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DAsync_v2, _ptsz, planes);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DPeer, _ptds, peer);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DPeerAsync, _ptsz, peer);
+
+  const auto to_array = [](Call& call, auto& p) {
+    call.operands.add_range({p.srcDevice, p.ByteCount});
+    if (!call.use(nullptr)) p.ByteCount = 0;
+  };
+  const auto from_array = [](Call& call, auto& p) {
+    call.operands.add_range({p.dstDevice, p.ByteCount});
+    if (!call.use(nullptr)) p.ByteCount = 0;
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoA_v2, _ptds, to_array);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyAtoD_v2, _ptds, from_array);
+
+  const auto batch = [](Call& call, auto& p) {
+    for (std::size_t index = 0; index < p.count; ++index) {
+      const Extent target{p.dsts[index], p.sizes[index]};
+      PointerTables::instance().note_copy(target, p.srcs[index]);
+      name(call, {target, {p.srcs[index], p.sizes[index]}});
+    }
+    if (call.spans_gpus()) let_reach_operands(call, p.hStream);
+    if (!call.use(p.hStream)) p.count = 0;
+  };
+  const auto batch_3d = [](Call& call, auto& p) {
+    for (const CUDA_MEMCPY3D_BATCH_OP& copy : std::span(p.opList, p.numOps)) {
+      name(call, {extent_of(copy.dst, copy.extent), extent_of(copy.src, copy.extent)});
+    }
+    if (call.spans_gpus()) let_reach_operands(call, p.hStream);
+    if (!call.use(p.hStream)) p.numOps = 0;
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemcpyBatchAsync, _ptsz, batch);
+  OVERSUB_ON_BOTH(kWork, cuMemcpyBatchAsync_v2, _ptsz, batch);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DBatchAsync, _ptsz, batch_3d);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DBatchAsync_v2, _ptsz, batch_3d);
+
+  // The attributes only allow the driver to read the source later, or give it hints.
+  const auto attributed = [](Call& call, auto& p) {
+    cuMemcpyAsync_params plain{p.dst, p.src, p.size, p.hStream};
+    copy_bytes(call, plain, p.dst, p.src);
+    p.size = plain.ByteCount;
+  };
+  const auto attributed_3d = [](Call& call, auto& p) {
+    if (!p.op) return;
+    name(call, {extent_of(p.op->dst, p.op->extent), extent_of(p.op->src, p.op->extent)});
+    if (call.spans_gpus()) let_reach_operands(call, p.hStream);
+    if (call.use(p.hStream)) return;
+    call.stand_in.batch_op = *p.op;
+    call.stand_in.batch_op.extent.width = 0;
+    p.op = &call.stand_in.batch_op;
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemcpyWithAttributesAsync, _ptsz, attributed);
+  OVERSUB_ON_BOTH(kWork, cuMemcpy3DWithAttributesAsync, _ptsz, attributed_3d);
+
+  const auto decompress = [](Call& call, auto& p) {
+    for (const CUmemDecompressParams& each : std::span(p.paramsArray, p.count)) {
+      call.operands.add_range({address_of(each.src), each.srcNumBytes});
+      call.operands.add_range({address_of(each.dst), each.dstNumBytes});
+      call.operands.add_range({address_of(each.dstActBytes), sizeof *each.dstActBytes});
+    }
+    if (!call.use(p.stream)) p.count = 0;
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemBatchDecompressAsync, _ptsz, decompress);
+}
+
+void add_memsets(Handlers& handlers) {
+  const auto line_8 = [](Call& call, auto& p) {
+    fill_line(call, p, p.uc, driver().cuMemsetD8Async);
+  };
+  const auto line_16 = [](Call& call, auto& p) {
+    fill_line(call, p, p.us, driver().cuMemsetD16Async);
+  };
+  const auto line_32 = [](Call& call, auto& p) {
+    fill_line(call, p, p.ui, driver().cuMemsetD32Async);
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemsetD8_v2, _ptds, line_8);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD8Async, _ptsz, line_8);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD16_v2, _ptds, line_16);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD16Async, _ptsz, line_16);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD32_v2, _ptds, line_32);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD32Async, _ptsz, line_32);
+
+  const auto rows_8 = [](Call& call, auto& p) {
+    fill_rows(call, p, p.uc, driver().cuMemsetD2D8Async);
+  };
+  const auto rows_16 = [](Call& call, auto& p) {
+    fill_rows(call, p, p.us, driver().cuMemsetD2D16Async);
+  };
+  const auto rows_32 = [](Call& call, auto& p) {
+    fill_rows(call, p, p.ui, driver().cuMemsetD2D32Async);
+  };
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D8_v2, _ptds, rows_8);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D8Async, _ptsz, rows_8);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D16_v2, _ptds, rows_16);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D16Async, _ptsz, rows_16);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D32_v2, _ptds, rows_32);
+  OVERSUB_ON_BOTH(kWork, cuMemsetD2D32Async, _ptsz, rows_32);
+}
+
+}  // namespace
+
+void add_copy_handlers(Handlers& handlers) {
+  add_copies(handlers);
+  add_memsets(handlers);
+}
+
+}  // namespace oversub

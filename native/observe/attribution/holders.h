@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "base/bytes.h"
+#include "base/message.h"
+
+// Who holds memory, for out-of-memory errors. Thread-safe.
+namespace oversub::insight {
+
+// For malloc and free, so neither throws. An address that is not known is ignored.
+void host_array_made(const void* start, Bytes size) noexcept;
+void host_array_gone(const void* start) noexcept;
+
+// Lines that list the largest holders, each after a newline, or "". This one needs no heap.
+Message describe_host_holders();
+// The same for the GPUs, or for one, and what lies unused in the pools.
+std::string describe_gpu_holders(int device = -1);
+
+}  // namespace oversub::insight

@@ -1,0 +1,53 @@
+#include "observe/trace/readings.h"
+
+#include "base/proc_file.h"
+#include "budget/ledger.h"
+#include "gpu/session.h"
+
+namespace oversub::trace {
+
+std::atomic<double (*)()> seconds_paused{nullptr};
+
+Reading take_reading() {
+  Bytes anonymous = 0, swapped = 0;
+  for_each_line("/proc/self/status", [&](std::string_view line) {
+    if (const auto size = number_after("RssAnon:", line)) anonymous += *size * kKiB;
+    if (const auto size = number_after("RssShmem:", line)) anonymous += *size * kKiB;
+    if (const auto size = number_after("VmSwap:", line)) swapped = *size * kKiB;
+  });
+  const Ledger& ledger = Ledger::instance();
+  // Without a watchdog, nothing tells the ledger what the program itself holds.
+  const Bytes host = ledger.host.own() + (ledger.host.observed() ? 0 : anonymous + swapped);
+  const PagerStats gpu = Session::instance().stats();
+  const auto paused = seconds_paused.load();
+  const double stalled = gpu.stalled_seconds + (paused ? paused() : 0);
+
+  Reading reading{{.host = host,
+                   .host_limit = ledger.host.limit(),
+                   .host_peak = std::max(host, ledger.host.own_peak()),
+                   .host_chunks = ledger.host.charged(),
+                   .host_others = ledger.host.others(),
+                   .swap = swapped,
+                   .spill = ledger.spill.own(),
+                   .spill_limit = ledger.spill.limit(),
+                   .spill_peak = ledger.spill.own_peak(),
+                   .spill_others = ledger.spill.others(),
+                   .allocated = gpu.allocated,
+                   .to_device = gpu.moved.to_device,
+                   .to_host = gpu.moved.to_host,
+                   .to_spill = gpu.moved.to_spill,
+                   .from_spill = gpu.moved.from_spill,
+                   .stalled = static_cast<std::uint64_t>(stalled * 1e9)}};
+  const auto add = [&](int device, const PagerStats& stats) {
+    reading.gpus.push_back({device, stats.device_used, stats.device_limit, stats.device_peak});
+  };
+  if (Session::instance().managed()) {
+    add(0, gpu);  // Managed memory serves one GPU, and shares it with that GPU's pager.
+  } else {
+    Session::instance().for_each_pager(
+        [&](Pager& pager) { add(pager.gpu().device(), pager.stats()); });
+  }
+  return reading;
+}
+
+}  // namespace oversub::trace
