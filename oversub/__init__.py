@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from oversub.statistics import Stats
+    from oversub.runtime.statistics import Stats
 
 __all__ = [
     "OversubError",
@@ -32,35 +32,35 @@ def start(**settings: object) -> None:
     Takes the settings as keywords, such as `host_budget="12G"`. Call it again to change some; the
     others stay as they were.
     """
-    from oversub import runtime
+    from oversub.launch import lifecycle
 
-    runtime.start_with(settings)
+    lifecycle.start_with(settings)
 
 
 def allocator(**settings: object) -> "Callable[[int], Any]":
     """Start oversub with these settings, and return an allocator for `cupy.cuda.set_allocator`."""
     start(**settings)
-    from oversub import runtime
-    from oversub.adapters import cupy_pool
+    from oversub.frameworks.cupy import pool
+    from oversub.launch import lifecycle
 
-    if runtime.is_observing():
+    if lifecycle.is_observing():
         import cupy
 
         own: Callable[[int], Any] = cupy.get_default_memory_pool().malloc
         return own
-    return cupy_pool.install().allocator
+    return pool.install().allocator
 
 
 def stats() -> "Stats":
     """Each tier's use, peak and limit, the bytes moved, and the time spent waiting for them."""
-    from oversub import statistics
+    from oversub.runtime import statistics
 
     return statistics.read()
 
 
 def load_ipython_extension(shell: "Any") -> None:
     """What `%load_ext oversub` calls."""
-    from oversub.notebook import magic
+    from oversub.frameworks.notebook import magic
 
     magic.load(shell)
 
@@ -71,20 +71,20 @@ def keep(array: object) -> None:
     For an array whose address the program stores where oversub cannot see it. Raises MemoryError
     if GPU and host memory have no room for it.
     """
-    from oversub import hints
+    from oversub.runtime import hints
 
     hints.keep(array)
 
 
 def prefetch(array: object) -> None:
     """Start bringing a GPU array to the GPU, and return at once."""
-    from oversub import hints
+    from oversub.runtime import hints
 
     hints.prefetch(array)
 
 
 def evict(array: object) -> None:
     """Move a GPU array off the GPU, as far as there is room for it, once its kernels finish."""
-    from oversub import hints
+    from oversub.runtime import hints
 
     hints.evict(array)

@@ -6,11 +6,12 @@ and a general parser would look past `-mpytest` into the program's own arguments
 
 import sys
 
-from oversub import bootstrap, launcher, python_command, settings
+from oversub.config import settings
+from oversub.config.setting_types import Switch
+from oversub.config.wording import closest, quoted
 from oversub.errors import OversubError, SettingError
-from oversub.python_command import PythonCommand
-from oversub.setting_types import Switch
-from oversub.wording import closest, quoted
+from oversub.launch import bootstrap, launcher, python_command
+from oversub.launch.python_command import PythonCommand
 
 
 def main(as_module: bool = False) -> None:
@@ -25,7 +26,7 @@ def main(as_module: bool = False) -> None:
                 launcher.run(command, flags)
             words = ["run", "--help"]
 
-        from oversub.commands import app
+        from oversub.tools.commands import app
 
         app(words, prog_name="oversub")
     except OversubError as error:

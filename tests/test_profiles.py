@@ -7,12 +7,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from oversub import profiles
+from oversub.config import profiles
+from oversub.config.profiles.document import LARGEST_FILE
+from oversub.config.resolution import explain, resolve
+from oversub.config.settings import DECLARED, PROFILE, Settings
+from oversub.config.sizes import GIB, Budget
 from oversub.errors import SettingError
 from oversub.profiles import reference
-from oversub.profiles.document import LARGEST_FILE
-from oversub.settings import DECLARED, PROFILE, Settings, explain, resolve
-from oversub.sizes import GIB, Budget
 
 ROOT = Path(__file__).parent.parent
 

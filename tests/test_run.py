@@ -25,7 +25,7 @@ print([os.environ.get(name) for name in ("LD_PRELOAD", "LC_CTYPE", "_OVERSUB_LAU
 print(os.environ.get("PYTHONPATH", "").rpartition("/_boot")[2].removeprefix(":"))
 """
 
-SHOW_BUDGET = "from oversub.settings import resolve; print(resolve().host_budget)"
+SHOW_BUDGET = "from oversub.config.resolution import resolve; print(resolve().host_budget)"
 
 
 @pytest.fixture(autouse=True)
@@ -227,7 +227,7 @@ def test_flags_beat_the_programs_keywords_which_beat_variables_and_the_profile(m
     monkeypatch.setenv("OVERSUB_DEVICE_BUDGET", "2G")
     monkeypatch.setenv("OVERSUB_SPILL_BUDGET", "2G")
     code = (
-        "import os; from oversub.settings import resolve; os.chdir('/');"
+        "import os; from oversub.config.resolution import resolve; os.chdir('/');"
         "s = resolve(host_budget='3G', device_budget='3G', profile='static');"
         "print(s.host_budget, s.device_budget, s.spill_budget, s.quiet, s.placement)"
     )
@@ -273,7 +273,7 @@ def test_a_mistake_is_one_line_and_the_program_does_not_run(words, message):
 def test_a_broken_installation_stops_the_program(monkeypatch):
     Path("sub/sitecustomize.py").write_text(
         "import sys\nif 'oversub' not in sys.orig_argv:\n"
-        "    import oversub.runtime; oversub.runtime.start = lambda *_: 1 / 0"
+        "    import oversub.launch.lifecycle; oversub.launch.lifecycle.start = lambda *_: 1 / 0"
     )
     monkeypatch.setenv("PYTHONPATH", f"sub:{PACKAGE_PARENT}")
     status, output, errors = oversub_run("script.py")
@@ -283,7 +283,7 @@ def test_a_broken_installation_stops_the_program(monkeypatch):
 def test_an_ordinary_start_imports_nothing_heavy():
     status, _, imports = python("-X", "importtime", "-m", "oversub", "run", "-c", "")
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert status == 0 and "oversub.runtime" in modules
+    assert status == 0 and "oversub.launch.lifecycle" in modules
     assert not modules & {"yaml", "typer", "rich", "numpy", "torch", "cupy"}
 
 

@@ -4,17 +4,18 @@ from pathlib import Path
 
 import pytest
 
-from oversub import settings
+from oversub.config import resolution, settings
+from oversub.config.resolution import Launch, explain, resolve
+from oversub.config.settings import DECLARED, Settings
+from oversub.config.sizes import GIB, MIB, Budget
 from oversub.errors import SettingError
-from oversub.settings import DECLARED, Launch, Settings, explain, resolve
-from oversub.sizes import GIB, MIB, Budget
 
 
 @pytest.fixture(autouse=True)
 def nothing_set(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    monkeypatch.setattr(settings, "_launch", None)
+    monkeypatch.setattr(resolution, "_launch", None)
     for each in [*DECLARED.values(), settings.PROFILE]:
         monkeypatch.delenv(each.variable, raising=False)
 
@@ -73,7 +74,7 @@ def test_each_source_beats_the_next(monkeypatch):
     assert found() == ("2G", "OVERSUB_HOST_BUDGET")
     assert found(host_budget="3G") == ("3G", "host_budget")
     assert found(host_budget="auto") == ("None", "host_budget")
-    settings.adopt(Launch.from_json(Launch.from_flags({"host_budget": "4G"}).to_json()))
+    resolution.adopt(Launch.from_json(Launch.from_flags({"host_budget": "4G"}).to_json()))
     assert found(host_budget="3G") == ("4G", "--host-budget")
     assert resolve(profile="static").placement == "static"
 
@@ -130,7 +131,7 @@ def test_other_variables_are_left_alone(monkeypatch):
 def test_a_near_miss_for_a_harmless_setting_is_only_named(name, monkeypatch):
     monkeypatch.setenv(name, "1")
     assert resolve() == Settings()
-    [warning] = settings.doubtful_variables()
+    [warning] = resolution.doubtful_variables()
     assert f"'{name}'; did you mean OVERSUB_" in warning
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from oversub.config.sizes import GIB, LARGEST_SIZE, MIB, Budget, format_size, parse_budget
 from oversub.errors import SettingError
-from oversub.sizes import GIB, LARGEST_SIZE, MIB, Budget, format_size, parse_budget
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from oversub import spill_dir
 from oversub.errors import SettingError
+from oversub.runtime import spill_dir
 
 EXT4, TMPFS, NFS = 0xEF53, 0x01021994, 0x6969
 

@@ -82,7 +82,7 @@ def report(pytestconfig):
 
 @pytest.fixture(scope="session")
 def spill_dir(report):
-    from oversub.spill_dir import choose
+    from oversub.runtime.spill_dir import choose
 
     asked = report.settings.get("OVERSUB_SPILL_DIR")
     folder = choose(Path(asked) if asked else None)

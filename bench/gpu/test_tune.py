@@ -11,10 +11,10 @@ import pytest
 from runs import Record, Run, RunError, failure
 from workloads import GIB, IRREGULAR, MIB, SWEEP, WORKLOADS
 
-from oversub import trace
-from oversub.tune.findings import largest_program
-from oversub.tune.replay import Choice, replayer_for
-from oversub.tune.speeds import choose_speeds
+from oversub.tools import trace
+from oversub.tools.tune.findings import largest_program
+from oversub.tools.tune.replay import Choice, replayer_for
+from oversub.tools.tune.speeds import choose_speeds
 
 TARGET = 0.2
 ROOMY = Choice(24 * GIB, 16 * GIB)

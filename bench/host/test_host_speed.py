@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from oversub import spill_dir
+from oversub.runtime import spill_dir
 
 MIB = 1 << 20
 BUDGET = 512 * MIB

@@ -14,7 +14,7 @@ sys.path[:0] = [str(TESTS), str(TESTS / "trace")]
 import recording  # noqa: E402
 import scripted  # noqa: E402
 
-from oversub import trace  # noqa: E402
+from oversub.tools import trace  # noqa: E402
 
 MIB = 1 << 20
 EVENTS = 1_000_000

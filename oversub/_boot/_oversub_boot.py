@@ -20,16 +20,16 @@ def main() -> None:
     searched = set(sys.path_importer_cache)
     try:
         _import_launchers_oversub()
-        from oversub import handover
+        from oversub.launch import reexec
 
         if is_child:
-            handover.restart_child()
-        handed_over = handover.take()
+            reexec.restart_child()
+        handed_over = reexec.take()
         outcome = _import_users_sitecustomize()
         if sys.warnoptions:
             # As Python is about to. The modules that -W names are the program's imports, not ours.
             __import__("warnings")
-        from oversub import bootstrap
+        from oversub.launch import bootstrap
 
         bootstrap.start(handed_over)
         for folder in sys.path_importer_cache.keys() - searched - set(sys.path):

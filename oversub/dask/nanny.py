@@ -12,9 +12,9 @@ from distributed import Nanny, NannyPlugin
 from distributed.utils import get_mp_context
 
 import oversub
-from oversub import host_arrays
 from oversub.dask.worker import Orders
 from oversub.errors import OversubError
+from oversub.runtime import host_arrays
 
 _SPAWN_POLL = 0.005
 

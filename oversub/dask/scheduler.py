@@ -9,11 +9,11 @@ from distributed.core import clean_exception
 from distributed.protocol import Serialized, deserialize
 from distributed.protocol.pickle import dumps
 
-from oversub import settings as all_settings
+from oversub.config import resolution
+from oversub.config.wording import printable
 from oversub.dask.nanny import NannyPart
 from oversub.dask.worker import Orders, WorkerPart, examine, start_oversub
 from oversub.errors import OversubError
-from oversub.wording import printable
 
 NAME = "oversub"
 _RESTART_TIMEOUT = 120
@@ -32,7 +32,7 @@ class Plugin(SchedulerPlugin):  # type: ignore[misc]
 
     def __init__(self, **settings: object) -> None:
         # A profile may be a file that only the workers have.
-        all_settings.resolve(**{name: v for name, v in settings.items() if name != "profile"})
+        resolution.resolve(**{name: v for name, v in settings.items() if name != "profile"})
         self.settings = {name: value for name, value in settings.items() if value is not None}
 
     async def start(self, scheduler: Scheduler) -> None:

@@ -8,9 +8,10 @@ import zict
 from distributed import Status, Worker, WorkerPlugin
 
 import oversub
-from oversub import spill_dir
+from oversub.config.resolution import resolve
+from oversub.config.settings import Settings
 from oversub.errors import OversubError, SettingError
-from oversub.settings import Settings, resolve
+from oversub.runtime import spill_dir
 
 
 class Orders(NamedTuple):

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from oversub.profiles.document import FORMAT_VERSION
-from oversub.settings import DECLARED, PROFILE, Declaration
+from oversub.config.profiles.document import FORMAT_VERSION
+from oversub.config.settings import DECLARED, PROFILE, Declaration
 
 _PAGE = """\
-<!-- Generated from oversub/settings.py by `python -m oversub.profiles.reference docs`. -->
+<!-- Generated from oversub/config/settings.py by `python -m oversub.profiles.reference docs`. -->
 
 # Settings
 

@@ -26,7 +26,7 @@ def top_while(work):
 
 
 def pages_in_a_kernel_that_started_late():
-    from oversub.notebook import cells
+    from oversub.frameworks.notebook import cells
 
     oversub.start(device_budget="256M", host_budget="6G")
     events = types.SimpleNamespace(register=lambda *_: None)

@@ -63,7 +63,7 @@ def test_a_fork_can_read_the_holders_that_a_thread_of_its_parent_was_reading(sta
     assert (
         stage.launch()("""
         import threading
-        from oversub.insight import breakdown
+        from oversub.runtime.attribution import breakdown
 
         inside, read = threading.Event(), breakdown.read_holders
         breakdown.read_holders = lambda: (inside.set(), signal.pause())

@@ -3,10 +3,10 @@
 import pytest
 
 from oversub._native import host as native
+from oversub.config.resolution import resolve
+from oversub.config.sizes import GIB, MIB
 from oversub.errors import SettingError
-from oversub.governor import Governor
-from oversub.settings import resolve
-from oversub.sizes import GIB, MIB
+from oversub.runtime.governor import Governor
 
 
 class World:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from oversub import host_arrays
+from oversub.runtime import host_arrays
 
 
 def needs(module):

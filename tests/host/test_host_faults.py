@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from oversub import spill_dir
+from oversub.runtime import spill_dir
 
 FULL, WRITE_BACK_FAILS, WRITE_FAILS, SHORT_WRITES, SLOW = range(1, 6)
 

@@ -168,8 +168,8 @@ def test_a_neighbour_that_takes_everything_stops_only_a_program_that_grows(tmp_p
     code = """
         import os, pathlib, time
         from oversub._native.host import usage
-        from oversub.governor import Governor
-        from oversub.settings import resolve
+        from oversub.runtime.governor import Governor
+        from oversub.config.resolution import resolve
         def set_available(mib):
             pathlib.Path("new").write_text(f"MemTotal: 4194304 kB\\nMemAvailable: {mib << 10} kB")
             os.renames("new", "proc/meminfo")

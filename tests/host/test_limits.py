@@ -2,10 +2,10 @@
 
 import pytest
 
-from oversub.limits import Held, host_limits, next_strain, spill_limit
-from oversub.machine import Machine, Reading, Supply
-from oversub.settings import resolve
-from oversub.sizes import GIB, MIB
+from oversub.config.resolution import resolve
+from oversub.config.sizes import GIB, MIB
+from oversub.runtime.limits import Held, host_limits, next_strain, spill_limit
+from oversub.runtime.machine import Machine, Reading, Supply
 
 V2_MOUNT = "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from oversub import shared_folder
 from oversub.errors import OversubError
-from oversub.shared_folder import user_folder
+from oversub.runtime import shared_folder
+from oversub.runtime.shared_folder import user_folder
 
 
 @pytest.fixture

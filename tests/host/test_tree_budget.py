@@ -60,7 +60,7 @@ def test_room_for_pinned_memory_comes_from_anothers_pools_and_chunks(stage, libr
     holder(f"""
         import ctypes
         pool = [escape(100)]
-        oversub.runtime._running._governor.on_pressure(pool.clear)
+        oversub.launch.lifecycle._running._governor.on_pressure(pool.clear)
         pager = ctypes.CDLL({library("ledger_user")!r})
         usage()
         pager.fill_budget_with_chunks()
@@ -270,6 +270,8 @@ def test_a_launch_with_a_size_does_not_bind_a_parent_that_has_none(stage):
         int(subprocess.check_output(command))
     """
     assert [parent(limit_of_launch % size) for size in (300, 400)] == [300, 400]
-    assert parent("oversub.runtime._running._governor._budget.sizes()['host_budget']") is None
+    assert (
+        parent("oversub.launch.lifecycle._running._governor._budget.sizes()['host_budget']") is None
+    )
     parent("oversub.start(host_budget='500M')")
     assert parent(limit_of_launch % 300) == 500

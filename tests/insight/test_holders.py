@@ -132,7 +132,7 @@ def test_cupys_blocks_are_held_by_the_line_that_took_them_last(cuda, observing):
     if observing:
         oversub.start(observe=True)
     else:
-        importlib.import_module("oversub.adapters.cupy_pool").install()
+        importlib.import_module("oversub.frameworks.cupy.pool").install()
     allocate = cupy.cuda.get_allocator()
     allocate(8 * MiB)
     cupy.get_default_memory_pool().malloc(size=8 * MiB)

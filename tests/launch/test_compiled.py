@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from oversub import trace
+from oversub.tools import trace
 
 RUN = [sys.executable, "-m", "oversub", "run"]
 SMALL_GPU = {"SIM_DEVICE_MEMORY": "64M"}

@@ -58,10 +58,10 @@ if __name__ == "__main__":
 
 STATE = """
 import json, sys
-state = {"started": "oversub.runtime" in sys.modules}
+state = {"started": "oversub.launch.lifecycle" in sys.modules}
 if state["started"]:
-    from oversub import runtime
-    state |= {name: str(value) for name, value in vars(runtime._running.settings).items()}
+    from oversub.launch import lifecycle
+    state |= {name: str(value) for name, value in vars(lifecycle._running.settings).items()}
     state["preloaded"] = "liboversub_malloc" in open("/proc/self/maps").read()
 print(json.dumps(state))
 """
@@ -244,7 +244,7 @@ def test_an_isolated_program_stays_so_and_its_workers_inherit(run, tmp_path, opt
     (tmp_path / "isolated.py").write_text(
         "import multiprocessing, sys\n"
         "def show():\n"
-        "    print(sys.flags, sys.path, 'oversub.runtime' in sys.modules, flush=True)\n"
+        "    print(sys.flags, sys.path, 'oversub.launch.lifecycle' in sys.modules, flush=True)\n"
         "if __name__ == '__main__':\n"
         "    print(sys.orig_argv[1:])\n"
         "    show()\n"

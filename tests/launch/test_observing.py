@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import oversub
-from oversub import trace
+from oversub.tools import trace
 
 OBSERVE = [sys.executable, "-m", "oversub", "run", "--observe"]
 BUDGETS = {"OVERSUB_DEVICE_BUDGET": "16M", "OVERSUB_HOST_BUDGET": "64M"}

@@ -100,8 +100,8 @@ def test_the_search_for_cupti_is_not_misled_by_the_programs_cuda_module(run, tmp
     write_modules(tmp_path, ["cuda"])
     code = (
         "import oversub\n"
-        "from oversub import gpu_side\n"
-        "gpu_side._CUPTI_WHEELS.clear()\n"
+        "from oversub.runtime import gpu_setup\n"
+        "gpu_setup._CUPTI_WHEELS.clear()\n"
         "oversub.start()\n"
         "import cuda\n"
         "print(cuda.IS_MINE)"
@@ -113,7 +113,7 @@ def test_a_framework_that_oversub_imports_first_gets_the_programs_modules(run, t
     write_modules(tmp_path, ["json"])
     write_modules(tmp_path, ["numpy"], "import json, shlex")
     code = (
-        "import sys, oversub.tiling.printing\n"
+        "import sys, oversub.outofcore.printing\n"
         "print(sys.modules['numpy'].json.IS_MINE, 'shlex' in sys.modules)"
     )
     assert run(code).stdout == "True True\n"
@@ -137,7 +137,7 @@ assert pickle.__file__ in files and not {dataclasses.__file__, json.__file__} & 
 stats = oversub.stats()
 assert dataclasses.asdict(stats)["host"]["limit"] == stats.host.limit
 assert pickle.loads(pickle.dumps(stats)) == stats
-folder = sys.modules["oversub.runtime"]._running._gpu.spill_dir
+folder = sys.modules["oversub.launch.lifecycle"]._running._gpu.spill_dir
 assert isinstance(folder, pathlib.Path) and pickle.loads(pickle.dumps(folder)) == folder
 assert isinstance(decimal.Decimal(1), numbers.Number)
 """

@@ -124,7 +124,7 @@ def test_a_closed_stream_or_a_deleted_folder_at_the_start(run, tmp_path, setting
     (tmp_path / "main.py").write_text(
         "import os, sys\n"
         "streams = [each is None for each in (sys.stdin, sys.stdout, sys.stderr)]\n"
-        "state = f'{streams} {\"oversub.runtime\" in sys.modules}'\n"
+        "state = f'{streams} {\"oversub.launch.lifecycle\" in sys.modules}'\n"
         "with open(sys.argv[1], 'a') as log:\n"
         "    print(state, file=log)\n"
         "if sys.argv[2:] == []:\n"

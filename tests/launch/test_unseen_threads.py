@@ -9,11 +9,11 @@ import pytest
 TICKS = """
         import sys, time
         def ticks(count, meanwhile=lambda: time.sleep(0.001)):
-            runtime = sys.modules.get("oversub.runtime")
+            lifecycle = sys.modules.get("oversub.launch.lifecycle")
             for _ in range(count):
-                last = runtime and runtime._running._governor._read_at
+                last = lifecycle and lifecycle._running._governor._read_at
                 meanwhile()
-                while runtime and runtime._running._governor._read_at == last:
+                while lifecycle and lifecycle._running._governor._read_at == last:
                     meanwhile()
 """
 
@@ -160,7 +160,7 @@ def test_the_governor_goes_on_quietly_after_the_program_gives_up_root(like_pytho
 def test_the_governors_stack_is_small_whatever_the_limit(run):
     code = """
 import ctypes, oversub, threading
-from oversub import runtime
+from oversub.launch import lifecycle
 libc, sizes = ctypes.CDLL(None), []
 libc.pthread_self.restype = ctypes.c_void_p
 def measure():
@@ -170,7 +170,7 @@ def measure():
     sizes.append(size.value)
 threading.stack_size(64 << 20)
 oversub.start()
-runtime._running._governor.tick = measure
+lifecycle._running._governor.tick = measure
 while not sizes:
     libc.usleep(1000)
 print(sizes[0] <= 2 << 20, threading.stack_size() >> 20)

@@ -71,7 +71,7 @@ def test_a_budget_that_is_raised_takes_effect(cuda):
 
 def test_memory_that_is_not_in_ram_yet_does_not_raise_an_automatic_limit(cuda):
     start_managed(cuda, host_room=64 * MiB, overflow="refuse")
-    oversub.runtime._running._governor.stop()
+    oversub.launch.lifecycle._running._governor.stop()
     limit = oversub.stats().host.limit
 
     def allocate():

@@ -10,7 +10,7 @@ from support.paging import Array
 def fill_the_budget(cuda):
     start_managed(cuda, host_room=48 * MiB, overflow="refuse")
     fake_cupy.install(cuda)
-    from oversub.adapters import cupy_pool
+    from oversub.frameworks.cupy import pool as cupy_pool
 
     pool = cupy_pool.install()
     small = [pool.malloc(MiB) for _ in range(32)]

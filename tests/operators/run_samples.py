@@ -138,7 +138,7 @@ def on_the_cpu(tiled):
     from cpu_tiler import CpuTiler
     from model_pager import ModelPager
 
-    from oversub.tiling.torch_dispatch import Interceptor, prepare_for_interception
+    from oversub.frameworks.torch.dispatch import Interceptor, prepare_for_interception
 
     def switched_on(sample):
         inputs = tree_leaves((sample.input, sample.args, sample.kwargs))

@@ -18,7 +18,7 @@ def adapt(cuda, earlier_limit=None, **settings):
     cupy = fake_cupy.install(cuda)
     if earlier_limit:
         cupy.get_default_memory_pool().set_limit(earlier_limit)
-    from oversub.adapters import cupy_pool
+    from oversub.frameworks.cupy import pool as cupy_pool
 
     pool = cupy_pool.install()
     assert cupy.get_default_memory_pool() is pool

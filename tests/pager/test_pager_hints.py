@@ -7,8 +7,8 @@ from support.cuda import MiB
 from support.paging import Array, Arrays, Background, evicted, settle, start, wait_until
 
 import oversub
-from oversub import hints
 from oversub._native import gpu
+from oversub.runtime import hints
 
 
 def is_kept(array):

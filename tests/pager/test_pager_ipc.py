@@ -17,7 +17,7 @@ from support.paging import Array, Arrays, evicted, said, settle, start
 
 import oversub
 from oversub._native import gpu
-from oversub.shared_folder import user_folder
+from oversub.runtime.shared_folder import user_folder
 
 _BEFORE_START = dict(os.environ)  # With which a child does not inherit oversub.
 

@@ -42,7 +42,7 @@ def test_dask_cuda_is_named_once_and_only_if_it_spills(cuda):
     Path("dask_cuda/device_host_file.py").write_text(DEVICE_HOST_FILE)
     sys.path.insert(0, ".")
     start(device="16M")
-    assert "oversub.adapters.offloaders" not in sys.modules
+    assert "oversub.frameworks.offloaders" not in sys.modules
     store = importlib.import_module("dask_cuda.device_host_file").DeviceHostFile()
     assert "Dask-CUDA" not in said()
     assert [store.spill(value) for value in (1, 2)] == [("serialized", 1), ("serialized", 2)]

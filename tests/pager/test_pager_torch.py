@@ -11,9 +11,9 @@ from support.abi import Status
 from support.cuda import OUT, MiB, Statuses
 from support.paging import Array, Arrays, said, settle, start
 
-from oversub import adapters
 from oversub._native import gpu
-from oversub.adapters import torch_pool
+from oversub.frameworks import import_hooks
+from oversub.frameworks.torch import pool as torch_pool
 
 
 @pytest.fixture(params=["-Wl,-z,lazy", "-Wl,-z,now,-z,relro"], ids=["lazy", "read-only"])
@@ -198,10 +198,10 @@ def test_a_framework_is_adapted_once_it_has_been_imported(tmp_path, monkeypatch)
     (tmp_path / "framework.py").write_text("ready = True")
     monkeypatch.syspath_prepend(tmp_path)
     finders, seen = list(sys.meta_path), []
-    adapters.after_import("framework", lambda: seen.append(sys.modules["framework"].ready))
+    import_hooks.after_import("framework", lambda: seen.append(sys.modules["framework"].ready))
     assert importlib.util.find_spec("framework") and seen == []
     module = importlib.import_module("framework")
-    adapters.after_import("framework", lambda: seen.append("at once"))
+    import_hooks.after_import("framework", lambda: seen.append("at once"))
     del sys.modules["framework"]
     assert seen == [True, "at once"]
     assert type(module.__loader__).__name__ == "SourceFileLoader"

@@ -8,7 +8,7 @@ from support.cuda import OUT
 from support.paging import Array, evicted, said, settle, start
 
 import oversub
-from oversub import gpu_side
+from oversub.runtime import gpu_setup
 
 
 def test_a_copy_with_attributes_names_its_operands(cuda):
@@ -56,7 +56,7 @@ def test_the_cupti_that_is_advised_suits_the_driver(run, driver_version, package
 
 
 def start_without_cupti(cuda):
-    gpu_side.find_cupti = lambda _: ""
+    gpu_setup.find_cupti = lambda _: ""
     start(device="16M")
     Array(cuda).check()
 

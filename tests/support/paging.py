@@ -9,8 +9,8 @@ import types
 from pathlib import Path
 
 import oversub
-from oversub import host_arrays
 from oversub._native import gpu, host
+from oversub.runtime import host_arrays
 from support.cuda import MiB
 
 

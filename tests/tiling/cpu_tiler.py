@@ -7,8 +7,8 @@ import contextlib
 
 import torch
 
-from oversub.tiling.call import Call
-from oversub.tiling.torch_tiler import TorchTiler
+from oversub.frameworks.torch.tiler import TorchTiler
+from oversub.outofcore.call import Call
 
 
 class CpuTiler(TorchTiler):

@@ -77,7 +77,7 @@ def test_a_gate_stands_in_for_a_method_or_a_function(monkeypatch):
 WATCHED_TORCH = """
 import torch
 from test_tiling_gates import allocate_too_much, gates
-from oversub.tiling.torch import watch_entry_points
+from oversub.frameworks.torch.tiling import watch_entry_points
 
 known = {torch.add: 1, torch.Tensor.add: 2}
 watch_entry_points()

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from model_pager import ModelPager
 
-from oversub.tiling import elementwise, indexing, printing, products, reductions
-from oversub.tiling.call import Call
-from oversub.tiling.layout import View
-from oversub.tiling.tiler import Tiler
+from oversub.outofcore import elementwise, indexing, printing, products, reductions
+from oversub.outofcore.call import Call
+from oversub.outofcore.layout import View
+from oversub.outofcore.tiler import Tiler
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 shapes = st.sampled_from([(9000,), (90, 101), (2, 4100), (4100, 3), (17, 1, 23, 29), (5, 40, 41)])

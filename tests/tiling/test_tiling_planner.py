@@ -7,8 +7,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oversub.tiling import planner
-from oversub.tiling.layout import View, at_origin, broadcast
+from oversub.outofcore import planner
+from oversub.outofcore.layout import View, at_origin, broadcast
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 shapes = st.lists(st.integers(1, 7), max_size=4).map(tuple)

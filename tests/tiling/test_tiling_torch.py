@@ -10,7 +10,7 @@ F = torch.nn.functional
 
 from cpu_tiler import CpuTiler  # noqa: E402
 
-from oversub.tiling import torch_dispatch  # noqa: E402
+from oversub.frameworks.torch import dispatch  # noqa: E402
 
 
 def own_kernel(x):
@@ -24,8 +24,8 @@ def tiler():
     library.define("square(Tensor x) -> (Tensor, Tensor)")
     library.impl("square", own_kernel, "CPU")
     tiler = CpuTiler(ModelPager(capacity=128 * 1024, device=96 * 1024))
-    torch_dispatch.prepare_for_interception()
-    interceptor = torch_dispatch.Interceptor(tiler)
+    dispatch.prepare_for_interception()
+    interceptor = dispatch.Interceptor(tiler)
     interceptor.register()
     yield tiler
     interceptor.unregister()

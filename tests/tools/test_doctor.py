@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support import numa
 
-from oversub.doctor import findings
+from oversub.tools.doctor import findings
 
 OVERSUB = [sys.executable, "-m", "oversub"]
 # What each process of the examination asked of the simulated driver.

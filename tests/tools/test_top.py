@@ -20,8 +20,8 @@ from support.cuda import OUT, Cuda, MiB
 
 import oversub
 from oversub._native import gpu
-from oversub.shared_folder import user_folder
-from oversub.top import jobs, pages
+from oversub.runtime.shared_folder import user_folder
+from oversub.tools.top import jobs, pages
 
 OVERSUB = [sys.executable, "-m", "oversub"]
 SLEEP = "import time; time.sleep(100)"

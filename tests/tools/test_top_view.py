@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from oversub.sizes import GIB
-from oversub.top import jobs, view
-from oversub.top.pages import Budget, Report, Tier
+from oversub.config.sizes import GIB
+from oversub.tools.top import jobs, view
+from oversub.tools.top.pages import Budget, Report, Tier
 
 BUDGET = Budget("a", None, Tier(5 * GIB, 6 * GIB), Tier(12 * GIB, 100 * GIB))
 BEFORE = Report("page", 7, ("/bin/python", "train.py"), BUDGET, {}, GIB, 0, at=998, started_at=1)

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from support import libraries, simulator
 
-from oversub import _native, settings, trace
-from oversub.trace.model import LEVELS, MEMORIES
+from oversub import _native
+from oversub.config import resolution
+from oversub.runtime import tracing
+from oversub.tools.trace.model import LEVELS, MEMORIES
 
 
 def build(folder):
@@ -21,7 +23,7 @@ class Recording:
     def __init__(self, library, path="job.trace", limit="256M"):
         self._library = ctypes.CDLL(library)
         self._addresses = itertools.count(1 << 20, 1 << 20)
-        trace.start(settings.resolve(trace=os.path.abspath(path), trace_limit=limit))
+        tracing.start(resolution.resolve(trace=os.path.abspath(path), trace_limit=limit))
 
     def call(self, name, *arguments):
         wide = [ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments]

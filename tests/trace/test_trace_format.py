@@ -9,11 +9,11 @@ import pytest
 import scripted
 from scripted import MIB, Script
 
-from oversub import trace
-from oversub.report import document, page, perfetto
-from oversub.trace import TraceError, format
-from oversub.trace.format import Kind
-from oversub.trace.model import Holder, Part
+from oversub.tools import trace
+from oversub.tools.report import document, page, perfetto
+from oversub.tools.trace import TraceError, format
+from oversub.tools.trace.format import Kind
+from oversub.tools.trace.model import Holder, Part
 
 # Written once by the native recorder. Never replace it: every release must go on reading it.
 GOLDEN = gzip.decompress(Path(__file__).with_name("version1.trace.gz").read_bytes())

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from scripted import Script, paging_job
 
-from oversub import trace
-from oversub.report import document, page
+from oversub.tools import trace
+from oversub.tools.report import document, page
 
 webdriver = pytest.importorskip("selenium.webdriver")
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")

@@ -15,11 +15,12 @@ import pytest
 from recording import Recording
 from support.paging import wait_until
 
-from oversub import _native, trace
+from oversub import _native
 from oversub.errors import SettingError
-from oversub.report import document
-from oversub.trace import format
-from oversub.trace.format import Kind
+from oversub.tools import trace
+from oversub.tools.report import document
+from oversub.tools.trace import format
+from oversub.tools.trace.format import Kind
 
 MIB = 1 << 20
 

@@ -9,8 +9,8 @@ import pytest
 from recording import Recording
 from scripted import GIB, MIB, POOL, Script, paging_job
 
-from oversub import trace
-from oversub.report import document, page, perfetto
+from oversub.tools import trace
+from oversub.tools.report import document, page, perfetto
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ import itertools
 import struct
 from pathlib import Path
 
-from oversub.trace import Trace, format, model
-from oversub.tune import records
-from oversub.tune.program import read_program
-from oversub.tune.replay import replayer_for
-from oversub.tune.speeds import Speeds
+from oversub.tools.trace import Trace, format, model
+from oversub.tools.tune import records
+from oversub.tools.tune.program import read_program
+from oversub.tools.tune.replay import replayer_for
+from oversub.tools.tune.speeds import Speeds
 
 MiB, GiB = 2**20, 2**30
 US, MS = 1000, 1_000_000

@@ -10,7 +10,7 @@ import pytest
 from support import processes
 from support.cuda import MiB
 
-from oversub import profiles
+from oversub.config import profiles
 
 PROGRAM = """
 import os, subprocess, sys

@@ -19,8 +19,8 @@ from pathlib import Path
 import pytest
 from made_up import US, MadeUp, MiB
 
-from oversub.tune import replay
-from oversub.tune.replay import Choice
+from oversub.tools.tune import replay
+from oversub.tools.tune.replay import Choice
 
 RECORDED = sorted(Path(__file__).with_name("access_logs").glob("*.gz"))
 CHUNK = 32 * MiB

@@ -8,8 +8,8 @@ from support.cuda import OUT, MiB
 from support.paging import Array
 
 import oversub
-from oversub import trace
-from oversub.tune.program import HOST, Copy, Launch, Wait, read_program
+from oversub.tools import trace
+from oversub.tools.tune.program import HOST, Copy, Launch, Wait, read_program
 
 SIZE = 8 * MiB
 MODES = {

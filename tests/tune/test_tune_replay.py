@@ -4,11 +4,11 @@ import pytest
 from made_up import MS, STREAMING, US, GiB, MadeUp, MiB, reading, updating
 from pytest import approx
 
-from oversub.trace import TraceError
-from oversub.tune import program, records, replay
-from oversub.tune.advice import Question, advise
-from oversub.tune.replay import Choice, replayer_for
-from oversub.tune.speeds import Speeds, choose_speeds
+from oversub.tools.trace import TraceError
+from oversub.tools.tune import program, records, replay
+from oversub.tools.tune.advice import Question, advise
+from oversub.tools.tune.replay import Choice, replayer_for
+from oversub.tools.tune.speeds import Speeds, choose_speeds
 
 ROOMY, THIRD = Choice(4 * GiB), Choice(1 * GiB)
 OVERFLOW = 2 * GiB

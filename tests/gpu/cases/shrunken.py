@@ -6,8 +6,8 @@ from unittest import mock
 from support import GIB, MIB
 
 from oversub._native import gpu
-from oversub.tiling.pager import NativePager
-from oversub.tiling.tiler import Tiler
+from oversub.outofcore.pager import NativePager
+from oversub.outofcore.tiler import Tiler
 
 CAPACITY = 224 * MIB
 ROWS, COLUMNS = 8000, 8400  # 256 MiB of float32

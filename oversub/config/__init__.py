@@ -1,0 +1,1 @@
+"""Declares the settings and reads them from flags, keywords, variables and profiles."""

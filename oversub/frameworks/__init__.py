@@ -1,0 +1,1 @@
+"""Fits CuPy, PyTorch, IPython and libraries built on them to oversub."""

@@ -1,0 +1,1 @@
+"""CuPy's memory pools, and the tiling of its operations."""

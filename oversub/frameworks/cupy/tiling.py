@@ -1,0 +1,111 @@
+"""Attaches tiling to CuPy.
+
+Gates take the place of whatever launches kernels. While the data fits, they pass each call straight
+on, in C. CuPy's own override hooks would not do: they miss CUB, and lose `size=` and `out=`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from typing import Any
+
+import cupy
+
+from oversub._native import gates, gpu
+from oversub.frameworks.cupy import fills, kernels, reductions, rules
+from oversub.frameworks.cupy.tiler import CupyTiler
+from oversub.frameworks.import_hooks import after_import
+from oversub.outofcore.call import Call
+from oversub.outofcore.pager import NativePager
+from oversub.outofcore.tiler import Rule
+
+# These hand pointers to a library. They are never tiled, but their views cost their own size.
+_WHOLE = {
+    "cupy": "lexsort bincount histogram",
+    "cupy.fft": "fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn",
+    "cupy.linalg": "cholesky det eig eigh eigvals eigvalsh inv lstsq pinv qr slogdet solve svd",
+}
+_LIBRARY_WRAPPERS = ("cupy.cublas", "cupyx.cusparse", "cupyx.lapack")
+
+
+@functools.cache
+def install() -> None:
+    attach(CupyTiler(NativePager()))
+    gpu.allow_oversized(True)
+
+
+def attach(tiler: CupyTiler) -> None:
+    core, ndarray = cupy._core, cupy.ndarray
+
+    def gate(owner: Any, name: str, rule: Rule | None = None, pure: bool = False) -> None:
+        """A `pure` function can be called again if an allocation of its own fails."""
+        original = getattr(owner, name)
+
+        def handler(*args: Any, **kwargs: Any) -> Any:
+            return tiler.handle(Call(name, original, args, kwargs), rule)
+
+        stand_in = functools.update_wrapper(gates.gate(original, handler, pure), original)
+        if inspect.ismodule(owner):
+            stand_in.__module__ = owner.__name__  # where pickle will find it
+        if name == "__call__":
+            gates.set_call_gate(owner, stand_in)
+        else:
+            gates.set_attribute(owner, name, stand_in)
+
+    gate(cupy.ufunc, "__call__", kernels.ufunc, pure=True)
+    gate(cupy.ElementwiseKernel, "__call__", kernels.elementwise_kernel, pure=True)
+    gate(cupy.ReductionKernel, "__call__", kernels.reduction_kernel)
+    gate(core._reduction._SimpleReductionKernel, "__call__", reductions.builtin_kernel)
+    gate(cupy.cuda.Function, "__call__", kernels.raw_kernel)
+    gate(core._fusion_kernel.FusedKernel, "execute", kernels.writes_anything)
+
+    for name, rule in reductions.METHODS.items():
+        gate(ndarray, name, rule)
+    gate(ndarray, "__matmul__", rules.matmul, pure=True)
+    gate(core, "matmul", rules.matmul, pure=True)
+    gate(ndarray, "dot", rules.dot, pure=True)
+    gate(core, "tensordot_core", rules.tensordot, pure=True)
+    gate(core, "concatenate_method", rules.concatenate, pure=True)
+    gate(ndarray, "take", rules.take, pure=True)
+    gate(ndarray, "__getitem__", rules.get_item, pure=True)
+    gate(ndarray, "__setitem__", rules.set_item)
+    for name in "__repr__", "__str__", "__format__":
+        gate(ndarray, name, rules.text)
+
+    for name in "sort", "partition":
+        gate(ndarray, name, rules.reorder_in_place)
+    for name in "argsort", "argpartition", "nonzero":
+        gate(ndarray, name)
+    gate(core._routines_math, "scan_core", rules.scan)
+    for module, names in _WHOLE.items():
+        for name in names.split():
+            if hasattr(importlib.import_module(module), name):
+                gate(importlib.import_module(module), name)
+
+    def gate_plans() -> None:
+        for plan in list(vars(sys.modules["cupy.cuda.cufft"]).values()):
+            if inspect.isclass(plan) and "fft" in vars(plan):
+                gate(plan, "fft", kernels.writes_anything)
+
+    def gate_wrappers(module_name: str) -> None:
+        module = sys.modules[module_name]
+        for name, value in list(vars(module).items()):
+            if inspect.isfunction(value) and value.__module__ == module_name and name[0] != "_":
+                gate(module, name, kernels.writes_anything)
+
+    # These load a large library, so they are left until the program wants them.
+    after_import("cupy.cuda.cufft", gate_plans)
+    for module in _LIBRARY_WRAPPERS:
+        after_import(module, functools.partial(gate_wrappers, module))
+
+    # A generator uploads its parameters before it allocates. Once it has drawn, it allocates only
+    # inside ufuncs and astype, whose own gates see to that; so a repeated call never draws twice.
+    gate(ndarray, "astype", lambda _, call: call(), pure=True)
+    for name in fills.GENERATOR_METHODS:
+        gate(cupy.random.Generator, name, fills.generator_fill, pure=True)
+    for name in "_random_sample_raw", "_generate_normal", "_curand_generate":
+        gate(cupy.random.RandomState, name, fills.curand_fill)
+    gate(cupy.random.RandomState, "_get_indices", fills.rejected_samples)

@@ -1,0 +1,54 @@
+"""Listens to the frameworks' pools, and changes nothing of what they do."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from oversub._native import gpu
+from oversub._native import insight as native
+
+Allocator = Callable[[int], Any]
+
+
+def watched(allocator: Allocator) -> Allocator:
+    """A CuPy pool's `malloc`, with its segments and blocks recorded."""
+    return native.watched(allocator)
+
+
+def watched_if_tracing(allocator: Allocator) -> Allocator:
+    """For small arrays, whose operations would show the cost."""
+    return watched(allocator) if native.records_every_block() else allocator
+
+
+def lend_line_to_backward(torch: Any) -> None:
+    """Autograd's threads run no Python, so what they allocate goes to the line that waits."""
+    autograd = getattr(torch, "autograd", None)
+    if autograd and hasattr(autograd, "_engine_run_backward"):
+        autograd._engine_run_backward = native.lending_site(autograd._engine_run_backward)
+
+
+def observe_cupy() -> None:
+    cupy = sys.modules["cupy"]
+    allocator = cupy.cuda.get_allocator()
+    if getattr(allocator, "__self__", None) is cupy.get_default_memory_pool():
+        cupy.cuda.set_allocator(watched(allocator))
+    _add_explanation(sys.modules["cupy.cuda.memory"].OutOfMemoryError)
+
+
+def observe_torch() -> None:
+    torch = sys.modules["torch"]
+    if getattr(getattr(torch, "version", None), "cuda", None):
+        gpu.watch_torch_pool()
+        lend_line_to_backward(torch)
+        _add_explanation(torch.cuda.OutOfMemoryError)
+
+
+def _add_explanation(error_type: Any) -> None:
+    initialise = error_type.__init__
+
+    def initialise_explained(error: BaseException, *args: object, **keywords: object) -> None:
+        initialise(error, *args, **keywords)
+        if len(error.args) == 1 and (reason := gpu.take_refusal()):
+            error.args = (f"{error.args[0]}\noversub: {reason}",)
+
+    error_type.__init__ = initialise_explained

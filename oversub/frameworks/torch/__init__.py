@@ -1,0 +1,1 @@
+"""PyTorch's memory pools, and the tiling of its operations."""

@@ -1,0 +1,97 @@
+"""PyTorch's caching allocator, set up so that the pager can tell tensors apart."""
+
+import contextlib
+import os
+import re
+import sys
+from typing import Any
+
+from oversub import _native
+from oversub._native import gpu
+from oversub.config.settings import Settings
+from oversub.config.sizes import MIB
+from oversub.frameworks import pool_observers
+
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+# Segments of 20 MiB hold PyTorch's middle-sized tensors, and must still be split.
+_UNSPLIT_FROM_MIB = range(21, 129)
+_SEGMENT_SIZE = "large_segment_size_mb"
+
+
+def install(settings: Settings) -> bool:
+    """False for a build without CUDA."""
+    torch = sys.modules["torch"]
+    if not getattr(getattr(torch, "version", None), "cuda", None):
+        return False
+    gpu.watch_torch_pool()
+    pool_observers.lend_line_to_backward(torch)
+    _amend_allocator_settings(torch, _smallest_unsplit_mib(settings))
+    _explain_out_of_memory(torch.cuda.OutOfMemoryError)
+    return True
+
+
+def empty_pinned_cache() -> None:
+    torch = sys.modules["torch"]
+    if torch.cuda.is_initialized() and hasattr(torch._C, "_host_emptyCache"):
+        torch._C._host_emptyCache()
+
+
+def _smallest_unsplit_mib(settings: Settings) -> int:
+    """A split segment moves as one, so it must be small beside the GPU."""
+    budget = settings.device_budget and settings.device_budget.size
+    share = budget // MIB // 100 if budget else _UNSPLIT_FROM_MIB[-1]
+    return min(max(share, _UNSPLIT_FROM_MIB[0]), _UNSPLIT_FROM_MIB[-1])
+
+
+def amend(options: str, unsplit_mib: int) -> str:
+    """The user's allocator options, without expandable segments and with a limit on splitting."""
+    given = dict(re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", re.sub(r"\s", "", options)))
+    if given.get("expandable_segments", "").lower() == "true":
+        _native.notice("PyTorch's expandable segments are turned off: they cannot be paged")
+    given["expandable_segments"] = "False"
+    asked = given.get("max_split_size_mb", "")
+    given["max_split_size_mb"] = min(int(asked), unsplit_mib) if asked.isdigit() else unsplit_mib
+    if (segment := given.get(_SEGMENT_SIZE, "")).isdigit():
+        given[_SEGMENT_SIZE] = min(int(segment), unsplit_mib - 1)
+    return ",".join(f"{name}:{value}" for name, value in given.items())
+
+
+def _amend_allocator_settings(torch: Any, unsplit_mib: int) -> None:
+    names = (
+        "_accelerator_setAllocatorSettings",
+        "_cuda_cudaCachingAllocator_set_allocator_settings",
+    )
+    name = names[0] if hasattr(torch._C, names[0]) else names[1]
+    apply = getattr(torch._C, name)
+    applied = False
+
+    # Each call resets what it does not mention, so the program's own calls are amended too.
+    def apply_amended(options: str) -> None:
+        nonlocal applied
+        if not applied:
+            # This option alone outlasts the call that set it. Older releases do not know it.
+            with contextlib.suppress(RuntimeError, ValueError):
+                apply(f"{_SEGMENT_SIZE}:{_UNSPLIT_FROM_MIB[0] - 1}")
+        apply(amend(options, unsplit_mib))
+        applied = True
+
+    def apply_variables() -> None:
+        if not applied:
+            apply_amended(next(filter(None, map(os.environ.get, _VARIABLES)), ""))
+
+    setattr(torch._C, name, apply_amended)
+    # Programs often set the variable after the import, and PyTorch reads it as CUDA starts.
+    torch.cuda._lazy_call(apply_variables)
+
+
+def _explain_out_of_memory(error_type: Any) -> None:
+    initialise = error_type.__init__
+
+    def initialise_explained(error: BaseException, *args: object) -> None:
+        if len(args) == 1 and (reason := gpu.take_refusal()):
+            # Its advice is to turn on what cannot be paged.
+            message = str(args[0]).partition(" If reserved but unallocated memory is large")[0]
+            args = (f"{message}\noversub: {reason}",)
+        initialise(error, *args)
+
+    error_type.__init__ = initialise_explained

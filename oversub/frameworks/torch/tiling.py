@@ -1,0 +1,82 @@
+"""Attaches tiling to PyTorch.
+
+While the data fits, PyTorch's entry points are only watched, from C. Once it does not, a Python
+kernel is registered just above the CUDA kernel of every operator. Unlike a dispatch mode, that
+reaches all threads, autograd's too, and the operators that other operators call.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+from typing import Any
+
+import torch
+
+from oversub._native import gates, gpu
+from oversub.frameworks.torch.dispatch import (
+    Interceptor,
+    hide_from_dynamo,
+    prepare_for_interception,
+)
+from oversub.frameworks.torch.tiler import TorchTiler
+from oversub.outofcore.pager import NativePager
+
+# These may launch a copy before they allocate their result, and change nothing that they are given.
+_PURE = {
+    *("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "tensordot"),
+    *("cat", "stack", "kron", "where", "index_select", "embedding", "__getitem__"),
+    *("to", "cuda", "clone", "contiguous", "rand", "randn", "zeros", "ones", "full", "empty"),
+}
+
+_switch = threading.RLock()
+_interceptor: Interceptor | None = None
+
+
+def switch_on() -> None:
+    global _interceptor
+    with _switch:
+        if _interceptor is None:
+            _interceptor = Interceptor(TorchTiler(NativePager()))
+            _interceptor.register()
+
+
+@functools.cache
+def install() -> None:
+    prepare_for_interception()
+    hide_from_dynamo(switch_on)
+    watch_entry_points()
+    _watch_backward()
+    gates.set_switch(switch_on)
+    gpu.allow_oversized(True)
+
+
+def watch_entry_points() -> None:
+    core = torch._C
+    for owner in core._VariableFunctions, core._nn, core._linalg, core._fft, core._special:
+        for name in dir(owner):
+            if isinstance(function := getattr(owner, name), types.BuiltinFunctionType):
+                gates.watch(function, name in _PURE)
+    for name, method in vars(core.TensorBase).items():
+        if isinstance(method, types.MethodDescriptorType):
+            gates.watch(method, name in _PURE)
+    gates.watch(core.TensorBase.__getitem__, True)
+    # Setting an attribute is what makes Python fill the slots of a class and its subclasses anew.
+    if "__getitem__" not in vars(torch.Tensor):
+        torch.Tensor.__getitem__ = core.TensorBase.__getitem__
+        del torch.Tensor.__getitem__
+
+
+def _watch_backward() -> None:
+    """Autograd's calls cannot be repeated, so tiling is switched on if one may be too large."""
+    engine = torch._C._ImperativeEngine
+    run_backward = engine.run_backward
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if _interceptor is None and gpu.largest_allocation() > gpu.operand_capacity() // 4:
+            switch_on()
+        return run_backward(*args, **kwargs)
+
+    hide_from_dynamo(watched, callees_too=False)
+    gates.set_attribute(engine, "run_backward", watched)

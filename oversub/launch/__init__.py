@@ -1,0 +1,1 @@
+"""Starts a process under oversub, passes oversub on to its children, and ends it."""

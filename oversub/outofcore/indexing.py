@@ -1,0 +1,77 @@
+"""Gathers and scatters along one axis, by a vector of indices from 0 to that axis's length."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from oversub.outofcore import planner
+from oversub.outofcore.call import Array
+from oversub.outofcore.elementwise import apart
+from oversub.outofcore.layout import Shape
+from oversub.outofcore.tiler import Tiler
+
+_BYTES_PER_INDEX = 32  # masks, positions and shifted indices
+
+
+def gathered_shape(table: Array, axis: int, indices: Array) -> Shape:
+    return (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
+
+
+def gather(tiler: Tiler, table: Array, axis: int, indices: Array, out: Array) -> None:
+    """`out = table[indices]`, along `axis`."""
+    lead = (slice(None),) * axis
+    for part, local, rows, positions in _meetings(tiler, table, axis, indices, out):
+        rows[(*lead, positions)] = part[(*lead, local)]
+
+
+def scatter(
+    tiler: Tiler,
+    table: Array,
+    axis: int,
+    indices: Array,
+    values: Array,
+    put: Callable[[Array, Array, Array], object],
+) -> None:
+    """Calls `put(part of table, indices into it, their values)` until all values are placed."""
+    lead = (slice(None),) * axis
+    indices, values = apart(tiler, indices, table), apart(tiler, values, table)
+    for part, local, rows, positions in _meetings(tiler, table, axis, indices, values):
+        put(part, local, rows[(*lead, positions)])
+
+
+def _meetings(
+    tiler: Tiler, table: Array, axis: int, indices: Array, rows: Array
+) -> Iterator[tuple[Array, Array, Array, Array | slice]]:
+    """Pairs each block of `rows` with each tile of the table that its indices point into.
+
+    Yields the tile, the indices into it, the block, and their positions in the block. Random
+    indices pass over the whole table for each block, so blocks are large.
+    """
+    shape: Shape = tuple(table.shape)
+    extents = tiler.plan(shape, [table])
+    others = (*shape[:axis], 1, *shape[axis + 1 :])
+    one_tile = extents[axis] == shape[axis]
+    limit = tiler.tile_size() if one_tile else tiler.pager.capacity() // 2
+    lead = (slice(None),) * axis
+    for box in planner.boxes(others, extents):
+        across = (*box[:axis], slice(None), *box[axis + 1 :])
+        strip, row_strip = table[across], rows[across]
+        row_shape: Shape = tuple(row_strip.shape)
+        row_length = math.prod(row_shape) // row_shape[axis]
+        scratch = 2 * table.itemsize + -(-_BYTES_PER_INDEX // row_length)
+        for block_box in planner.boxes(
+            row_shape, tiler.plan(row_shape, [row_strip], scratch, limit=limit)
+        ):
+            block, wanted = row_strip[block_box], indices[block_box[axis]]
+            columns = strip[(*block_box[:axis], slice(None), *block_box[axis + 1 :])]
+            lowest, highest = int(wanted.min()), int(wanted.max())
+            for start in range(lowest, highest + 1, extents[axis]):
+                stop = start + extents[axis]
+                positions: Array | slice = slice(None)
+                if highest - lowest >= extents[axis]:
+                    positions = tiler.positions((wanted >= start) & (wanted < stop))
+                hits = wanted[positions]
+                if hits.shape[0]:
+                    first, last = int(hits.min()), int(hits.max())
+                    yield columns[(*lead, slice(first, last + 1))], hits - first, block, positions

@@ -1,0 +1,65 @@
+"""What tiling asks of the pager."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from oversub._native import gpu
+from oversub.outofcore.layout import Range
+
+
+class Pager(Protocol):
+    granule: int  # smaller holes in a view are not worth describing
+    large: int  # from this size up, the pools give an array its allocation to itself
+
+    def capacity(self) -> int:
+        """Bytes that one launch may name: the room on the GPU and in RAM."""
+
+    def budgets(self) -> tuple[int, int]:
+        """The limits in force on one GPU and on the host."""
+
+    def allocation_of(self, address: int) -> Range:
+        """(0, 0) if the address is not in paged memory."""
+
+    def footprint(self, ranges: list[Range]) -> int:
+        """Bytes of the chunks that these ranges touch."""
+
+    def spilled(self, ranges: list[Range]) -> int:
+        """Bytes of these ranges that would have to be read from disk."""
+
+    def prefetch(self, address: int, size: int) -> None: ...
+
+    def declare(self, ranges: list[Range], guarded: bool) -> int:
+        """Narrows what this thread's launches name in the allocations that `ranges` lie in.
+
+        While `guarded`, a launch that names too much is cancelled, and so are those after it.
+        Returns the bytes that such a launch named since the last call, or 0.
+        """
+
+
+class NativePager:
+    granule = 2 * 2**20
+    large = 128 * 2**20
+
+    def capacity(self) -> int:
+        return gpu.operand_capacity()
+
+    def budgets(self) -> tuple[int, int]:
+        import oversub
+
+        return gpu.device_limit(), oversub.stats().host.limit
+
+    def allocation_of(self, address: int) -> Range:
+        return gpu.allocation_of(address)
+
+    def footprint(self, ranges: list[Range]) -> int:
+        return gpu.footprint(ranges)
+
+    def spilled(self, ranges: list[Range]) -> int:
+        return gpu.spilled(ranges)
+
+    def prefetch(self, address: int, size: int) -> None:
+        gpu.prefetch(address, size)
+
+    def declare(self, ranges: list[Range], guarded: bool) -> int:
+        return gpu.declare(ranges, guarded)

@@ -1,0 +1,263 @@
+"""Runs a call whole, has it tiled, or refuses it.
+
+The algorithms are written with the framework's ordinary operations on slices. Each of those comes
+back here, fits, and is run whole with its own ranges declared to the pager.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from oversub.config.sizes import format_size
+from oversub.outofcore import planner
+from oversub.outofcore.call import Array, Call
+from oversub.outofcore.layout import Box, Range, Shape, View, at_origin, cut_for
+from oversub.outofcore.pager import Pager
+from oversub.runtime.attribution.out_of_memory import host_cure, with_holders
+
+# Returns the call's result, or NotImplemented to have it run whole.
+Rule = Callable[[Any, Call], Any]
+
+_GIB = 2**30
+_DEEPEST = 24  # rules within rules; past this, tiles are no longer getting smaller
+_TILES_AHEAD = 2
+
+
+class _Thread(threading.local):
+    depth = 0
+    declared: dict[Range, list[Range]] | None = None  # by allocation, for the call in progress
+    cancelled = 0
+
+
+class Tiler(ABC):
+    """A front end supplies the abstract methods."""
+
+    xp: Any  # the framework's module, for the functions that it spells as NumPy does
+    array_type: type
+
+    def __init__(self, pager: Pager) -> None:
+        self.pager = pager
+        self._thread = _Thread()
+
+    @abstractmethod
+    def view(self, array: Array) -> View | None:
+        """None for an array that is not on the GPU."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, like: Array, keep_order: bool = False) -> Array:
+        """With the type and device of `like`, and if asked with its order of axes in memory."""
+
+    @abstractmethod
+    def cast(self, array: Array, dtype: Any) -> Array:
+        """The array itself if it has that type already."""
+
+    @abstractmethod
+    def widened(self, dtype: Any) -> Any:
+        """The type that sums of `dtype` are kept in."""
+
+    @abstractmethod
+    def positions(self, mask: Array) -> Array:
+        """Where a vector is true."""
+
+    @abstractmethod
+    def out_of_memory(self, need: int, message: str) -> Exception: ...
+
+    def block_of(self, memory: Range, borrowed: bool) -> tuple[Range, bool]:
+        """The allocation around an array's memory, and whether a launch may name part of it.
+
+        It may not if a pool could put the launch's result in the rest. `borrowed` memory is another
+        library's, of which the array is a view.
+        """
+        block = self.pager.allocation_of(memory[0]) if memory[1] else (0, 0)
+        if not block[1]:
+            block = memory
+        alone = borrowed or memory[1] >= block[1] - self.pager.large // 4
+        return block, alone and block[1] >= self.pager.large
+
+    # Deciding
+
+    def handle(self, call: Call, rule: Rule | None) -> Any:
+        thread = self._thread
+        if rule and thread.depth < _DEEPEST:
+            thread.depth += 1
+            try:
+                result = rule(self, call)
+            finally:
+                thread.depth -= 1
+            if result is not NotImplemented:
+                return result
+        return self.run_whole(call)
+
+    def need(self, arrays: Sequence[Array]) -> int:
+        return self.pager.footprint([r for view in self._views(arrays) for r in self._named(view)])
+
+    def must_tile(self, arrays: Sequence[Array], fresh: int = 0) -> bool:
+        """Whether these and `fresh` bytes more leave too thin a margin: the capacity may shrink."""
+        return self.need(arrays) + fresh > self.pager.capacity() * 3 // 4
+
+    def is_large(self, array: Array) -> bool:
+        view = self.view(array)
+        return view is not None and view.divisible
+
+    # Running
+
+    def run_whole(self, call: Call, workspace: int = 0) -> Any:
+        """`workspace` is what the call is known to allocate, if it must not be stopped half-way."""
+        arrays = call.arrays(self.array_type)
+        capacity = self.pager.capacity() - workspace
+        need = self.need(arrays)
+        if need <= capacity:
+            return self.launch(call)
+        # A column, say, has a few bytes in every chunk, and only a copy of it costs its own size.
+        scattered = {id(a): a for a in arrays if self.need([a]) > 2 * self._own_size(a) > 0}
+        scattered = {key: a for key, a in scattered.items() if self.is_large(a)}
+        rest = [array for array in arrays if id(array) not in scattered]
+        need = min(need, self.need(rest) + sum(map(self._own_size, scattered.values())))
+        if need > capacity:
+            if not workspace and not call.outputs(self.array_type):
+                workspace = max(map(self._own_size, arrays), default=0)  # a guess at its result
+            raise self.refusal(call.name, need + workspace)
+        copies = {key: self.copy(array) for key, array in scattered.items()}
+        result = self.launch(call.with_arrays(self.array_type, lambda a: copies.get(id(a), a)))
+        for array in call.outputs(self.array_type):
+            if id(array) in copies:
+                array[...] = copies[id(array)]
+        originals = {id(copy): scattered[key] for key, copy in copies.items()}
+        if type(result) is tuple:
+            return tuple(originals.get(id(part), part) for part in result)
+        return originals.get(id(result), result)
+
+    def launch(self, call: Call, arrays: Sequence[Array] | None = None) -> Any:
+        """Makes the call with the ranges of `arrays`, by default its own, declared."""
+        thread = self._thread
+        own: dict[Range, list[Range]] = {}
+        for view in self._views(call.arrays(self.array_type) if arrays is None else arrays):
+            if view.block[1] >= self.pager.large:
+                own.setdefault(view.block, []).extend(self._named(view))
+        outer = thread.declared
+        try:
+            self._declare((outer or {}) | own)
+            if not thread.cancelled:  # else the enclosing call has failed already
+                result = call()
+        finally:
+            self._declare(outer)
+            if cancelled := thread.cancelled:
+                if outer is None:
+                    thread.cancelled = 0
+                # Any other error came of reading what the cancelled launch did not write.
+                raise self.refusal(call.name, cancelled) from None
+        return result
+
+    def refusal(self, name: str, need: int) -> Exception:
+        capacity = self.pager.capacity()
+        enough = math.ceil((self.pager.budgets()[1] + max(0, need - capacity)) * 1.05 / _GIB)
+        return self.out_of_memory(
+            need,
+            with_holders(
+                f"oversub: {name} cannot be split into tiles, and needs about {format_size(need)} "
+                f"in GPU memory and RAM at once, where the budgets leave {format_size(capacity)}. "
+                f"Apply it to slices, or {host_cure(f'{enough}G')}."
+            ),
+        )
+
+    def _declare(self, declared: dict[Range, list[Range]] | None) -> None:
+        thread = self._thread
+        thread.declared = declared
+        ranges = [r for block_ranges in (declared or {}).values() for r in block_ranges]
+        thread.cancelled = self.pager.declare(ranges, declared is not None) or thread.cancelled
+
+    # Tiling
+
+    def tile_size(self) -> int:
+        """Small enough for several tiles to be on the GPU: in use, arriving and leaving."""
+        return min(self.pager.budgets()[0], self.pager.capacity()) // 8
+
+    def plan(
+        self,
+        shape: Shape,
+        arrays: Sequence[Array],
+        scratch: int = 0,
+        least: Shape | None = None,
+        limit: int | None = None,
+    ) -> Shape:
+        """A tile's extents, for `arrays` that broadcast to `shape`.
+
+        Work on a tile allocates `scratch` bytes for each element of its largest array.
+        """
+        views = self._views(arrays)
+        large = [view for view in views if view.divisible]
+        least = tuple(map(min, shape, least or (1,) * len(shape)))
+        padded = [(0,) * (len(shape) - len(view.shape)) + view.strides for view in views]
+        strides = tuple(
+            max((abs(s[axis]) for s in padded), default=0) for axis in range(len(shape))
+        )
+
+        def footprint(extents: Shape) -> int:
+            return self.pager.footprint(self._ranges(large, at_origin(extents)))
+
+        def cost(extents: Shape) -> int:
+            box = at_origin(extents)
+            elements = max((math.prod(view.part(box).shape) for view in views), default=0)
+            return footprint(extents) + scratch * elements
+
+        def within(limit: int) -> Shape:
+            # However few its elements, a tile takes a chunk or two of each array.
+            limit = max(limit, min(3 * cost(least), self.pager.capacity() // 2))
+            return planner.tile_extents(shape, cost, limit, least, strides)
+
+        if cost(least) > self.pager.capacity() * 3 // 4:
+            raise self.refusal("even the smallest tile of this operation", cost(least) * 2)
+        extents = within(limit or self.tile_size())
+        # Arrays laid out across each other, as in a transpose, pass through once for each row of
+        # tiles. Then tiles are made as large as they can be.
+        traffic = math.prod(planner.grid_shape(shape, extents)) * footprint(extents)
+        if limit is None and traffic > 3 * footprint(shape):
+            extents = within(self.pager.capacity() // 2)
+        return extents
+
+    def tiles(self, shape: Shape, extents: Shape, arrays: Sequence[Array]) -> Iterator[Box]:
+        """Every tile. Those in memory come first, before the others push them out to disk."""
+        large = self._views([array for array in arrays if self.is_large(array)])
+        order = sorted(
+            planner.boxes(shape, extents),
+            key=lambda box: self.pager.spilled(self._ranges(large, box)),
+        )
+        most_ahead = 2 * self.tile_size()
+        for index, box in enumerate(order):
+            yield box
+            for coming in order[index + 1 : index + 1 + _TILES_AHEAD]:
+                ranges = self._ranges(large, coming)
+                if self.pager.footprint(ranges) <= most_ahead:
+                    for address, size in ranges:
+                        self.pager.prefetch(address, size)
+
+    def cut(self, array: Array, box: Box) -> Array:
+        """The part of an array that is broadcast to `box`."""
+        return array[cut_for(tuple(array.shape), box)] if array.ndim else array
+
+    def corner(self, array: Array) -> Array:
+        """Enough of an array for an operation to show its result's type and order of axes."""
+        return array[(slice(0, 2),) * array.ndim] if array.ndim else array
+
+    def copy(self, array: Array) -> Array:
+        copy = self.empty(tuple(array.shape), array, keep_order=True)
+        copy[...] = array
+        return copy
+
+    def _own_size(self, array: Array) -> int:
+        return math.prod(array.shape) * int(array.itemsize) if self.view(array) else 0
+
+    def _views(self, arrays: Sequence[Array]) -> list[View]:
+        return [view for view in map(self.view, arrays) if view]
+
+    def _named(self, view: View) -> list[Range]:
+        if view.divisible:
+            return view.ranges(self.pager.granule)
+        return [view.block] if view.block[1] else []
+
+    def _ranges(self, views: Sequence[View], box: Box) -> list[Range]:
+        return [r for view in views for r in view.part(box).ranges(self.pager.granule)]

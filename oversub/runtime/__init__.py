@@ -1,0 +1,1 @@
+"""Keeps the budgets of this process, and reports on them."""

@@ -1,0 +1,100 @@
+"""Hands the settings to the native pager: this process's own, and a compiled child's."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from oversub._native import family, gpu
+from oversub.config.settings import DECLARED, Settings
+from oversub.config.sizes import Budget
+from oversub.errors import OversubError
+from oversub.runtime import memory_kind, shared_folder
+
+_CUPTI_WHEELS = {
+    13000: "nvidia/cu13/lib/libcupti.so.13",
+    12000: "nvidia/cuda_cupti/lib/libcupti.so.12",
+}
+
+
+class GpuSide:
+    def __init__(self, settings: Settings) -> None:
+        self._cuda_version = gpu.driver_version()
+        self.has_driver = self._cuda_version > 0
+        self.kind = self.kind_for(settings)
+        self.spill_dir: Path | None = None
+        self._cupti = os.fspath(find_cupti(self._cuda_version)) if self.has_driver else ""
+
+    def kind_for(self, settings: Settings) -> memory_kind.Kind:
+        if settings.observe:
+            return memory_kind.Kind(managed=False)
+        return memory_kind.choose(settings, self._cuda_version)
+
+    def configure(self, settings: Settings) -> None:
+        if not self.has_driver:
+            return
+        if settings.observe:
+            family.observe(os.fsencode(self._cupti))
+            return
+        if self.kind.managed:
+            gpu.use_managed(self.kind.overflows, asked_for=settings.memory == "managed")
+        gpu.start(
+            device_budget=_amount(settings.device_budget),
+            device_headroom=_amount(settings.device_headroom),
+            spill_dir=os.fsencode(self.spill_dir or ""),
+            chunk_size=settings.chunk_size,
+            moves=settings.placement == "adaptive",
+            prefetch=settings.prefetch,
+            torture=settings.torture,
+            stall_timeout=settings.stall_timeout,
+            cupti_path=os.fsencode(self._cupti),
+            mem_get_info=settings.mem_get_info,
+            ipc=settings.ipc,
+        )
+
+    def for_compiled_programs(self, settings: Settings) -> dict[str, object] | None:
+        """What native/runtime/injection.cpp reads. None without a driver."""
+        if not self.has_driver:
+            return None
+        values: dict[str, object] = {
+            name: getattr(settings, name)
+            for name in (
+                *("observe", "quiet", "trace", "trace_limit", "chunk_size", "prefetch"),
+                *("torture", "stall_timeout", "mem_get_info", "ipc", "memory", "placement"),
+            )
+        }
+        for name in ("device_budget", "device_headroom"):
+            if budget := getattr(settings, name):
+                values |= {name: budget.size or 0, f"{name}_share": budget.fraction or 0}
+        if settings.trace:
+            for name, each in DECLARED.items():
+                values[f"setting.{name}"] = each.type.write(getattr(settings, name))
+        with contextlib.suppress(OSError, OversubError):
+            values["status_folder"] = shared_folder.user_folder()
+        return values | {
+            "spill_dir": self.spill_dir,
+            "cupti": self._cupti,
+            "managed": self.kind.managed,
+            "overflows": self.kind.overflows,
+        }
+
+
+def _amount(budget: Budget | None) -> gpu.Amount | None:
+    return gpu.Amount(budget.size or 0, budget.fraction or 0) if budget else None
+
+
+def find_cupti(cuda_version: int) -> str | Path:
+    """Empty if there is none, which the pager reports if the program comes to use the GPU."""
+    if path := os.environ.get("OVERSUB_CUPTI_LIBRARY"):
+        return path
+    # The usual places first, since the general search takes 0.1 s to import.
+    for oldest_cuda, name in _CUPTI_WHEELS.items():
+        for folder in sys.path if cuda_version >= oldest_cuda else ():
+            if os.path.exists(path := os.path.join(folder, name)):
+                return os.path.abspath(path)
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    try:
+        return load_nvidia_dynamic_lib("cupti").abs_path or ""
+    except (OSError, RuntimeError):
+        return ""

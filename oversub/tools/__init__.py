@@ -1,0 +1,1 @@
+"""The commands other than `oversub run`."""

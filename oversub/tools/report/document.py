@@ -1,0 +1,230 @@
+"""The content of a report: what `--json` prints, and what the page shows."""
+
+import os
+import shlex
+from bisect import bisect_left
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from typing import NamedTuple
+
+from oversub.config.sizes import format_size
+from oversub.tools.report import tiers
+from oversub.tools.report.findings import findings
+from oversub.tools.report.grid import Grid
+from oversub.tools.report.holders import holders
+from oversub.tools.report.phrases import counted, duration
+from oversub.tools.report.places import place_of
+from oversub.tools.report.tiers import Json
+from oversub.tools.trace import Trace, TraceError
+from oversub.tools.trace.model import MEMORIES, NO_DEVICE, Breakdown
+
+VERSION = 1
+
+_ON_GPUS = MEMORIES.index("gpu"), MEMORIES.index("pool")
+_STEPS = 1000
+_STEPS_OF_ALL_PROCESSES = 6000
+_FEWEST_STEPS = 100
+
+
+class Most(NamedTuple):
+    """How much of each list is kept. None is all of it."""
+
+    lines: int | None = None
+    messages: int | None = None
+    views: int | None = None
+
+
+EVERYTHING = Most()
+FOR_A_PAGE = Most(lines=40, messages=100, views=32)
+
+
+def build(
+    traces: Sequence[Trace], unread: Sequence[TraceError] = (), most: Most = EVERYTHING
+) -> Json:
+    """`job` is the view of all processes. If there are several, each has a view of its own too."""
+    grid = Grid.over(traces, _STEPS)
+    viewed = sorted(traces, key=_weight, reverse=True)[: most.views] if len(traces) > 1 else []
+    steps = min(_STEPS, max(_STEPS_OF_ALL_PROCESSES // max(len(viewed), 1), _FEWEST_STEPS))
+    views = {trace.path: _view([trace], Grid.over([trace], steps), most) for trace in viewed}
+    return {
+        "version": VERSION,
+        "gaps": [
+            *(f"{error}. That process is left out." for error in unread),
+            *gaps_of_run(traces),
+        ],
+        "job": _view(traces, grid, most),
+        "processes": [_process(trace, grid) | {"view": views.get(trace.path)} for trace in traces],
+    }
+
+
+def _weight(trace: Trace) -> tuple[int, int]:
+    last = trace.samples[-1]
+    return sum(use.peak for use in last.uses.values()), last.tiers.host_peak
+
+
+def _view(traces: Sequence[Trace], grid: Grid, most: Most) -> Json:
+    timeline = tiers.timeline(traces, grid)
+    messages = _messages(traces, grid)
+    view = {
+        "started": datetime.fromtimestamp(grid.start / 1e9, timezone.utc).isoformat(),
+        "seconds": (grid.end - grid.start) / 1e9,
+        "ending": ending_of(traces[0]),
+        "totals": tiers.totals(traces, timeline),
+        "timeline": timeline,
+        "holders": holders(traces, grid, most.lines),
+        "breakdowns": _breakdowns(traces, grid),
+        "messages": messages,
+        "message_count": len(messages),
+    }
+    view["findings"] = findings(view, traces)
+    if most.messages is not None and len(messages) > most.messages:
+        view["messages"] = messages[: most.messages // 2] + messages[-most.messages // 2 :]
+    return view
+
+
+def ending_of(trace: Trace) -> str:
+    return "exited" if trace.ended else "running" if trace.running else "cut_off"
+
+
+def command_of(trace: Trace) -> str:
+    program, *arguments = trace.facts.get("command", "").removesuffix("\0").split("\0")
+    return shlex.join([os.path.basename(program), *arguments]) if program else "unknown"
+
+
+def _process(trace: Trace, grid: Grid) -> Json:
+    last, facts = trace.samples[-1], trace.facts
+    return {
+        "pid": trace.header.pid,
+        "parent": trace.header.parent,
+        "rank": facts.get("rank"),
+        "host": facts.get("host", ""),
+        "command": command_of(trace),
+        "file": os.fsencode(trace.path).decode(errors="backslashreplace"),
+        "start_seconds": grid.seconds(trace, 0),
+        "seconds": trace.duration_ns / 1e9,
+        "ending": ending_of(trace),
+        "gpu_peak": max(sum(gpu.peak for gpu in each.gpus.values()) for each in trace.samples),
+        "host_peak": last.tiers.host_peak,
+        "spill_peak": last.tiers.spill_peak,
+        "stalled_seconds": last.tiers.stalled_ns / 1e9,
+        "events": trace.event_count,
+        "dropped_events": trace.dropped_events,
+        "settings": {
+            key.removeprefix("setting."): value
+            for key, value in facts.items()
+            if key.startswith("setting.")
+        },
+    }
+
+
+def _messages(traces: Sequence[Trace], grid: Grid) -> list[Json]:
+    """A message that repeats is given once, at its first time."""
+    rows: dict[tuple[int, str, str], Json] = {}
+    for trace in traces:
+        # An error that is also printed arrives a second time, as an alert.
+        errors = {each.text for each in trace.messages if each.level == "out_of_memory"}
+        for message in trace.messages:
+            if message.level == "alert" and message.text in errors:
+                continue
+            row = {
+                "seconds": grid.seconds(trace, message.time),
+                "pid": trace.header.pid,
+                "level": message.level,
+                "text": message.text,
+                "place": place_of(trace, message.site).as_json() if message.site else None,
+                "times": 0,
+            }
+            rows.setdefault((trace.header.pid, message.level, message.text), row)["times"] += 1
+    return sorted(rows.values(), key=lambda row: row["seconds"])
+
+
+def _breakdowns(traces: Sequence[Trace], grid: Grid) -> list[Json]:
+    """Each covers the whole GPU, so they cannot be added: a device gets its largest user's."""
+    taken_on: dict[int, tuple[Trace, list[Breakdown]]] = {}
+    for trace in sorted(traces, key=_weight):
+        for device in {each.device for each in trace.breakdowns}:
+            taken = [each for each in trace.breakdowns if each.device == device]
+            taken_on[tiers.gpu_number(trace, device, traces)] = trace, taken
+    rows = []
+    for device in sorted(taken_on, key=lambda device: (device == NO_DEVICE, device)):
+        trace, taken = taken_on[device]
+        rows.append(
+            {
+                "device": None if device == NO_DEVICE else device,
+                "pid": trace.header.pid,
+                "near_peak": _breakdown(_near_the_peak(taken, trace), trace, grid),
+                "last": _breakdown(taken[-1], trace, grid),
+            }
+        )
+    return rows
+
+
+def _near_the_peak(taken: Sequence[Breakdown], trace: Trace) -> Breakdown:
+    """By this process's own use, since the totals count other processes too."""
+    times = [sample.time for sample in trace.samples]
+
+    def own_use(breakdown: Breakdown) -> tuple[int, int]:
+        sample = trace.samples[min(bisect_left(times, breakdown.time), len(times) - 1)]
+        on_gpus = sum(use.low for memory, use in sample.uses.items() if memory in _ON_GPUS)
+        return sample.tiers.host if breakdown.device == NO_DEVICE else on_gpus, _used(breakdown)
+
+    return max(taken, key=own_use)
+
+
+def _used(breakdown: Breakdown) -> int:
+    return sum(part.size for part in breakdown.parts if part.basis != "total")
+
+
+def _breakdown(breakdown: Breakdown, trace: Trace, grid: Grid) -> Json:
+    total = next((part for part in breakdown.parts if part.basis == "total"), None)
+    untitled = "Host" if breakdown.device == NO_DEVICE else f"GPU {breakdown.device}"
+    return {
+        "seconds": grid.seconds(trace, breakdown.time),
+        "title": total.label if total else untitled,
+        "used": total.size if total else _used(breakdown),
+        "source": total.detail if total else "",
+        "parts": [part._asdict() for part in breakdown.parts if part.basis != "total"],
+    }
+
+
+def gaps_of_run(traces: Sequence[Trace]) -> list[str]:
+    """What the traces lack, in words."""
+    return [
+        f"Process {trace.header.pid}: {gap}" if len(traces) > 1 else gap[0].upper() + gap[1:]
+        for trace in traces
+        for gap in _gaps(trace)
+    ]
+
+
+def _gaps(trace: Trace) -> list[str]:
+    gaps = []
+    until = duration(trace.events_until_ns / 1e9)
+    if trace.missing_bytes:
+        whole_until = trace.samples[-2].time if len(trace.samples) > 1 else 0
+        gaps.append(
+            f"the file has been cut short by {format_size(trace.missing_bytes)}. The totals are "
+            f"complete, but events, names and the timeline after {duration(whole_until / 1e9)} "
+            "are missing."
+        )
+    if trace.torn_bytes:
+        gaps.append(
+            f"the file ends in a torn write of {format_size(trace.torn_bytes)}, which was skipped."
+        )
+    if trace.write_error:
+        gaps.append(
+            f"writing the trace failed after {until} ({os.strerror(trace.write_error)}). The "
+            "totals are complete, but later events, names and the timeline are missing."
+        )
+    elif trace.dropped_events:
+        gaps.append(
+            f"the trace reached its limit of {format_size(trace.header.limit)} (trace_limit), so "
+            f"{counted(trace.dropped_events, 'single event')} after {until} went unrecorded. That "
+            "affects --perfetto and oversub tune; the timeline, totals and holders cover the "
+            "whole run."
+        )
+    if trace.dropped_notes:
+        gaps.append(
+            "there was no room for some names or messages (trace_limit), so some holders may "
+            "show as unknown. The latest messages are kept."
+        )
+    return gaps

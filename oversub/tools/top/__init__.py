@@ -1,0 +1,1 @@
+"""`oversub top`: a view of this user's jobs, from the status page that each process publishes."""

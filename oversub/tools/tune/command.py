@@ -1,0 +1,133 @@
+"""The command `oversub tune`."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from oversub.config.setting_types import Seconds
+from oversub.config.settings import DECLARED
+from oversub.config.sizes import MIB, Budget, parse_budget, parse_size
+from oversub.config.wording import printable, quoted
+from oversub.errors import OversubError, SettingError
+
+_MOST_BUDGETS = 32
+_LARGEST_BUDGET = 1 << 42
+_Value = TypeVar("_Value")
+
+
+def _option(flag: str, metavar: str, help: str) -> object:
+    return typer.Option(flag, metavar=metavar, help=help)
+
+
+_OUTPUT = typer.Option(
+    "-o", "--output", metavar="FILE.yaml", help="Write the recommendation as a profile."
+)
+_DEVICE = _option("--device-budget", "SIZE", "Ask about this device budget. May be repeated.")
+_HOST = _option("--host-budget", "SIZE", "Ask about this host budget. May be repeated.")
+_TOLERANCE = _option("--tolerance", "PERCENT", "How much time a smaller budget may lose.")
+_SKIP = _option("--skip", "SECONDS", "Do not count this much of the trace, such as its set-up.")
+_BUS = _option("--bus-speed", "SIZE", "Bytes a second between host and GPU, such as 25GB.")
+_DISK = _option("--disk-speed", "SIZE", "Bytes a second to and from the spill file.")
+
+
+def tune(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", hidden=True)],
+    output: Annotated[Path | None, _OUTPUT] = None,
+    device_budget: Annotated[list[str] | None, _DEVICE] = None,
+    host_budget: Annotated[list[str] | None, _HOST] = None,
+    tolerance: Annotated[str, _TOLERANCE] = "10%",
+    skip: Annotated[str, _SKIP] = "0",
+    bus_speed: Annotated[str | None, _BUS] = None,
+    disk_speed: Annotated[str | None, _DISK] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Replay a trace under other budgets and settings, and recommend some.
+
+    Record the trace with oversub run --trace FILE. This needs no GPU. The exit status is 1 if there
+    is no prediction for any budget that was asked about.
+    """
+    from oversub.tools.tune import findings
+    from oversub.tools.tune import output as formats
+
+    if output:
+        _check_output(output)
+    found = findings.examine(
+        trace,
+        device_budgets=_budgets("device_budget", device_budget or []),
+        host_budgets=_budgets("host_budget", host_budget or []),
+        tolerance=_read("--tolerance", tolerance, _share),
+        skip=_read("--skip", skip, lambda text: Seconds(zero_allowed=True).read(text, Path())),
+        bus_speed=None if bus_speed is None else _read("--bus-speed", bus_speed, _speed),
+        disk_speed=None if disk_speed is None else _read("--disk-speed", disk_speed, _speed),
+    )
+    print(json.dumps(formats.as_json(found), indent=2) if as_json else formats.as_text(found))
+    if not found.advice.recommended:
+        raise typer.Exit(1)
+    if output:
+        _write(output, formats.as_profile(found, found.advice.recommended))
+        print(f"oversub: wrote {printable(output)}; give it to run --profile", file=sys.stderr)
+
+
+def _read(flag: str, text: str, read: Callable[[str], _Value]) -> _Value:
+    try:
+        return read(text)
+    except SettingError as error:
+        raise SettingError(f"{flag}: {error}") from None
+
+
+def _budgets(name: str, texts: list[str]) -> list[int]:
+    declared = DECLARED[name]
+
+    def size(text: str) -> int:
+        budget = declared.type.read(text, Path())
+        if not isinstance(budget, Budget) or budget.size is None:
+            raise SettingError(f"{quoted(text)} depends on the machine; write a size, such as 8G")
+        if budget.size >= _LARGEST_BUDGET:
+            raise SettingError(f"{quoted(text)} is more than a replay can have; write less than 4T")
+        return budget.size
+
+    if len(texts) > _MOST_BUDGETS:
+        raise SettingError(f"{declared.flag} may be given {_MOST_BUDGETS} times at most")
+    return [_read(declared.flag, text, size) for text in texts]
+
+
+def _share(text: str) -> float:
+    share = parse_budget(text).fraction if text.strip().endswith("%") else None
+    if share is None:
+        raise SettingError(f"{quoted(text)} is not a percentage; write one such as 10%")
+    return share
+
+
+def _speed(text: str) -> int:
+    speed = parse_size(text.strip().removesuffix("/s"))
+    if speed < MIB:
+        raise SettingError(f"{quoted(text)} is too slow to replay; write 1M or more")
+    return speed
+
+
+def _check_output(path: Path) -> None:
+    """Before the work. The suffix also keeps a slip from overwriting the trace."""
+    if path.suffix not in (".yaml", ".yml"):
+        raise SettingError(f"--output: {quoted(path)} should end in .yaml, as a profile does")
+    if not os.path.isdir(path.parent):
+        raise SettingError(f"--output: there is no folder {quoted(path.parent)}")
+
+
+def _write(path: Path, text: str) -> None:
+    """An earlier profile stays whole if this fails."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".oversub-tune-{os.getpid()}")
+    try:
+        with partial.open("x", encoding="utf-8") as file:
+            file.write(text)
+        partial.replace(target)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise OversubError(f"cannot write {quoted(path)}: {error.strerror}") from None
