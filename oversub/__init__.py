@@ -62,7 +62,7 @@ def load_ipython_extension(shell: "Any") -> None:
     """What `%load_ext oversub` calls."""
     from oversub.frameworks.notebook import magic
 
-    magic.load(shell)
+    magic.load(shell, start)
 
 
 def keep(array: object) -> None:

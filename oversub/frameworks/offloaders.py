@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from oversub import _native
+from oversub._native import notice
 
 _ACCELERATE = (
     "Accelerate is offloading this model's weights, on top of oversub's paging, which is slower "
@@ -56,4 +56,4 @@ def _tell_when_called(
 
 @functools.cache
 def _tell_once(text: str) -> None:
-    _native.notice(text)
+    notice(text)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from oversub import _native
+from oversub._native import notice
 from oversub.errors import OversubError
 
 _TITLES = {"cupy": "CuPy", "torch": "PyTorch"}
@@ -29,9 +29,9 @@ def unless_unsupported(framework: Any, loss: str) -> Iterator[None]:
     try:
         yield
     except OversubError as error:
-        _native.notice(f"{error}. {loss}")
+        notice(f"{error}. {loss}")
     except (AttributeError, ImportError, TypeError, ValueError) as error:
-        _native.notice(f"oversub cannot adapt to {_release(framework)} ({error}). {loss}")
+        notice(f"oversub cannot adapt to {_release(framework)} ({error}). {loss}")
 
 
 def _release(framework: Any) -> str:

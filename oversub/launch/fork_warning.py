@@ -10,7 +10,7 @@ import posix
 import sys
 from collections.abc import Callable
 
-from oversub import _native
+from oversub._native import surround_forks
 
 # In a SigBlk mask: SIGHUP to SIGVTALRM but for SIGKILL and SIGSTOP.
 _ALL_SIGNALS = 0x3FBFEFF
@@ -19,7 +19,7 @@ _ALL_SIGNALS = 0x3FBFEFF
 @functools.cache
 def ignore_own_threads() -> None:
     if sys.version_info >= (3, 12):
-        _native.surround_forks(posix.fork, posix.forkpty, _add_filter)
+        surround_forks(posix.fork, posix.forkpty, _add_filter)
 
 
 def _add_filter() -> Callable[[], None]:

@@ -10,7 +10,7 @@ import site
 import sys
 from collections.abc import Mapping
 
-from oversub import _native
+from oversub._native import __file__ as _EXTENSION
 from oversub.config import resolution, settings
 from oversub.errors import OversubError
 from oversub.launch import reexec
@@ -21,7 +21,7 @@ _PREFIX = "_OVERSUB_"
 _SETTINGS = "_OVERSUB_SETTINGS"
 _NATIVE = "_OVERSUB_NATIVE"
 _INJECTION = "CUDA_INJECTION64_PATH"
-_LIBRARY = os.path.join(os.path.dirname(os.path.abspath(_native.__file__)), "liboversub.so")
+_LIBRARY = os.path.join(os.path.dirname(os.path.abspath(_EXTENSION)), "liboversub.so")
 _VERSION = 1
 
 

@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Mapping
 
-from oversub import _native, private_imports
-from oversub._native import family, gpu
+from oversub import private_imports
+from oversub._native import family, gpu, notice, set_quiet
 from oversub.config.resolution import doubtful_variables, resolve
 from oversub.config.settings import NOT_WHEN_OBSERVING, Settings
 from oversub.config.wording import listed
@@ -37,10 +37,10 @@ class _Running:
             self._governor = Governor(settings, self._gpu.spill_dir)
             self._governor.start(inherited)
         self._family = family.join_or_found()
-        _native.set_quiet(settings.quiet)
+        set_quiet(settings.quiet)
         losses = [self._gpu.kind.loss, self._governor.loss if self._governor else None]
         for warning in filter(None, [*doubtful_variables(), *losses]):
-            _native.notice(warning)
+            notice(warning)
         if not supervising:
             attribution.start(settings)
             if settings.observe:
@@ -63,7 +63,7 @@ class _Running:
             self._update_paging(self._governor, settings)
         else:
             _trace(settings)
-        _native.set_quiet(settings.quiet)
+        set_quiet(settings.quiet)
         self.settings = settings
         self._announce(settings)
 
@@ -96,7 +96,7 @@ class _Running:
         status_page.publish()
         idle = [name for name in NOT_WHEN_OBSERVING if getattr(settings, name) is not None]
         if settings.observe and idle:
-            _native.notice(f"only observing, so nothing is done about {listed(idle)}")
+            notice(f"only observing, so nothing is done about {listed(idle)}")
         if settings.inherit:
             inheritance.offer(settings, self._family, self._gpu.for_compiled_programs(settings))
         else:
@@ -113,7 +113,7 @@ class _Running:
         if self._finished_in != os.getpid():
             self._finished_in = os.getpid()
             if text := exit_summary.last_words(self.settings):
-                _native.notice(text)
+                notice(text)
 
 
 def _trace(settings: Settings) -> None:

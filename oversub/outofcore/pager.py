@@ -6,6 +6,7 @@ from typing import Protocol
 
 from oversub._native import gpu
 from oversub.outofcore.layout import Range
+from oversub.runtime import statistics
 
 
 class Pager(Protocol):
@@ -45,9 +46,7 @@ class NativePager:
         return gpu.operand_capacity()
 
     def budgets(self) -> tuple[int, int]:
-        import oversub
-
-        return gpu.device_limit(), oversub.stats().host.limit
+        return gpu.device_limit(), statistics.read().host.limit
 
     def allocation_of(self, address: int) -> Range:
         return gpu.allocation_of(address)

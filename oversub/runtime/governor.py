@@ -17,7 +17,7 @@ from os import fsencode, statvfs
 from pathlib import Path
 from time import monotonic, thread_time
 
-from oversub import _native
+from oversub._native import PeriodicThread
 from oversub._native import host as native
 from oversub.config.settings import Settings
 from oversub.config.sizes import MIB, format_size
@@ -78,7 +78,7 @@ class Governor:
         self._budget: budget.SharedBudget | None = None
         self._unnamed_budget = os.environ.get(budget.VARIABLE)
         self._lock = _thread.allocate_lock()
-        self._thread: _native.PeriodicThread | None = None
+        self._thread: PeriodicThread | None = None
         self._has_failed = False
 
     def start(self, inherited: bool = False) -> None:
@@ -136,7 +136,7 @@ class Governor:
 
     def _start_thread(self) -> bool:
         try:
-            self._thread = _native.PeriodicThread(self._watch, _TICK, gc)
+            self._thread = PeriodicThread(self._watch, _TICK, gc)
         except RuntimeError:
             return False
         return True

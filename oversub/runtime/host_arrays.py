@@ -5,9 +5,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from oversub import _native
+from oversub._native import __file__ as _EXTENSION
+from oversub._native import host
 
-_LIBRARY = Path(_native.__file__).absolute().with_name("liboversub_malloc.so")
+_LIBRARY = Path(_EXTENSION).absolute().with_name("liboversub_malloc.so")
 _ARROW_POOL = "ARROW_DEFAULT_MEMORY_POOL"
 
 
@@ -28,7 +29,7 @@ def launch_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 def attach(spill_dir: Path | None) -> bool:
     """Take charge of large mallocs from now on, with or without `launch_environment`."""
-    if not _native.host.hook_malloc(os.fsencode(spill_dir or "")):
+    if not host.hook_malloc(os.fsencode(spill_dir or "")):
         return False
     # Arrow has an allocator of its own, unless told to use malloc.
     if _ARROW_POOL not in os.environ:

@@ -1,43 +1,48 @@
 """`%load_ext oversub`, and the `%oversub` magic."""
 
+import contextlib
 import shlex
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from IPython.core.error import UsageError
 
-import oversub
 from oversub.config import resolution, settings
 from oversub.config.wording import quoted
 from oversub.errors import OversubError, SettingError
 from oversub.frameworks.notebook import cells
-from oversub.runtime.statistics import Stats
+from oversub.runtime import statistics
 
 
-def load(shell: Any) -> None:
-    """Harmless a second time."""
-    try:
-        oversub.start()
-    except OversubError as error:
-        raise UsageError(f"oversub: {error}") from None
+def load(shell: Any, start: Callable[..., None]) -> None:
+    """`start` is `oversub.start`. Harmless a second time."""
+
+    def magic(line: str) -> statistics.Stats:
+        """Change oversub's settings, and show each tier's use against its limit.
+
+        %oversub
+        %oversub host_budget=12G device_budget=75%
+        %oversub --host-budget 12G
+        """
+        with _as_usage_error():
+            if given := _read_settings(line):
+                start(**given)
+                _tell_of_overruled(given)
+        return statistics.read()
+
+    with _as_usage_error():
+        start()
     cells.protect(shell)
-    shell.register_magic_function(_oversub, "line", "oversub")
+    shell.register_magic_function(magic, "line", "oversub")
 
 
-def _oversub(line: str) -> Stats:
-    """Change oversub's settings, and show each tier's use against its limit.
-
-    %oversub
-    %oversub host_budget=12G device_budget=75%
-    %oversub --host-budget 12G
-    """
+@contextlib.contextmanager
+def _as_usage_error() -> Iterator[None]:
     try:
-        if given := _read_settings(line):
-            oversub.start(**given)
-            _tell_of_overruled(given)
+        yield
     except OversubError as error:
         raise UsageError(f"oversub: {error}") from None
-    return oversub.stats()
 
 
 def _read_settings(line: str) -> dict[str, str]:

@@ -6,8 +6,7 @@ import re
 import sys
 from typing import Any
 
-from oversub import _native
-from oversub._native import gpu
+from oversub._native import gpu, notice
 from oversub.config.settings import Settings
 from oversub.config.sizes import MIB
 from oversub.frameworks import pool_observers
@@ -47,7 +46,7 @@ def amend(options: str, unsplit_mib: int) -> str:
     """The user's allocator options, without expandable segments and with a limit on splitting."""
     given = dict(re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", re.sub(r"\s", "", options)))
     if given.get("expandable_segments", "").lower() == "true":
-        _native.notice("PyTorch's expandable segments are turned off: they cannot be paged")
+        notice("PyTorch's expandable segments are turned off: they cannot be paged")
     given["expandable_segments"] = "False"
     asked = given.get("max_split_size_mb", "")
     given["max_split_size_mb"] = min(int(asked), unsplit_mib) if asked.isdigit() else unsplit_mib

@@ -3,8 +3,8 @@
 import atexit
 import functools
 import os
+from pathlib import Path
 
-from oversub import _native
 from oversub._native import insight as native
 from oversub.config.settings import Settings
 
@@ -18,6 +18,6 @@ def start(settings: Settings) -> None:
 @functools.cache
 def _start() -> None:
     standard_library = os.path.dirname(os.__file__)
-    this_package = os.path.dirname(_native.__file__)
+    this_package = str(Path(__file__).parents[2])
     native.start([os.fsencode(folder + os.sep) for folder in (standard_library, this_package)])
     atexit.register(native.stop_reading_stacks)

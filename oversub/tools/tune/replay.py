@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from oversub import _native
+from oversub._native import __file__ as _EXTENSION
 from oversub.config.sizes import format_size
 from oversub.config.wording import printable
 from oversub.errors import OversubError
@@ -22,7 +22,7 @@ from oversub.tools.tune.speeds import Speeds
 # Seconds of CPU time. A replay that would take longer stops, and the rest is extrapolated.
 EFFORT = 4.0
 
-_REPLAYER = Path(_native.__file__).with_name("oversub-replay")
+_REPLAYER = Path(_EXTENSION).with_name("oversub-replay")
 _MARKS = 128
 _UNLIMITED = 1 << 50
 # The watchdog keeps this share of the host budget free.
