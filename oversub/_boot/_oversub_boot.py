@@ -10,7 +10,7 @@ import sys
 
 
 def main() -> None:
-    handed_over = None
+    launch = None
     is_child = "_OVERSUB_LAUNCH" not in os.environ
     if is_child and not _should_inherit():
         __import__("sitecustomize")
@@ -24,21 +24,21 @@ def main() -> None:
 
         if is_child:
             reexec.restart_child()
-        handed_over = reexec.take()
+        launch = reexec.restore()
         outcome = _import_users_sitecustomize()
         if sys.warnoptions:
             # As Python is about to. The modules that -W names are the program's imports, not ours.
             __import__("warnings")
         from oversub.launch import bootstrap
 
-        bootstrap.start(handed_over)
+        bootstrap.start(launch)
         for folder in sys.path_importer_cache.keys() - searched - set(sys.path):
             del sys.path_importer_cache[folder]
     except KeyboardInterrupt:
         os._exit(130)
     except BaseException as error:
         # Python would report the exception and then run the program with no budget.
-        if handed_over or "_OVERSUB_LAUNCH" in os.environ:
+        if launch or "_OVERSUB_LAUNCH" in os.environ:
             sys.excepthook(type(error), error, error.__traceback__)
             os._exit(1)
         if sys.stderr:

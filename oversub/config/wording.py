@@ -23,7 +23,7 @@ def listed(words: Iterable[str]) -> str:
 
 
 def closest(word: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
-    """The known word that `word` is most likely a slip for."""
+    """The known word that `word` is most likely a typo for."""
     import difflib  # Only mistakes pay for the import.
 
     matches = difflib.get_close_matches(word[:_LONGEST_QUOTE], list(known), n=1, cutoff=likeness)

@@ -12,7 +12,7 @@ from distributed import Nanny, NannyPlugin
 from distributed.utils import get_mp_context
 
 import oversub
-from oversub.dask.worker import Orders
+from oversub.dask.worker import PluginConfig
 from oversub.errors import OversubError
 from oversub.runtime import host_arrays
 
@@ -20,10 +20,10 @@ _SPAWN_POLL = 0.005
 
 
 class NannyPart(NannyPlugin):  # type: ignore[misc]
-    """Without `orders` it only prepares for a restart, and Dask stays in charge."""
+    """Without `config` it only prepares for a restart, and Dask stays in charge."""
 
-    def __init__(self, orders: Orders | None) -> None:
-        self._orders = orders
+    def __init__(self, config: PluginConfig | None) -> None:
+        self._config = config
 
     def setup(self, nanny: Nanny) -> None:
         is_under_oversub = oversub.stats().host.limit > 0
@@ -34,9 +34,9 @@ class NannyPart(NannyPlugin):  # type: ignore[misc]
             )
         if not isinstance(nanny.instantiate, _Starter):
             nanny.instantiate = nanny.handlers["instantiate"] = _Starter(nanny)
-        if self._orders:
+        if self._config:
             if is_under_oversub:  # Else this launch would have its budget, and its workers another.
-                oversub.start(budget_name=self._orders.budget_name())
+                oversub.start(budget_name=self._config.budget_name())
             nanny.memory_manager.memory_terminate_fraction = math.inf
 
 

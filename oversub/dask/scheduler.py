@@ -12,7 +12,7 @@ from distributed.protocol.pickle import dumps
 from oversub.config import resolution
 from oversub.config.wording import printable
 from oversub.dask.nanny import NannyPart
-from oversub.dask.worker import Orders, WorkerPart, examine, start_oversub
+from oversub.dask.worker import PluginConfig, WorkerPart, examine, start_oversub
 from oversub.errors import OversubError
 
 NAME = "oversub"
@@ -39,13 +39,13 @@ class Plugin(SchedulerPlugin):  # type: ignore[misc]
         earlier = _registered(scheduler)
         if earlier:
             self.settings = earlier.settings | self.settings
-        orders = Orders(self.settings, default_name=f"dask-{scheduler.id}")
-        await _check(scheduler, orders)
+        config = PluginConfig(self.settings, default_name=f"dask-{scheduler.id}")
+        await _check(scheduler, config)
         try:
-            await _enlist(scheduler, orders)
+            await _enable(scheduler, config)
         except Exception:
             if not earlier:
-                await _withdraw(scheduler)
+                await _disable(scheduler)
             raise
         _forget(scheduler)
         _answer_removals(scheduler)
@@ -76,30 +76,30 @@ def _allow_large_inputs(scheduler: Scheduler) -> None:
     scheduler._add_to_processing = add_to_processing
 
 
-async def _check(scheduler: Scheduler, orders: Orders) -> list[str]:
+async def _check(scheduler: Scheduler, config: PluginConfig) -> list[str]:
     """The workers that must restart. Raises OversubError if any cannot comply."""
-    must_restart = await _ask(scheduler, examine, orders)
+    must_restart = await _ask(scheduler, examine, config)
     return [worker for worker, answer in must_restart.items() if answer]
 
 
-async def _enlist(scheduler: Scheduler, orders: Orders) -> None:
-    """Dask stands down last, so a failure before that leaves it in charge."""
+async def _enable(scheduler: Scheduler, config: PluginConfig) -> None:
+    """Dask's management of memory is turned off last, so an earlier failure leaves it on."""
     if NAME not in scheduler.nanny_plugins:
         await _register(scheduler.register_nanny_plugin, NannyPart(None))
     # Again, for the workers that were starting: registration has waited for them.
     restart = {"op": "restart", "timeout": _RESTART_TIMEOUT, "reason": "oversub-plugin"}
-    replies = await _send(scheduler, restart, await _check(scheduler, orders), nanny=True)
+    replies = await _send(scheduler, restart, await _check(scheduler, config), nanny=True)
     _raise_for({worker: f"no restart: {_text(r)}" for worker, r in replies.items() if r != "OK"})
-    await _ask(scheduler, start_oversub, orders)
-    await _register(scheduler.register_nanny_plugin, NannyPart(orders))
-    await _register(scheduler.register_worker_plugin, WorkerPart(orders))
+    await _ask(scheduler, start_oversub, config)
+    await _register(scheduler.register_nanny_plugin, NannyPart(config))
+    await _register(scheduler.register_worker_plugin, WorkerPart(config))
 
 
 async def _register(register: Callable[..., Awaitable[Any]], part: object) -> None:
     _raise_for(_failures(await register(None, dumps(part), NAME, idempotent=False)))
 
 
-async def _withdraw(scheduler: Scheduler) -> None:
+async def _disable(scheduler: Scheduler) -> None:
     if NAME in scheduler.worker_plugins:
         await scheduler.unregister_worker_plugin(None, NAME)
     if NAME in scheduler.nanny_plugins:
@@ -124,7 +124,7 @@ def _answer_removals(scheduler: Scheduler) -> None:
             if not ours or (name != NAME and scheduler.plugins.get(name) is not ours):
                 return await usual(name)
             _forget(scheduler)
-            await _withdraw(scheduler)
+            await _disable(scheduler)
             return {}
 
         return unregister
@@ -137,10 +137,10 @@ def _answer_removals(scheduler: Scheduler) -> None:
 
 
 async def _ask(
-    scheduler: Scheduler, function: Callable[..., Any], orders: Orders
+    scheduler: Scheduler, function: Callable[..., Any], config: PluginConfig
 ) -> dict[str, Any]:
     """What `function` returns in each worker."""
-    message = {"op": "run", "function": dumps(function), "args": dumps((orders,))}
+    message = {"op": "run", "function": dumps(function), "args": dumps((config,))}
     replies = await _send(scheduler, message, list(scheduler.workers))
     # A worker that has left meanwhile is no obstacle.
     replies = {worker: reply for worker, reply in replies.items() if worker in scheduler.workers}

@@ -1,4 +1,4 @@
-"""Starts oversub in a worker, and stands Dask's own management of memory down."""
+"""Starts oversub in a worker, and turns Dask's own management of memory off."""
 
 import ctypes
 import math
@@ -14,7 +14,7 @@ from oversub.errors import OversubError, SettingError
 from oversub.runtime import spill_dir
 
 
-class Orders(NamedTuple):
+class PluginConfig(NamedTuple):
     settings: dict[str, object]
     default_name: str
 
@@ -29,9 +29,9 @@ class Orders(NamedTuple):
         return self.resolve().budget_name or self.default_name
 
 
-def examine(orders: Orders, dask_worker: Worker) -> bool:
+def examine(config: PluginConfig, dask_worker: Worker) -> bool:
     """Whether the worker must restart first. Raises OversubError if it cannot comply."""
-    spill_dir.choose(orders.resolve().spill_dir)
+    spill_dir.choose(config.resolve().spill_dir)
     _spilling_buffers(dask_worker.data)
     if _malloc_is_preloaded():
         return False
@@ -48,25 +48,25 @@ def examine(orders: Orders, dask_worker: Worker) -> bool:
     return True
 
 
-def start_oversub(orders: Orders) -> None:
+def start_oversub(config: PluginConfig) -> None:
     if not _malloc_is_preloaded():
         raise OversubError(
             "it was started without oversub's malloc, so its NumPy data could not go to disk; "
             "start it with `oversub run -- dask worker ...`"
         )
-    oversub.start(**orders.settings | {"budget_name": orders.budget_name()})
+    oversub.start(**config.settings | {"budget_name": config.budget_name()})
 
 
 class WorkerPart(WorkerPlugin):  # type: ignore[misc]
     """It has no teardown: oversub cannot leave a process, so Dask's spilling stays off in it."""
 
-    def __init__(self, orders: Orders) -> None:
-        self._orders = orders
+    def __init__(self, config: PluginConfig) -> None:
+        self._config = config
 
     def setup(self, worker: Worker) -> None:
         try:
-            start_oversub(self._orders)
-            _stand_down(worker)
+            start_oversub(self._config)
+            _disable_dask_memory_management(worker)
         except Exception as error:
             # Dask would only log this, and let a worker that has just joined run with no budget.
             if not worker.state.tasks:
@@ -76,7 +76,7 @@ class WorkerPart(WorkerPlugin):  # type: ignore[misc]
             raise
 
 
-def _stand_down(worker: Worker) -> None:
+def _disable_dask_memory_management(worker: Worker) -> None:
     # What Dask has spilled already comes back when it is next used.
     for buffer in _spilling_buffers(worker.data):
         buffer.n = math.inf

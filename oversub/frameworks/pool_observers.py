@@ -20,7 +20,7 @@ def watched_if_tracing(allocator: Allocator) -> Allocator:
     return watched(allocator) if native.records_every_block() else allocator
 
 
-def lend_line_to_backward(torch: Any) -> None:
+def attribute_backward_to_caller(torch: Any) -> None:
     """Autograd's threads run no Python, so what they allocate goes to the line that waits."""
     autograd = getattr(torch, "autograd", None)
     if autograd and hasattr(autograd, "_engine_run_backward"):
@@ -39,7 +39,7 @@ def observe_torch() -> None:
     torch = sys.modules["torch"]
     if getattr(getattr(torch, "version", None), "cuda", None):
         gpu.watch_torch_pool()
-        lend_line_to_backward(torch)
+        attribute_backward_to_caller(torch)
         _add_explanation(torch.cuda.OutOfMemoryError)
 
 

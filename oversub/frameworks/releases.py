@@ -24,14 +24,14 @@ def require_supported(framework: Any) -> None:
 
 
 @contextlib.contextmanager
-def unless_unsupported(framework: Any, loss: str) -> Iterator[None]:
+def unless_unsupported(framework: Any, limitation: str) -> Iterator[None]:
     """Adapters reach into the framework, and a release that differs must still be able to page."""
     try:
         yield
     except OversubError as error:
-        notice(f"{error}. {loss}")
+        notice(f"{error}. {limitation}")
     except (AttributeError, ImportError, TypeError, ValueError) as error:
-        notice(f"oversub cannot adapt to {_release(framework)} ({error}). {loss}")
+        notice(f"oversub cannot adapt to {_release(framework)} ({error}). {limitation}")
 
 
 def _release(framework: Any) -> str:

@@ -1,4 +1,4 @@
-"""Starts oversub before the program runs: in the interpreter that `oversub run` became, or in a
+"""Starts oversub before the program runs: in the interpreter that `oversub run` executed, or in a
 child that inherits it. Python gets here through `_boot/sitecustomize.py`.
 """
 
@@ -12,7 +12,7 @@ from oversub.errors import OversubError, SettingError
 
 
 def start(launch: Any) -> None:
-    """`launch` is what `oversub run` handed over, or None in a child, for which errors pass."""
+    """`launch` is the settings of `oversub run`, or None in a child, for which errors pass."""
     from oversub.launch import inheritance, lifecycle
 
     if launch is None:

@@ -16,7 +16,7 @@ from oversub.errors import OversubError
 from oversub.launch import reexec
 from oversub.runtime import host_arrays
 
-_FAMILY = "_OVERSUB_FAMILY"
+_LAUNCH_GROUP = "_OVERSUB_FAMILY"
 _PREFIX = "_OVERSUB_"
 _SETTINGS = "_OVERSUB_SETTINGS"
 _NATIVE = "_OVERSUB_NATIVE"
@@ -31,27 +31,29 @@ def receive() -> bool:
         return False
     switch = settings.DECLARED["inherit"]
     if not switch.read(os.environ.get(switch.variable, "").strip() or "on", switch.variable).value:
-        withdraw()
+        unexport()
         return False
     try:
-        bequest = json.loads(os.environ[_SETTINGS])
-        if bequest["version"] != _VERSION:
+        payload = json.loads(os.environ[_SETTINGS])
+        if payload["version"] != _VERSION:
             raise ValueError
     except (ValueError, LookupError, TypeError):
         raise OversubError(
             f"{_SETTINGS} is damaged, or from another version of oversub; "
             "set OVERSUB_INHERIT=0 to start afresh"
         ) from None
-    resolution.inherit(resolution.Inherited.from_json(bequest))
+    resolution.inherit(resolution.Inherited.from_json(payload))
     return True
 
 
-def offer(in_force: settings.Settings, family: str, native: Mapping[str, object] | None) -> None:
+def export(
+    in_force: settings.Settings, launch_group: str, native: Mapping[str, object] | None
+) -> None:
     """Have later children start with these settings. `native` is for those without our Python,
     and None if there is no driver."""
-    bequest = resolution.Inherited.of(in_force).to_json() | {"version": _VERSION}
-    os.environ[_SETTINGS] = json.dumps(bequest)
-    os.environ[_FAMILY] = family
+    payload = resolution.Inherited.of(in_force).to_json() | {"version": _VERSION}
+    os.environ[_SETTINGS] = json.dumps(payload)
+    os.environ[_LAUNCH_GROUP] = launch_group
     os.environ[reexec.BOOT] = reexec.BOOT_FOLDER
     os.environ["_OVERSUB_PYTHON"] = f"{sys.hexversion}:{sys.prefix}"
     if sys.flags.ignore_environment:
@@ -66,7 +68,7 @@ def offer(in_force: settings.Settings, family: str, native: Mapping[str, object]
         os.environ[_INJECTION] = _LIBRARY
 
 
-def withdraw() -> None:
+def unexport() -> None:
     """Have later children run without oversub."""
     for name in [name for name in os.environ if name.startswith(_PREFIX)]:
         del os.environ[name]
@@ -80,7 +82,7 @@ def withdraw() -> None:
 def begin_launch(in_force: settings.Settings) -> None:
     """For `oversub run`. Inside another launch, it has a summary of its own, and joins that one's
     trace unless it is given another."""
-    os.environ.pop(_FAMILY, None)
+    os.environ.pop(_LAUNCH_GROUP, None)
     if f"{_PREFIX}BUDGET" in os.environ:
         from oversub.runtime import budget
 

@@ -34,7 +34,7 @@ def run(command: PythonCommand | OtherCommand, flags: Mapping[str, str]) -> NoRe
     inheritance.begin_launch(in_force)
     words = [sys.executable, *options, *command.program]
     try:
-        reexec.become_python(words, changes, launch.to_json())
+        reexec.exec_python(words, changes, launch.to_json())
     except OSError as error:
         raise OversubError(f"cannot start {sys.executable}: {error.strerror}") from None
 

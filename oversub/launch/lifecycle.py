@@ -16,7 +16,7 @@ from oversub.frameworks import adapters, notebook
 from oversub.launch import exit_summary, fork_warning, inheritance
 from oversub.runtime import attribution, spill_dir, status_page
 from oversub.runtime.governor import Governor
-from oversub.runtime.gpu_setup import GpuSide
+from oversub.runtime.gpu_setup import GpuSetup
 
 # What the pager has been built on by the time that the program could change it.
 _FIXED_AT_START = ("spill_dir", "placement", "chunk_size")
@@ -28,7 +28,7 @@ class _Running:
         self._inherited = inherited
         self._finished_in = 0
         with private_imports.Scope():  # It may search for CUPTI with cuda.pathfinder.
-            self._gpu = GpuSide(settings)
+            self._gpu = GpuSetup(settings)
         self._governor: Governor | None = None
         if not supervising:  # The program's trace is the one to bear the name.
             _trace(settings)
@@ -36,10 +36,13 @@ class _Running:
             self._gpu.spill_dir = spill_dir.choose(settings.spill_dir)
             self._governor = Governor(settings, self._gpu.spill_dir)
             self._governor.start(inherited)
-        self._family = family.join_or_found()
+        self._launch_group = family.join_or_found()
         set_quiet(settings.quiet)
-        losses = [self._gpu.kind.loss, self._governor.loss if self._governor else None]
-        for warning in filter(None, [*doubtful_variables(), *losses]):
+        limitations = [
+            self._gpu.kind.limitation,
+            self._governor.limitation if self._governor else None,
+        ]
+        for warning in filter(None, [*doubtful_variables(), *limitations]):
             notice(warning)
         if not supervising:
             attribution.start(settings)
@@ -98,9 +101,11 @@ class _Running:
         if settings.observe and idle:
             notice(f"only observing, so nothing is done about {listed(idle)}")
         if settings.inherit:
-            inheritance.offer(settings, self._family, self._gpu.for_compiled_programs(settings))
+            inheritance.export(
+                settings, self._launch_group, self._gpu.for_compiled_programs(settings)
+            )
         else:
-            inheritance.withdraw()
+            inheritance.unexport()
 
     def _resume_in_child(self) -> None:
         status_page.publish()
@@ -112,8 +117,8 @@ class _Running:
         # No imports here: one that runs exec() makes Python forget that Ctrl-C is ending it.
         if self._finished_in != os.getpid():
             self._finished_in = os.getpid()
-            if text := exit_summary.last_words(self.settings):
-                notice(text)
+            if summary := exit_summary.text(self.settings):
+                notice(summary)
 
 
 def _trace(settings: Settings) -> None:

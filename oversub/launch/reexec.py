@@ -1,4 +1,4 @@
-"""Replaces this process with an interpreter that starts oversub, with malloc in oversub's hands.
+"""Replaces this process with an interpreter that starts oversub, with oversub's malloc preloaded.
 
 The variables that this takes are put back before the program runs. So only oversub's own Python
 ever has the library preloaded, and never a tool that it could upset.
@@ -27,15 +27,15 @@ PRELOAD = "_OVERSUB_PRELOAD"
 """Set if children are to preload: to LD_PRELOAD, as it would be with no other library in it."""
 
 
-def become_python(words: Sequence[str], changes: Mapping[str, str | None], launch: Any) -> NoReturn:
-    """`changes` to the environment last until `take`, which returns `launch`. Raises OSError."""
+def exec_python(words: Sequence[str], changes: Mapping[str, str | None], launch: Any) -> NoReturn:
+    """`changes` to the environment last until `restore`, which returns `launch`. Raises OSError."""
     original = original_environment()
-    note = {
+    payload = {
         "originals": {name: original.get(name) for name in changes},
         "launch": launch,
         "name": None if launch else _read("/proc/self/comm"),
     }
-    changed = {**original, **changes, _VARIABLE: marshal.dumps(note).hex()}
+    changed = {**original, **changes, _VARIABLE: marshal.dumps(payload).hex()}
     environment = {name: text for name, text in changed.items() if text is not None}
     os.execve(sys.executable, list(words), environment)
 
@@ -51,24 +51,24 @@ def restart_child() -> None:
 
         changes = host_arrays.launch_environment(os.environ)
     try:
-        become_python(sys.orig_argv, changes, None)
+        exec_python(sys.orig_argv, changes, None)
     except OSError:
         return
 
 
-def take() -> Any:
-    """Put the environment back. Returns what `oversub run` handed over, or None in a child."""
+def restore() -> Any:
+    """Put the environment back. Returns the settings of `oversub run`, or None in a child."""
     if _VARIABLE not in os.environ:
         return None
-    note = marshal.loads(bytes.fromhex(os.environ.pop(_VARIABLE)))
-    for name, value in note["originals"].items():
+    payload = marshal.loads(bytes.fromhex(os.environ.pop(_VARIABLE)))
+    for name, value in payload["originals"].items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if note["name"]:
-        _rename_process(note["name"].removesuffix("\n"))
-    return note["launch"]
+    if payload["name"]:
+        _rename_process(payload["name"].removesuffix("\n"))
+    return payload["launch"]
 
 
 def original_environment() -> dict[str, str]:

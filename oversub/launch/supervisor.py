@@ -46,7 +46,7 @@ def run(command: OtherCommand, in_force: Settings) -> NoReturn:
     inheritance.begin_launch(in_force)
     lifecycle.start(in_force, supervising=True)
     program = _start(command, mask)
-    _let_go_of(descriptors)
+    _release(descriptors)
     # The watchdog ends a program with SIGTERM only where that is handled.
     signal.signal(signal.SIGTERM, lambda *_: None)
     _end_like(_relay_signals(program))
@@ -88,7 +88,7 @@ def _inheritable_descriptors() -> list[int]:
     return found
 
 
-def _let_go_of(descriptors: list[int]) -> None:
+def _release(descriptors: list[int]) -> None:
     """When the program closes a pipe, the other end must see it closed."""
     with open(os.devnull, "r+b") as nothing:
         for descriptor in descriptors:
@@ -97,11 +97,11 @@ def _let_go_of(descriptors: list[int]) -> None:
 
 def _relay_signals(program: "subprocess.Popen[bytes]") -> int:
     """Returns the program's exit status, or its signal negated."""
-    with contextlib.closing(_Witness()) as witness:
+    with contextlib.closing(_GroupSignalProbe()) as probe:
         while True:
             received = signal.sigwaitinfo(_AWAITED)
             if received.si_signo != signal.SIGCHLD:
-                if not (witness.saw(received) and os.getpgid(program.pid) == os.getpgrp()):
+                if not (probe.saw(received) and os.getpgid(program.pid) == os.getpgrp()):
                     with contextlib.suppress(PermissionError):
                         os.kill(program.pid, received.si_signo)
                 continue
@@ -114,32 +114,32 @@ def _relay_signals(program: "subprocess.Popen[bytes]") -> int:
                 _take_default_action(os.WSTOPSIG(status))
 
 
-class _Witness:
+class _GroupSignalProbe:
     """Tells a signal for the whole process group, which the program has had already, from one for
     this process alone. Linux does not, so an idle member of the group keeps its signals pending."""
 
     def __init__(self) -> None:
-        self._idler = self._start_idler()
+        self._process = self._start_process()
 
     def saw(self, received: signal.struct_siginfo) -> bool:
-        if self._idler is None:
+        if self._process is None:
             return received.si_code == _SI_KERNEL
-        status = Path(f"/proc/{self._idler.pid}/status").read_bytes()
+        status = Path(f"/proc/{self._process.pid}/status").read_bytes()
         pending = re.search(rb"ShdPnd:\s*(\w+)", status)
         if not pending or not int(pending[1], 16) >> (received.si_signo - 1) & 1:
             return False
-        fresh = self._start_idler()
+        fresh = self._start_process()
         self.close()
-        self._idler = fresh
+        self._process = fresh
         return True
 
     def close(self) -> None:
-        if self._idler:
-            self._idler.kill()
-            self._idler.communicate()
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
 
     @staticmethod
-    def _start_idler() -> "subprocess.Popen[bytes] | None":
+    def _start_process() -> "subprocess.Popen[bytes] | None":
         """It inherits our blocked signals, and ends when its input does."""
         nowhere = subprocess.DEVNULL
         try:

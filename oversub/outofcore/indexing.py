@@ -21,7 +21,7 @@ def gathered_shape(table: Array, axis: int, indices: Array) -> Shape:
 def gather(tiler: Tiler, table: Array, axis: int, indices: Array, out: Array) -> None:
     """`out = table[indices]`, along `axis`."""
     lead = (slice(None),) * axis
-    for part, local, rows, positions in _meetings(tiler, table, axis, indices, out):
+    for part, local, rows, positions in _block_tile_pairs(tiler, table, axis, indices, out):
         rows[(*lead, positions)] = part[(*lead, local)]
 
 
@@ -36,11 +36,11 @@ def scatter(
     """Calls `put(part of table, indices into it, their values)` until all values are placed."""
     lead = (slice(None),) * axis
     indices, values = apart(tiler, indices, table), apart(tiler, values, table)
-    for part, local, rows, positions in _meetings(tiler, table, axis, indices, values):
+    for part, local, rows, positions in _block_tile_pairs(tiler, table, axis, indices, values):
         put(part, local, rows[(*lead, positions)])
 
 
-def _meetings(
+def _block_tile_pairs(
     tiler: Tiler, table: Array, axis: int, indices: Array, rows: Array
 ) -> Iterator[tuple[Array, Array, Array, Array | slice]]:
     """Pairs each block of `rows` with each tile of the table that its indices point into.

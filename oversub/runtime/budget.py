@@ -23,11 +23,11 @@ _MEMORY_FILE = "oversub-budget"
 
 class SharedBudget:
     """An open budget, which this process may or may not have joined. With "" for a path it is this
-    process's alone, and `loss` says why."""
+    process's alone, and `limitation` says why."""
 
-    def __init__(self, path: str | Path, *, afresh: bool, loss: str | None = None) -> None:
+    def __init__(self, path: str | Path, *, afresh: bool, limitation: str | None = None) -> None:
         self.path = os.fspath(path)
-        self.loss = loss
+        self.limitation = limitation
         self._file = native.BudgetFile(os.fsencode(path), afresh)
 
     def sizes(self) -> dict[str, Budget | None]:
@@ -84,11 +84,11 @@ def open_budget(name: str | None, inherited_path: str | None) -> SharedBudget:
         problem = f"cannot be created ({error.strerror})"
     except native.BudgetFileError as error:
         problem = str(error)
-    loss = (
+    limitation = (
         f"the budget's shared memory {problem}, so a child process gets budgets of its own, "
         "and only its RAM counts in this one's"
     )
-    return SharedBudget("", afresh=True, loss=loss)
+    return SharedBudget("", afresh=True, limitation=limitation)
 
 
 def leave_automatic_to_parent(launch: Settings) -> None:

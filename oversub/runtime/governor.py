@@ -27,13 +27,13 @@ from oversub.runtime.machine import Machine
 
 _TICK = 0.25
 _TICK_WHILE_A_NEIGHBOUR_GROWS = 0.05
-# A chore rests this many times as long as it ran, so each costs 0.25% of a core at most.
-_REST = 400
+# A task waits this many times as long as it ran, so each costs 0.25% of a core at most.
+_IDLE_RATIO = 400
 _OOM_SCORE_ADJ = 500
 _NO_THREAD = "cannot start a thread; check ulimit -u and ulimit -v"
 
 
-class _Chore:
+class _PeriodicTask:
     """Work that is repeated every `period` seconds, or less often if it is costly."""
 
     def __init__(self, work: Callable[[], None], period: float) -> None:
@@ -46,7 +46,7 @@ class _Chore:
             start = thread_time()
             self._work()
             cost = thread_time() - start
-            self._due = now + min(max(self._period, _REST * cost), 30 * self._period)
+            self._due = now + min(max(self._period, _IDLE_RATIO * cost), 30 * self._period)
 
 
 class Governor:
@@ -67,13 +67,13 @@ class Governor:
         self._machine = Machine(root)
         self._reading = self._machine.read()
         self._read_at = clock()
-        self._strain = 0.0
+        self._contention = 0.0
         self._shortages = native.usage().shortages
         self._pressure_callbacks: list[Callable[[], object]] = []
         self._relieved_at = -float("inf")
-        self._chores = [
-            _Chore(self._machine.find_limits, period=2),
-            _Chore(self._set_spill_limit, period=1),
+        self._tasks = [
+            _PeriodicTask(self._machine.find_limits, period=2),
+            _PeriodicTask(self._set_spill_limit, period=1),
         ]
         self._budget: budget.SharedBudget | None = None
         self._unnamed_budget = os.environ.get(budget.VARIABLE)
@@ -87,7 +87,7 @@ class Governor:
         with self._lock:
             self._join(self._settings, inherited)
             self._put_in_force(self._settings)
-        self._volunteer_for_the_oom_killer()
+        self._raise_oom_score()
         if not native.start_watchdog():
             raise OversubError(_NO_THREAD)
         host_arrays.attach(self._spill_dir)
@@ -116,9 +116,9 @@ class Governor:
             native.stop_watchdog()
 
     @property
-    def loss(self) -> str | None:
+    def limitation(self) -> str | None:
         """Why the budget is not shared with children, if it is not."""
-        return self._budget.loss if self._budget else None
+        return self._budget.limitation if self._budget else None
 
     def on_pressure(self, callback: Callable[[], object]) -> None:
         """Have `callback` called on the governor's thread when host memory is short, to empty a
@@ -128,8 +128,8 @@ class Governor:
     def tick(self) -> None:
         """One round of sensing, deciding and acting."""
         with self._lock:
-            for chore in self._chores:
-                chore.run_if_due(self._clock())
+            for task in self._tasks:
+                task.run_if_due(self._clock())
             self._sense()
             self._set_host_limits()
         self._relieve_pressure()
@@ -201,7 +201,7 @@ class Governor:
             settings,
             self._reading,
             limits.Held(held.anonymous, held.swapped, held.pinned, held.movable, held.managed),
-            self._strain,
+            self._contention,
         )
 
     def _require_working_room(self, settings: Settings, fixed_elsewhere: int = 0) -> None:
@@ -211,7 +211,9 @@ class Governor:
 
     def _sense(self) -> None:
         reading, now = self._machine.read(), self._clock()
-        self._strain = limits.next_strain(self._strain, self._reading, reading, now - self._read_at)
+        self._contention = limits.next_contention(
+            self._contention, self._reading, reading, now - self._read_at
+        )
         self._reading, self._read_at = reading, now
 
     def _set_host_limits(self) -> None:
@@ -252,8 +254,8 @@ class Governor:
                 self._pressure_callbacks.remove(callback)
                 native.alert(f"cannot empty a memory pool: {error!r}")
 
-    def _volunteer_for_the_oom_killer(self) -> None:
-        """Pinned chunks are in no RSS, so the kernel would otherwise pick a bystander."""
+    def _raise_oom_score(self) -> None:
+        """Pinned chunks are in no RSS, so the kernel would otherwise kill another process."""
         path = self._root / "proc/self/oom_score_adj"
         with contextlib.suppress(OSError, ValueError):
             if int(path.read_bytes()) < _OOM_SCORE_ADJ:

@@ -17,7 +17,7 @@ _CUPTI_WHEELS = {
 }
 
 
-class GpuSide:
+class GpuSetup:
     def __init__(self, settings: Settings) -> None:
         self._cuda_version = gpu.driver_version()
         self.has_driver = self._cuda_version > 0

@@ -11,8 +11,8 @@ WORKING_ROOM = 32 * MIB
 
 _STALL_SHARE = 0.1
 _SWAP_BYTES_PER_SECOND = 4 * MIB
-_SECONDS_TO_GIVE_WAY = 2.0
-_SECONDS_TO_TAKE_BACK = 20.0
+_CONTENTION_RISE_SECONDS = 2.0
+_CONTENTION_FALL_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ def host_limits(
     settings: Settings,
     reading: Reading,
     held: Held,
-    strain: float = 0,
+    contention: float = 0,
 ) -> HostLimits:
     """The least of what was asked for and of what each supply has for us."""
-    bounds = [_supply_limits(settings, supply, held, strain) for supply in reading.supplies]
+    bounds = [_supply_limits(settings, supply, held, contention) for supply in reading.supplies]
     total = min((supply.total for supply in reading.supplies), default=LARGEST_SIZE)
     asked = total if settings.host_budget is None else settings.host_budget.of(total)
     signal_at = asked + max(asked // 20, 2 * WORKING_ROOM)
@@ -60,7 +60,7 @@ def host_limits(
     )
 
 
-def _supply_limits(settings: Settings, supply: Supply, held: Held, strain: float) -> HostLimits:
+def _supply_limits(settings: Settings, supply: Supply, held: Held, contention: float) -> HostLimits:
     if settings.host_headroom is None:
         headroom = min(max(supply.total // 16, 48 * MIB), supply.total // 4, 2 * GIB)
     else:
@@ -71,9 +71,9 @@ def _supply_limits(settings: Settings, supply: Supply, held: Held, strain: float
     reach = min(in_ram + supply.available, supply.total)
     limit = max(reach - headroom, 0)
 
-    # Strain and swap squeeze what can move, but are no reason to refuse or to end the program.
+    # Contention and swap squeeze what can move, but are no reason to refuse or to stop.
     if supply.available < supply.total // 2:
-        limit -= int(strain * limit / 4)
+        limit -= int(contention * limit / 4)
     unmovable = held.anonymous - held.movable
     limit = max(limit, min(unmovable + 2 * WORKING_ROOM, reach + held.swapped - headroom))
     reach += held.swapped
@@ -82,7 +82,7 @@ def _supply_limits(settings: Settings, supply: Supply, held: Held, strain: float
     )
 
 
-def next_strain(strain: float, before: Reading, after: Reading, seconds: float) -> float:
+def next_contention(contention: float, before: Reading, after: Reading, seconds: float) -> float:
     """From 0 to 1: rises while the machine stalls on memory or swaps out, and falls slowly after.
 
     Available memory counts cache that others are using; these two show when that is so.
@@ -90,8 +90,8 @@ def next_strain(strain: float, before: Reading, after: Reading, seconds: float) 
     stalling = _rise(before.stalled, after.stalled) > _STALL_SHARE * seconds
     swapping = _rise(before.swap_used, after.swap_used) > _SWAP_BYTES_PER_SECOND * seconds
     if stalling or swapping:
-        return min(strain + seconds / _SECONDS_TO_GIVE_WAY, 1)
-    return max(strain - seconds / _SECONDS_TO_TAKE_BACK, 0)
+        return min(contention + seconds / _CONTENTION_RISE_SECONDS, 1)
+    return max(contention - seconds / _CONTENTION_FALL_SECONDS, 0)
 
 
 def _rise(before: float | None, after: float | None) -> float:

@@ -18,7 +18,7 @@ class Kind:
     managed: bool
     overflows: bool = False
     """Whether managed memory goes on in paged memory past the host budget."""
-    loss: str | None = None
+    limitation: str | None = None
     """What the user must be told, if the driver is too old for what the settings would give."""
 
 
@@ -52,4 +52,4 @@ def _kind_for(settings: Settings, cuda_version: int) -> Kind:
         lost = f"managed memory is used: {lost}, the device budget is only a target"
         if cuda_version < _OLDEST_FOR_STEERING:
             lost += ", and what exceeds the GPU moves only on faults, which is slow"
-    return Kind(managed=True, loss=f"{too_old}, so {lost}. To have it, {cure}")
+    return Kind(managed=True, limitation=f"{too_old}, so {lost}. To have it, {cure}")

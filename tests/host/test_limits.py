@@ -4,7 +4,7 @@ import pytest
 
 from oversub.config.resolution import resolve
 from oversub.config.sizes import GIB, MIB
-from oversub.runtime.limits import Held, host_limits, next_strain, spill_limit
+from oversub.runtime.limits import Held, host_limits, next_contention, spill_limit
 from oversub.runtime.machine import Machine, Reading, Supply
 
 V2_MOUNT = "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
@@ -108,16 +108,16 @@ def test_a_percentage_is_of_the_smallest_supply():
 
 @pytest.mark.parametrize("after", [Reading((), stalled=1.0), Reading((), swap_used=GIB)])
 def test_stalls_and_swapping_raise_the_strain_and_calm_lowers_it(after):
-    strain = next_strain(0, Reading((), stalled=0.0, swap_used=0), after, seconds=2)
-    assert strain == 1
-    assert 0 < next_strain(strain, after, after, seconds=2) < 1
-    assert next_strain(strain, after, after, seconds=60) == 0
+    contention = next_contention(0, Reading((), stalled=0.0, swap_used=0), after, seconds=2)
+    assert contention == 1
+    assert 0 < next_contention(contention, after, after, seconds=2) < 1
+    assert next_contention(contention, after, after, seconds=60) == 0
 
 
 def test_strain_squeezes_only_what_can_move():
     settings, reading = resolve(host_headroom="1G"), ram(16 * GIB, 2 * GIB)
-    assert host_limits(settings, reading, Held(GIB, pinned=6 * GIB), strain=1).limit == 6 * GIB
-    assert host_limits(settings, reading, Held(7 * GIB), strain=1).limit > 7 * GIB
+    assert host_limits(settings, reading, Held(GIB, pinned=6 * GIB), contention=1).limit == 6 * GIB
+    assert host_limits(settings, reading, Held(7 * GIB), contention=1).limit > 7 * GIB
 
 
 def test_being_swapped_out_is_no_reason_to_refuse():

@@ -24,7 +24,9 @@ def ufunc(tiler: Tiler, call: Call) -> Any:
     if kernel.name in fills.RANGES:
         return fills.range_fill(tiler, call)
     all_or_no_outputs = len(call.outputs(cupy.ndarray)) in (0, kernel.nout)
-    return tiler.handle(call, elementwise if all_or_no_outputs and _is_blind(kernel) else None)
+    return tiler.handle(
+        call, elementwise if all_or_no_outputs and _ignores_position(kernel) else None
+    )
 
 
 def elementwise_kernel(tiler: Tiler, call: Call) -> Any:
@@ -33,7 +35,7 @@ def elementwise_kernel(tiler: Tiler, call: Call) -> Any:
     has_results = len(call.args) > 1 + kernel.nin or (kernel.nout and not kernel.no_return)
     on_this_stream = call.kwargs.get("stream") is None
     return tiler.handle(
-        call, elementwise if has_results and on_this_stream and _is_blind(kernel) else None
+        call, elementwise if has_results and on_this_stream and _ignores_position(kernel) else None
     )
 
 
@@ -68,7 +70,7 @@ def _as_cupy(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_blind(kernel: Any) -> bool:
+def _ignores_position(kernel: Any) -> bool:
     """Whether the kernel's code sees one element of each array, and not where it is."""
     if isinstance(kernel, cupy.ufunc):
         tables = [table for table in (kernel._ops, kernel._out_ops) if table is not None]

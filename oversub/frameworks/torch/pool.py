@@ -23,7 +23,7 @@ def install(settings: Settings) -> bool:
     if not getattr(getattr(torch, "version", None), "cuda", None):
         return False
     gpu.watch_torch_pool()
-    pool_observers.lend_line_to_backward(torch)
+    pool_observers.attribute_backward_to_caller(torch)
     _amend_allocator_settings(torch, _smallest_unsplit_mib(settings))
     _explain_out_of_memory(torch.cuda.OutOfMemoryError)
     return True

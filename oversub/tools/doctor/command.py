@@ -116,9 +116,9 @@ def _kind_of_memory(in_force: Settings, cuda_version: int) -> Finding:
         cause, _, cure = str(error).rpartition("; " if "; " in str(error) else ": ")
         return problem("kind of memory", cause, cure)
     name = "managed" if kind.managed else "paged"
-    if kind.loss:
-        loss, _, cure = kind.loss.partition(". To have it, ")
-        return warning("kind of memory", f"{name}: {loss}", cure, kind=name)
+    if kind.limitation:
+        limitation, _, cure = kind.limitation.partition(". To have it, ")
+        return warning("kind of memory", f"{name}: {limitation}", cure, kind=name)
     why = "the driver is new enough" if in_force.memory == "auto" else "the settings ask for it"
     beyond = "; past the host budget, paged" if kind.overflows else ""
     return ok("kind of memory", f"{name}, because {why}{beyond}", kind=name)

@@ -45,8 +45,8 @@ class Prober:
             failure = self._wait_for(json.dumps(request), answers, output)
             found = [Finding(**json.loads(line)) for line in _lines(answers)]
             if failure:
-                last_words = "".join(f": {line.strip()}" for line in _lines(output)[-1:])
-                found.append(problem(name, f"the check {failure}{last_words}", cure))
+                last_line = "".join(f": {line.strip()}" for line in _lines(output)[-1:])
+                found.append(problem(name, f"the check {failure}{last_line}", cure))
         return found
 
     def _wait_for(self, request: str, answers: IO[bytes], output: IO[bytes]) -> str | None:

@@ -26,7 +26,7 @@ _STEPS_OF_ALL_PROCESSES = 6000
 _FEWEST_STEPS = 100
 
 
-class Most(NamedTuple):
+class ListLimits(NamedTuple):
     """How much of each list is kept. None is all of it."""
 
     lines: int | None = None
@@ -34,12 +34,12 @@ class Most(NamedTuple):
     views: int | None = None
 
 
-EVERYTHING = Most()
-FOR_A_PAGE = Most(lines=40, messages=100, views=32)
+EVERYTHING = ListLimits()
+FOR_A_PAGE = ListLimits(lines=40, messages=100, views=32)
 
 
 def build(
-    traces: Sequence[Trace], unread: Sequence[TraceError] = (), most: Most = EVERYTHING
+    traces: Sequence[Trace], unread: Sequence[TraceError] = (), most: ListLimits = EVERYTHING
 ) -> Json:
     """`job` is the view of all processes. If there are several, each has a view of its own too."""
     grid = Grid.over(traces, _STEPS)
@@ -62,7 +62,7 @@ def _weight(trace: Trace) -> tuple[int, int]:
     return sum(use.peak for use in last.uses.values()), last.tiers.host_peak
 
 
-def _view(traces: Sequence[Trace], grid: Grid, most: Most) -> Json:
+def _view(traces: Sequence[Trace], grid: Grid, most: ListLimits) -> Json:
     timeline = tiers.timeline(traces, grid)
     messages = _messages(traces, grid)
     view = {

@@ -60,7 +60,7 @@ class Resampler:
         at_edges = [self._between(totals, edge) for edge in self._edges]
         return [after - before for before, after in pairwise(at_edges)]
 
-    def standing(self, changes: Sequence[tuple[int, int]]) -> list[int]:
+    def at_step_ends(self, changes: Sequence[tuple[int, int]]) -> list[int]:
         """The value at each step's end, from the times at which it changed, and to what."""
         times, end = [time for time, _ in changes], self._times[-1]
         return [

@@ -51,7 +51,9 @@ class _History:
                 steps[sample.time] += size - before
                 before = size
         total = 0
-        return self._resampler.standing([(at, total := total + steps[at]) for at in sorted(steps)])
+        return self._resampler.at_step_ends(
+            [(at, total := total + steps[at]) for at in sorted(steps)]
+        )
 
 
 def holders(traces: Sequence[Trace], grid: Grid, most_lines: int | None) -> Json:

@@ -59,7 +59,7 @@ class _Search:
     def run(self) -> Advice:
         question = self._question
         roomy = Choice(max(_rounded_up(self._peak + _DEVICE_MARGIN), SMALLEST_DEVICE_BUDGET))
-        budgets = question.device_budgets or self._device_ladder(roomy.device_budget)
+        budgets = question.device_budgets or self._device_candidates(roomy.device_budget)
         host_budget = max(question.host_budgets, default=None)
         choices = [Choice(budget, host_budget) for budget in sorted(set(budgets), reverse=True)]
         all_on_gpu, *devices = self._replayer.predict([roomy, *choices])
@@ -70,7 +70,7 @@ class _Search:
             devices = self._with_midpoint(devices, devices.index(best))
             best = self._smallest(devices, allowed) or best
 
-        budgets = question.host_budgets or self._host_ladder(best)
+        budgets = question.host_budgets or self._host_candidates(best)
         hosts = self._replayer.predict(
             [replace(best.choice, host_budget=each) for each in sorted(set(budgets), reverse=True)]
         )
@@ -99,7 +99,7 @@ class _Search:
                 break
         return found
 
-    def _device_ladder(self, roomy: int) -> list[int]:
+    def _device_candidates(self, roomy: int) -> list[int]:
         smaller = (_rounded_down(int(roomy * share)) for share in _DEVICE_SHARES)
         return [roomy, *(budget for budget in smaller if budget >= SMALLEST_DEVICE_BUDGET)]
 
@@ -111,7 +111,7 @@ class _Search:
         added = self._replayer.predict([replace(larger, device_budget=middle)])
         return [*rows[: above + 1], *added, *rows[above + 1 :]]
 
-    def _host_ladder(self, ample: Prediction) -> list[int]:
+    def _host_candidates(self, ample: Prediction) -> list[int]:
         """With room for all that it would like there, and for what overflows the GPU, and less."""
         overflow = max(self._peak - ample.choice.device_budget, 0)
         in_transit = 4 * ample.chunk_size

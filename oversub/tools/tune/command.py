@@ -112,7 +112,7 @@ def _speed(text: str) -> int:
 
 
 def _check_output(path: Path) -> None:
-    """Before the work. The suffix also keeps a slip from overwriting the trace."""
+    """Before the work. The suffix also keeps a typo from overwriting the trace."""
     if path.suffix not in (".yaml", ".yml"):
         raise SettingError(f"--output: {quoted(path)} should end in .yaml, as a profile does")
     if not os.path.isdir(path.parent):
