@@ -65,8 +65,7 @@ def _read_flag(words: list[str]) -> tuple[str, str, int]:
 
 
 def _declaration(flag: str) -> settings.Declaration:
-    declared = {each.flag: each for each in settings.DECLARED.values()}
-    declared[settings.PROFILE.flag] = settings.PROFILE
+    declared = {each.flag: each for each in settings.OPTIONS.values()}
     each = declared.get(flag)
     if each is None or not each.has_flag:
         each = declared.get(closest(flag.lower(), declared, likeness=0.7) or "")

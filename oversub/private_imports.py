@@ -23,7 +23,7 @@ from _frozen_importlib_external import PathFinder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Callable, Iterator, Sequence
     from types import ModuleType
     from typing import Any
 
@@ -115,10 +115,7 @@ class _Finder:
         if name not in _module_locks:  # No import, only a question such as importlib.util's.
             return None
         if name.startswith("oversub."):
-            spec = self._find_as_usual(name, path)
-            if spec and spec.loader:
-                spec.loader = _OwnLoader(spec.loader)  # type: ignore[assignment]
-            return spec
+            return executed_by(find_after(self, name, path), _execute_privately)
         if name not in _PRIVATE:
             return None
         scope = _this_thread.scope
@@ -147,29 +144,41 @@ class _Finder:
             return True  # Another thread has just had it.
         if name in sys.modules:
             return sys.modules[name] is ours[name]
-        spec = self._find_as_usual(name, None)
+        spec = find_after(self, name)
         return spec is not None and spec.origin == _origin(ours[name])
 
-    def _find_as_usual(self, name: str, path: "Sequence[str] | None") -> ModuleSpec | None:
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (each.find_spec(name, path, None) for each in later if hasattr(each, "find_spec"))
-        return next(filter(None, specs), None)
+
+def find_after(finder: "Any", name: str, path: "Sequence[str] | None" = None) -> ModuleSpec | None:
+    """What the finders that follow `finder` would find."""
+    later = sys.meta_path[sys.meta_path.index(finder) + 1 :]
+    specs = (each.find_spec(name, path, None) for each in later if hasattr(each, "find_spec"))
+    return next(filter(None, specs), None)
 
 
-class _OwnLoader:
-    """Executes a module of oversub's."""
+def executed_by(spec: ModuleSpec | None, execute: "Callable[[Any], None]") -> ModuleSpec | None:
+    """`spec`, changed so that `execute` is given the module, and has to call its loader."""
+    if spec and spec.loader:
+        spec.loader = _InterceptedLoader(spec.loader, execute)  # type: ignore[assignment]
+    return spec
 
-    def __init__(self, loader: "Any") -> None:
+
+class _InterceptedLoader:
+    def __init__(self, loader: "Any", execute: "Callable[[Any], None]") -> None:
         self._loader = loader
+        self._execute = execute
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
 
     def exec_module(self, module: "Any") -> None:
         module.__spec__.loader = module.__loader__ = self._loader
-        module.__builtins__ = _BUILTINS
-        with Scope():
-            self._loader.exec_module(module)
+        self._execute(module)
+
+
+def _execute_privately(module: "Any") -> None:
+    module.__builtins__ = _BUILTINS
+    with Scope():
+        module.__loader__.exec_module(module)
 
 
 class _Revealer:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from oversub.config import resolution, settings
-from oversub.config.resolution import Launch, explain, resolve
+from oversub.config.resolution import Preset, explain, resolve
 from oversub.config.settings import DECLARED, Settings
 from oversub.config.sizes import GIB, MIB, Budget
 from oversub.errors import SettingError
@@ -74,7 +74,7 @@ def test_each_source_beats_the_next(monkeypatch):
     assert found() == ("2G", "OVERSUB_HOST_BUDGET")
     assert found(host_budget="3G") == ("3G", "host_budget")
     assert found(host_budget="auto") == ("None", "host_budget")
-    resolution.adopt(Launch.from_json(Launch.from_flags({"host_budget": "4G"}).to_json()))
+    resolution.adopt(Preset.from_json(Preset.for_launch({"host_budget": "4G"}).to_json()))
     assert found(host_budget="3G") == ("4G", "--host-budget")
     assert resolve(profile="static").placement == "static"
 

@@ -25,54 +25,44 @@ _NEAR_MISS_STOPS = (
 )
 
 
-class Launch(NamedTuple):
-    """What `oversub run` settled before the program began."""
+class Preset(NamedTuple):
+    """Settings that `oversub run`, or a parent process, settled before the program began."""
 
     flags: dict[str, Given]
-    profile: dict[str, Given]
-    """Read once: the file may be a pipe, or relative to a folder that the program leaves."""
-
-    @classmethod
-    def from_flags(cls, values: Mapping[str, str]) -> "Launch":
-        flags = {name: FLAGS[name].read(value, FLAGS[name].flag) for name, value in values.items()}
-        _refuse_contradictions(flags)
-        return cls(flags, _from_profile((_from_variables() | flags).get(PROFILE.name)))
-
-    def to_json(self) -> list[dict[str, list[str]]]:
-        return [_written(self.flags), _written(self.profile)]
-
-    @classmethod
-    def from_json(cls, layers: list[dict[str, list[str]]]) -> "Launch":
-        return cls(*map(_read, layers))
-
-
-class Inherited(NamedTuple):
-    """What was in force in the parent process."""
-
     values: dict[str, Given]
-    """Whatever this process is given for itself beats them."""
-    flags: dict[str, Given]
+    """A launch's profile, or what the parent had in force. Variables and keywords beat them."""
     variables: dict[str, str]
     """Those that `values` accounts for. Read again, a relative path could lead elsewhere."""
 
     @classmethod
-    def of(cls, in_force: Settings) -> "Inherited":
+    def for_launch(cls, texts: Mapping[str, str]) -> "Preset":
+        """Reads the profile now: it may be a pipe, or in a folder that the program leaves."""
+        flags = read_flags(texts)
+        _refuse_contradictions(flags)
+        return cls(flags, _from_profile((_from_variables() | flags).get(PROFILE.name)), {})
+
+    @classmethod
+    def for_children(cls, in_force: Settings) -> "Preset":
         defaults = Settings()
         changed = [name for name in DECLARED if getattr(in_force, name) != getattr(defaults, name)]
         names = [each.variable for each in OPTIONS.values()]
         return cls(
-            {name: Given(getattr(in_force, name), "the parent process") for name in changed},
             {name: given for name, given in _flags().items() if name in DECLARED},
+            {name: Given(getattr(in_force, name), "the parent process") for name in changed},
             {name: os.environ[name] for name in names if name in os.environ},
         )
 
     def to_json(self) -> dict[str, Any]:
-        layers = {"values": _written(self.values), "flags": _written(self.flags)}
+        layers = {"flags": _written(self.flags), "values": _written(self.values)}
         return {**layers, "variables": self.variables}
 
     @classmethod
-    def from_json(cls, parts: Mapping[str, Any]) -> "Inherited":
-        return cls(_read(parts["values"]), _read(parts["flags"]), parts["variables"])
+    def from_json(cls, parts: Mapping[str, Any]) -> "Preset":
+        return cls(_read(parts["flags"]), _read(parts["values"]), parts["variables"])
+
+
+def read_flags(texts: Mapping[str, str]) -> dict[str, Given]:
+    return {name: FLAGS[name].read(text, FLAGS[name].flag) for name, text in texts.items()}
 
 
 def _written(layer: dict[str, Given]) -> dict[str, list[str]]:
@@ -83,17 +73,17 @@ def _read(layer: dict[str, list[str]]) -> dict[str, Given]:
     return {name: OPTIONS[name].read(text, origin) for name, (text, origin) in layer.items()}
 
 
-_launch: Launch | None = None
-_inherited: Inherited | None = None
+_launch: Preset | None = None
+_inherited: Preset | None = None
 
 
-def adopt(launch: Launch) -> None:
+def adopt(launch: Preset) -> None:
     """Make the command line count in every later `resolve` of this process."""
     global _launch
     _launch = launch
 
 
-def inherit(inherited: Inherited) -> None:
+def inherit(inherited: Preset) -> None:
     """Make the parent's settings count in every later `resolve` of this process."""
     global _inherited
     _inherited = inherited
@@ -101,7 +91,7 @@ def inherit(inherited: Inherited) -> None:
 
 def resolve(**keywords: object) -> Settings:
     """Flags beat keywords, then come variables, the profile and defaults. None is "not given"."""
-    return Settings(**{name: given.value for name, given in explain(**keywords).items()})
+    return Settings.of(explain(**keywords))
 
 
 def explain(**keywords: object) -> dict[str, Given]:
@@ -109,7 +99,7 @@ def explain(**keywords: object) -> dict[str, Given]:
     flags = _flags()
     given = _from_variables() | _from_keywords(keywords) | flags
     if _launch and (PROFILE.name in flags or keywords.get(PROFILE.name) is None):
-        profile = _launch.profile
+        profile = _launch.values
     else:
         profile = _from_profile(given.get(PROFILE.name))
     given = (_inherited.values if _inherited else {}) | profile | given
@@ -121,8 +111,7 @@ def explain(**keywords: object) -> dict[str, Given]:
 
 def of_parent() -> Settings:
     """The defaults, if there is no parent under oversub."""
-    values = _inherited.values if _inherited else {}
-    return Settings(**{name: given.value for name, given in values.items()})
+    return Settings.of(_inherited.values if _inherited else {})
 
 
 def _flags() -> dict[str, Given]:

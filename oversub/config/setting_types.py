@@ -14,7 +14,6 @@ T = TypeVar("T")
 
 AUTO = "auto"
 OFF = "off"
-_OFF_WORDS = (OFF, "none", "no", "false")
 
 
 class SettingType(ABC, Generic[T]):
@@ -41,47 +40,40 @@ class SettingType(ABC, Generic[T]):
         """The valid values, as JSON Schema."""
 
 
-class OrAuto(SettingType[T | None]):
-    """Another type, or `auto`, which is None."""
+class _OrNone(SettingType[T | None]):
+    """Another type, or one of `words`, which is None."""
+
+    words: tuple[str, ...]
 
     def __init__(self, inner: SettingType[T]) -> None:
         self._inner = inner
         self.placeholder = inner.placeholder
 
     def read(self, text: str, folder: Path) -> T | None:
-        return None if text.strip().lower() == AUTO else self._inner.read(text, folder)
+        return None if text.strip().lower() in self.words else self._inner.read(text, folder)
 
     def text_of(self, keyword: object) -> str:
         return self._inner.text_of(keyword)
 
     def write(self, value: T | None) -> str:
-        return AUTO if value is None else self._inner.write(value)
+        return self.words[0] if value is None else self._inner.write(value)
 
     def accepts(self) -> str:
-        return f"{self._inner.accepts()}, or {AUTO}"
+        return f"{self._inner.accepts()}, or {self.words[0]}"
+
+
+class OrAuto(_OrNone[T]):
+    words = (AUTO,)
 
     def schema(self) -> dict[str, Any]:
         return {"anyOf": [{"const": AUTO}, self._inner.schema()]}
 
 
-class OrOff(SettingType[T | None]):
-    """Another type, or `off`, which is None."""
-
-    def __init__(self, inner: SettingType[T]) -> None:
-        self._inner = inner
-        self.placeholder = inner.placeholder
-
-    def read(self, text: str, folder: Path) -> T | None:
-        return None if text.strip().lower() in _OFF_WORDS else self._inner.read(text, folder)
+class OrOff(_OrNone[T]):
+    words = (OFF, "none", "no", "false")
 
     def text_of(self, keyword: object) -> str:
-        return OFF if keyword is False else self._inner.text_of(keyword)
-
-    def write(self, value: T | None) -> str:
-        return OFF if value is None else self._inner.write(value)
-
-    def accepts(self) -> str:
-        return f"{self._inner.accepts()}, or {OFF}"
+        return OFF if keyword is False else super().text_of(keyword)
 
     def schema(self) -> dict[str, Any]:
         # YAML 1.1 reads a bare off as false.
@@ -147,10 +139,9 @@ class Size(SettingType[int]):
         return _size_schema(_UNIT_PATTERN)
 
 
-class SizeInSteps(SettingType[int]):
-    placeholder = "SIZE"
-
+class SizeInSteps(Size):
     def __init__(self, step: int, most: int) -> None:
+        super().__init__(least=step)
         self._step = step
         self._most = most
 
@@ -163,15 +154,9 @@ class SizeInSteps(SettingType[int]):
             )
         return size
 
-    def write(self, value: int) -> str:
-        return spell_size(value)
-
     def accepts(self) -> str:
         step = spell_size(self._step)
         return f"a multiple of {step} from {step} to {spell_size(self._most)}"
-
-    def schema(self) -> dict[str, Any]:
-        return _size_schema(_UNIT_PATTERN)
 
 
 class Choice(SettingType[str]):

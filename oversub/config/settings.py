@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009  (_declare returns a dataclass field)
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -163,6 +164,14 @@ class Settings:
         "false",
         "For testing: before every launch, evict all that may be evicted.",
     )
+
+    @classmethod
+    def of(cls, given: Mapping[str, "Given"]) -> "Settings":
+        return cls(**{name: each.value for name, each in given.items()})
+
+    def as_text(self) -> dict[str, str]:
+        """Each value as a user would write it."""
+        return {name: each.type.write(getattr(self, name)) for name, each in DECLARED.items()}
 
 
 class Given(NamedTuple):

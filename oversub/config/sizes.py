@@ -7,7 +7,6 @@ from decimal import Context, Decimal
 from oversub.config.wording import quoted
 from oversub.errors import SettingError
 
-KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 

@@ -7,8 +7,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from oversub.private_imports import executed_by, find_after
 
-def after_import(name: str, action: Callable[[], None]) -> None:
+
+def after_import(name: str, action: Callable[[], object]) -> None:
     if name in sys.modules:
         action()
     else:
@@ -22,9 +24,9 @@ class _Watcher:
     """
 
     def __init__(self) -> None:
-        self._actions: dict[str, list[Callable[[], None]]] = {}
+        self._actions: dict[str, list[Callable[[], object]]] = {}
 
-    def add(self, name: str, action: Callable[[], None]) -> None:
+    def add(self, name: str, action: Callable[[], object]) -> None:
         self._actions.setdefault(name, []).append(action)
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
@@ -34,15 +36,10 @@ class _Watcher:
     ) -> ModuleSpec | None:
         if name not in self._actions:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
-        spec = next(filter(None, specs), None)
-        if spec and spec.loader:
-            finish = functools.partial(self._finish, name)
-            spec.loader = _Loader(spec.loader, finish)  # type: ignore[assignment]
-        return spec
+        return executed_by(find_after(self, name, path), functools.partial(self._execute, name))
 
-    def _finish(self, name: str) -> None:
+    def _execute(self, name: str, module: Any) -> None:
+        module.__loader__.exec_module(module)
         actions = self._actions.pop(name, [])
         if not self._actions and self in sys.meta_path:
             sys.meta_path.remove(self)
@@ -51,17 +48,3 @@ class _Watcher:
 
 
 _WATCHER = _Watcher()
-
-
-class _Loader:
-    def __init__(self, loader: Any, then: Callable[[], None]) -> None:
-        self._loader = loader
-        self._then = then
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__spec__.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        self._then()

@@ -20,7 +20,7 @@ def start(launch: Any) -> None:
         return
     try:
         inheritance.receive()
-        resolution.adopt(resolution.Launch.from_json(launch))
+        resolution.adopt(resolution.Preset.from_json(launch))
         lifecycle.start(resolution.resolve())
     except OversubError as error:
         os._exit(report(error))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from oversub._native import family, gpu, host, insight
 from oversub.config.settings import Settings
+from oversub.config.sizes import format_size
 from oversub.runtime import statistics
 
 
@@ -19,7 +20,8 @@ def _summary(budget_is_named: bool) -> str | None:
     if not family.is_head():
         # One that outlives the first prints its own.
         spilled = gpu.stats().spilled or host.usage().spill.own_peak
-        return statistics.summary() if spilled and not family.head_is_alive() else None
+        is_due = spilled and not family.head_is_alive()
+        return _describe_peaks(statistics.read()) if is_due else None
     group, own = family.tally(), statistics.read()
     # A child that was killed has not reported. A named budget's peak may be another launch's.
     if not group.spilled and (budget_is_named or not own.spill.peak):
@@ -29,7 +31,22 @@ def _summary(budget_is_named: bool) -> str | None:
         device=statistics.Tier(0, group.device_peak, group.device_limit),
         stalled_seconds=max(own.stalled_seconds, group.stalled_seconds),
     )
-    line = statistics.describe_peaks(together)
+    line = _describe_peaks(together)
     if group.gpu_users > 1:
         line += f" (GPU and stall: the most of any of {group.gpu_users} processes)"
     return line
+
+
+def _describe_peaks(now: statistics.Stats) -> str:
+    tiers = {"GPU": now.device, "host": now.host, "spill file": now.spill}
+    peaks = ", ".join(
+        f"{name} {_peak_of(tier)}" for name, tier in tiers.items() if tier.limit or tier.peak
+    )
+    return f"peak use: {peaks}; stalled {now.stalled_seconds:.2f} s"
+
+
+def _peak_of(tier: statistics.Tier) -> str:
+    peak, limit = format_size(tier.peak), format_size(tier.limit)
+    if tier.peak > tier.limit and peak != limit:
+        return f"{peak} (the limit is now {limit})"
+    return f"{peak} of {limit}"

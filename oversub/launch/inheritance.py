@@ -42,7 +42,7 @@ def receive() -> bool:
             f"{_SETTINGS} is damaged, or from another version of oversub; "
             "set OVERSUB_INHERIT=0 to start afresh"
         ) from None
-    resolution.inherit(resolution.Inherited.from_json(payload))
+    resolution.inherit(resolution.Preset.from_json(payload))
     return True
 
 
@@ -51,7 +51,7 @@ def export(
 ) -> None:
     """Have later children start with these settings. `native` is for those without our Python,
     and None if there is no driver."""
-    payload = resolution.Inherited.of(in_force).to_json() | {"version": _VERSION}
+    payload = resolution.Preset.for_children(in_force).to_json() | {"version": _VERSION}
     os.environ[_SETTINGS] = json.dumps(payload)
     os.environ[_LAUNCH_GROUP] = launch_group
     os.environ[reexec.BOOT] = reexec.BOOT_FOLDER

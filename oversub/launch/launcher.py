@@ -19,7 +19,7 @@ from oversub.runtime import host_arrays
 
 def run(command: PythonCommand | OtherCommand, flags: Mapping[str, str]) -> NoReturn:
     inheritance.receive()
-    launch = resolution.Launch.from_flags(flags)
+    launch = resolution.Preset.for_launch(flags)
     resolution.adopt(launch)
     in_force = resolution.resolve()
     if isinstance(command, OtherCommand):

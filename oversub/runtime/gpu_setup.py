@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from oversub._native import family, gpu
-from oversub.config.settings import DECLARED, Settings
+from oversub.config.settings import Settings
 from oversub.config.sizes import Budget
 from oversub.errors import OversubError
 from oversub.runtime import memory_kind, shared_folder
@@ -67,8 +67,7 @@ class GpuSetup:
             if budget := getattr(settings, name):
                 values |= {name: budget.size or 0, f"{name}_share": budget.fraction or 0}
         if settings.trace:
-            for name, each in DECLARED.items():
-                values[f"setting.{name}"] = each.type.write(getattr(settings, name))
+            values |= {f"setting.{name}": text for name, text in settings.as_text().items()}
         with contextlib.suppress(OSError, OversubError):
             values["status_folder"] = shared_folder.user_folder()
         return values | {

@@ -1,4 +1,4 @@
-"""What `oversub.stats()` returns, and the summary at exit."""
+"""What `oversub.stats()` returns."""
 
 from __future__ import annotations
 
@@ -126,26 +126,3 @@ def _describe_tiers(now: Stats) -> str:
 def _describe_holder(holder: Holder) -> str:
     gpu = f" on GPU {holder.device}" if holder.device else ""
     return f"{format_size(holder.size):>12}  {holder.what} ({holder.count}){gpu}, at {holder.where}"
-
-
-def summary() -> str | None:
-    """None if nothing has spilled."""
-    now = read()
-    if not gpu.stats().spilled and not host.usage().spill.own_peak:
-        return None
-    return describe_peaks(now)
-
-
-def describe_peaks(now: Stats) -> str:
-    tiers = {"GPU": now.device, "host": now.host, "spill file": now.spill}
-    peaks = ", ".join(
-        f"{name} {_peak_of(tier)}" for name, tier in tiers.items() if tier.limit or tier.peak
-    )
-    return f"peak use: {peaks}; stalled {now.stalled_seconds:.2f} s"
-
-
-def _peak_of(tier: Tier) -> str:
-    peak, limit = format_size(tier.peak), format_size(tier.limit)
-    if tier.peak > tier.limit and peak != limit:
-        return f"{peak} (the limit is now {limit})"
-    return f"{peak} of {limit}"

@@ -6,7 +6,7 @@ import os
 import sys
 
 from oversub._native import trace as native
-from oversub.config.settings import DECLARED, Settings
+from oversub.config.settings import Settings
 from oversub.config.wording import printable
 from oversub.errors import SettingError
 
@@ -24,8 +24,7 @@ def start(settings: Settings) -> None:
     if not settings.trace:
         return
     _conclude(native.start(os.fsencode(settings.trace), settings.trace_limit))
-    for name, each in DECLARED.items():
-        value = each.type.write(getattr(settings, name))
+    for name, value in settings.as_text().items():
         native.describe(f"setting.{name}".encode(), os.fsencode(value))
     _stop_at_exit()
 

@@ -3,15 +3,15 @@
 import inspect
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from oversub.config import profiles, resolution, settings
-from oversub.config.setting_types import Seconds, Switch
+from oversub.config.setting_types import Switch
 from oversub.config.wording import printable
 from oversub.errors import SettingError
+from oversub.tools.command_support import read_seconds
 from oversub.tools.report.command import report
 from oversub.tools.tune.command import tune
 
@@ -86,14 +86,8 @@ def doctor(
     from oversub.tools.doctor import command
 
     given = {name: value for name, value in flags.items() if value is not None}
-    raise typer.Exit(command.run(given, timeout=_seconds(timeout, "--timeout"), as_json=as_json))
-
-
-def _seconds(text: str, flag: str) -> float:
-    try:
-        return Seconds(zero_allowed=False).read(text, Path())
-    except SettingError as error:
-        raise SettingError(f"{flag}: {error}") from None
+    seconds = read_seconds("--timeout", timeout, zero_allowed=False)
+    raise typer.Exit(command.run(given, timeout=seconds, as_json=as_json))
 
 
 @app.command()

@@ -4,7 +4,7 @@ It works from the parser's events and builds no objects, so a file can neither r
 through aliases. Values stay text: YAML's own guesses (012 is ten, 1:30 is ninety) do not apply.
 """
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,7 +28,9 @@ class Mistake(Exception):
 
 
 def read_entries(content: bytes) -> Iterator[Entry]:
-    text = _tidy(_decode(content))
+    # YAML and JSON tell encodings apart alike. A comment in a legacy one does no harm, and values
+    # are checked for replaced bytes.
+    text = _tidy(content.decode(json.detect_encoding(content), errors="replace"))
     try:
         yield from _Reader(text).entries()
     except yaml.reader.ReaderError as error:
@@ -36,20 +38,7 @@ def read_entries(content: bytes) -> Iterator[Entry]:
         character = quoted(text[error.position])
         raise Mistake(line, f"{character} is not text; save the profile as plain UTF-8") from None
     except yaml.MarkedYAMLError as error:
-        raise _explain(error, text) from None
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
-    # A comment in a legacy encoding does no harm. Values are checked for replaced bytes.
-    return content.decode(encoding, errors="replace")
+        raise _explain(error) from None
 
 
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060"
@@ -68,7 +57,7 @@ def _tidy(text: str) -> str:
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool"))}
-_FLAT = "write each setting at the top level, as key: value"
+_FLAT = "write each setting at the top level, as key: value, with a space after the colon"
 
 
 class _Reader:
@@ -87,7 +76,7 @@ class _Reader:
                 seen_settings = True
                 yield from self._mapping()
             elif isinstance(event, yaml.NodeEvent) and getattr(event, "value", None) != "":
-                raise _slip(self._text, self._line) or Mistake(self._line, _FLAT)
+                raise Mistake(self._line, _FLAT)
 
     def _next(self) -> Any:
         try:
@@ -138,36 +127,15 @@ class _Reader:
         return value
 
 
-_NO_SPACE = re.compile(r"\s*([A-Za-z][\w-]*)\s*:(\S.*)")
-_NO_COLON = re.compile(r"\s*([A-Za-z][\w-]*)(?:\s*[=\uff1a]\s*|\s+)([^\s:][^:]*)")
-
-
-def _slip(text: str, *numbers: int) -> Mistake | None:
-    """The first of these lines that is `key: value` but for its separator."""
-    lines = text.split("\n")
-    for number in numbers:
-        line = lines[number - 1].partition(" #")[0] if number <= len(lines) else ""
-        if match := _NO_SPACE.fullmatch(line):
-            problem = "a space must follow the colon"
-        elif match := _NO_COLON.fullmatch(line):
-            problem = "a colon and a space must follow the key"
-        else:
-            continue
-        return Mistake(number, f"{problem}; write {quoted(f'{match[1]}: {match[2]}')}")
-    return None
-
-
-def _explain(error: yaml.MarkedYAMLError, text: str) -> Mistake:
+def _explain(error: yaml.MarkedYAMLError) -> Mistake:
     mark = error.context_mark if error.context and "scanning" in error.context else None
     mark = mark or error.problem_mark
     line = mark.line + 1 if mark else 1
-    if slip := _slip(text, line):
-        return slip
     problem = printable(error.problem)
     if "mapping values" in problem or "<block" in problem:
         fix = "start every key in the same column, and quote a value that holds a colon"
     elif "quoted scalar" in (error.context or ""):
         fix = "close the quotes, and use single ones around a backslash"
     else:
-        fix = "write key: value, and quote a value that begins with a symbol"
+        fix = f"{_FLAT}, and quote a value that begins with a symbol"
     return Mistake(line, f"this is not valid YAML ({problem}); {fix}")

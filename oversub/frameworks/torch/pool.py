@@ -6,7 +6,7 @@ import re
 import sys
 from typing import Any
 
-from oversub._native import gpu, notice
+from oversub._native import notice
 from oversub.config.settings import Settings
 from oversub.config.sizes import MIB
 from oversub.frameworks import pool_observers
@@ -15,17 +15,15 @@ _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # Segments of 20 MiB hold PyTorch's middle-sized tensors, and must still be split.
 _UNSPLIT_FROM_MIB = range(21, 129)
 _SEGMENT_SIZE = "large_segment_size_mb"
+# From here on, PyTorch's out-of-memory error says to turn on what cannot be paged.
+_BAD_ADVICE = " If reserved but unallocated memory is large"
 
 
 def install(settings: Settings) -> bool:
     """False for a build without CUDA."""
-    torch = sys.modules["torch"]
-    if not getattr(getattr(torch, "version", None), "cuda", None):
+    if not pool_observers.observe_torch(_BAD_ADVICE):
         return False
-    gpu.watch_torch_pool()
-    pool_observers.attribute_backward_to_caller(torch)
-    _amend_allocator_settings(torch, _smallest_unsplit_mib(settings))
-    _explain_out_of_memory(torch.cuda.OutOfMemoryError)
+    _amend_allocator_settings(sys.modules["torch"], _smallest_unsplit_mib(settings))
     return True
 
 
@@ -81,16 +79,3 @@ def _amend_allocator_settings(torch: Any, unsplit_mib: int) -> None:
     setattr(torch._C, name, apply_amended)
     # Programs often set the variable after the import, and PyTorch reads it as CUDA starts.
     torch.cuda._lazy_call(apply_variables)
-
-
-def _explain_out_of_memory(error_type: Any) -> None:
-    initialise = error_type.__init__
-
-    def initialise_explained(error: BaseException, *args: object) -> None:
-        if len(args) == 1 and (reason := gpu.take_refusal()):
-            # Its advice is to turn on what cannot be paged.
-            message = str(args[0]).partition(" If reserved but unallocated memory is large")[0]
-            args = (f"{message}\noversub: {reason}",)
-        initialise(error, *args)
-
-    error_type.__init__ = initialise_explained

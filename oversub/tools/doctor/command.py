@@ -88,13 +88,10 @@ def _value(found: list[Finding], name: str) -> Any:
 
 def _read_settings(flags: Mapping[str, str]) -> tuple[Settings, list[Finding]]:
     """If a profile or a variable is broken, the checks go on with the flags alone."""
-    given = {
-        name: settings.FLAGS[name].read(text, settings.FLAGS[name].flag)
-        for name, text in flags.items()
-    }
+    given = resolution.read_flags(flags)
     found = [ok("platform", f"Python {platform.python_version()}, Linux {platform.release()}")]
     try:
-        resolution.adopt(resolution.Launch.from_flags(flags))
+        resolution.adopt(resolution.Preset.for_launch(flags))
         given = resolution.explain()
     except OversubError as error:
         found.append(from_error("settings", error, "correct it, or do without it"))
@@ -106,7 +103,7 @@ def _read_settings(flags: Mapping[str, str]) -> tuple[Settings, list[Finding]]:
     for doubt in resolution.doubtful_variables():
         if not any(doubt.startswith(finding.text) for finding in found):
             found.append(warning("variable", doubt, "rename it, or unset it"))
-    return Settings(**{name: value for name, (value, _) in given.items()}), found
+    return Settings.of(given), found
 
 
 def _kind_of_memory(in_force: Settings, cuda_version: int) -> Finding:

@@ -11,11 +11,9 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import IO, Any
 
-from oversub.config import settings
-from oversub.config.settings import Settings
+from oversub.config.settings import DECLARED, OPTIONS, Settings
 from oversub.tools.doctor.findings import Finding, problem
 
 _CHILD = (
@@ -39,7 +37,7 @@ class Prober:
             request = {
                 "check": [check.__module__, check.__name__],
                 "arguments": arguments,
-                "settings": _written(self.settings),
+                "settings": self.settings.as_text(),
                 "answers": answers.fileno(),
             }
             failure = self._wait_for(json.dumps(request), answers, output)
@@ -80,32 +78,21 @@ def serve(text: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     module, name = request["check"]
     check = getattr(importlib.import_module(module), name)
-    for finding in check(_read(request["settings"]), *request["arguments"]):
+    given = {key: DECLARED[key].read(text, key) for key, text in request["settings"].items()}
+    for finding in check(Settings.of(given), *request["arguments"]):
         os.write(request["answers"], f"{json.dumps(dataclasses.asdict(finding))}\n".encode())
 
 
 def _environment() -> dict[str, str]:
     """Whatever the user's settings, and whatever launch we are inside, a check starts without
     oversub, and cannot come to use managed memory."""
-    ours = {each.variable for each in (*settings.DECLARED.values(), settings.PROFILE)}
+    ours = {each.variable for each in OPTIONS.values()}
     kept = {
         name: value
         for name, value in os.environ.items()
         if name not in ours and not name.startswith("_OVERSUB_")
     }
     return kept | {"OVERSUB_MEMORY": "paged"}
-
-
-def _written(values: Settings) -> dict[str, str]:
-    return {
-        name: each.type.write(getattr(values, name)) for name, each in settings.DECLARED.items()
-    }
-
-
-def _read(texts: dict[str, str]) -> Settings:
-    return Settings(
-        **{name: settings.DECLARED[name].type.read(text, Path()) for name, text in texts.items()}
-    )
 
 
 def _memory_file() -> IO[bytes]:

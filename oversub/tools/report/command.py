@@ -1,10 +1,7 @@
 """The command line of `oversub report`."""
 
-import contextlib
 import json
-import os
 import sys
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +10,7 @@ import typer
 
 from oversub.config.wording import printable
 from oversub.errors import OversubError, SettingError
+from oversub.tools.command_support import replace_file
 
 _TRACE = typer.Argument(metavar="TRACE", hidden=True)
 _OUTPUT = typer.Option("-o", "--output", metavar="FILE", help="Where to write; - is stdout.")
@@ -83,16 +81,6 @@ def _write(path: Path, pieces: Iterable[str], must_open_with: str) -> None:
             with path.open("w", encoding="utf-8") as stream:
                 stream.writelines(pieces)
             return
-        _replace(Path(os.path.realpath(path)), pieces)
+        replace_file(path, pieces)
     except OSError as error:
         raise OversubError(printable(f"cannot write {path}: {error.strerror}")) from None
-
-
-def _replace(path: Path, pieces: Iterable[str]) -> None:
-    with tempfile.TemporaryDirectory(prefix=".oversub-", dir=path.parent) as folder:
-        draft = Path(folder, "draft")
-        with draft.open("w", encoding="utf-8") as file:
-            file.writelines(pieces)
-        with contextlib.suppress(FileNotFoundError):
-            draft.chmod(path.stat().st_mode)
-        draft.replace(path)

@@ -1,24 +1,21 @@
 """The command `oversub tune`."""
 
-import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
-from oversub.config.setting_types import Seconds
 from oversub.config.settings import DECLARED
 from oversub.config.sizes import MIB, Budget, parse_budget, parse_size
 from oversub.config.wording import printable, quoted
 from oversub.errors import OversubError, SettingError
+from oversub.tools.command_support import read_option, read_seconds, replace_file
 
 _MOST_BUDGETS = 32
 _LARGEST_BUDGET = 1 << 42
-_Value = TypeVar("_Value")
 
 
 def _option(flag: str, metavar: str, help: str) -> object:
@@ -61,24 +58,20 @@ def tune(
         trace,
         device_budgets=_budgets("device_budget", device_budget or []),
         host_budgets=_budgets("host_budget", host_budget or []),
-        tolerance=_read("--tolerance", tolerance, _share),
-        skip=_read("--skip", skip, lambda text: Seconds(zero_allowed=True).read(text, Path())),
-        bus_speed=None if bus_speed is None else _read("--bus-speed", bus_speed, _speed),
-        disk_speed=None if disk_speed is None else _read("--disk-speed", disk_speed, _speed),
+        tolerance=read_option("--tolerance", tolerance, _share),
+        skip=read_seconds("--skip", skip, zero_allowed=True),
+        bus_speed=None if bus_speed is None else read_option("--bus-speed", bus_speed, _speed),
+        disk_speed=None if disk_speed is None else read_option("--disk-speed", disk_speed, _speed),
     )
     print(json.dumps(formats.as_json(found), indent=2) if as_json else formats.as_text(found))
     if not found.advice.recommended:
         raise typer.Exit(1)
     if output:
-        _write(output, formats.as_profile(found, found.advice.recommended))
+        try:
+            replace_file(output, [formats.as_profile(found, found.advice.recommended)])
+        except OSError as error:
+            raise OversubError(f"cannot write {quoted(output)}: {error.strerror}") from None
         print(f"oversub: wrote {printable(output)}; give it to run --profile", file=sys.stderr)
-
-
-def _read(flag: str, text: str, read: Callable[[str], _Value]) -> _Value:
-    try:
-        return read(text)
-    except SettingError as error:
-        raise SettingError(f"{flag}: {error}") from None
 
 
 def _budgets(name: str, texts: list[str]) -> list[int]:
@@ -94,7 +87,7 @@ def _budgets(name: str, texts: list[str]) -> list[int]:
 
     if len(texts) > _MOST_BUDGETS:
         raise SettingError(f"{declared.flag} may be given {_MOST_BUDGETS} times at most")
-    return [_read(declared.flag, text, size) for text in texts]
+    return [read_option(declared.flag, text, size) for text in texts]
 
 
 def _share(text: str) -> float:
@@ -117,17 +110,3 @@ def _check_output(path: Path) -> None:
         raise SettingError(f"--output: {quoted(path)} should end in .yaml, as a profile does")
     if not os.path.isdir(path.parent):
         raise SettingError(f"--output: there is no folder {quoted(path.parent)}")
-
-
-def _write(path: Path, text: str) -> None:
-    """An earlier profile stays whole if this fails."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".oversub-tune-{os.getpid()}")
-    try:
-        with partial.open("x", encoding="utf-8") as file:
-            file.write(text)
-        partial.replace(target)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        raise OversubError(f"cannot write {quoted(path)}: {error.strerror}") from None

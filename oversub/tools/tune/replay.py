@@ -77,16 +77,12 @@ class Replayer:
     def __init__(self, program: Program, speeds: Speeds, folder: Path, marks: Iterable[int]):
         self._speeds = speeds
         self._folder = folder
-        self._own_memory = max((size for _, size in program.own_host_memory), default=0)
+        self.own_memory = max((size for _, size in program.own_host_memory), default=0)
         self._call_times = times = program.call_times
         self._marks = sorted({*times[:: max(len(times) // _MARKS, 1)], *marks, 0, program.end})
         self._known: dict[Choice, Prediction] = {}
         with (folder / "script").open("w") as script:
             script.writelines(script_of(program, speeds, self._marks))
-
-    @property
-    def own_memory(self) -> int:
-        return self._own_memory
 
     def predict(self, choices: Sequence[Choice]) -> list[Prediction]:
         new = [choice for choice in dict.fromkeys(choices) if choice not in self._known]
@@ -99,8 +95,8 @@ class Replayer:
 
     def _replay(self, choice: Choice) -> Prediction:
         host_budget = choice.host_budget
-        if host_budget is not None and host_budget <= self._own_memory:
-            held = format_size(self._own_memory)
+        if host_budget is not None and host_budget <= self.own_memory:
+            held = format_size(self.own_memory)
             return Prediction(choice, {}, refusal=f"the program itself holds {held} of host memory")
         numbers = self._speeds.numbers() | {
             "device_budget": choice.device_budget,
