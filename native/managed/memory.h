@@ -7,7 +7,7 @@
 
 namespace oversub {
 
-// The settings that only managed memory has; oversub/settings.py describes them.
+// The settings that only managed memory has; oversub/config/settings.py describes them.
 struct ManagedOptions {
   bool overflows = false;
   // Otherwise it stands in for paged memory, and is of use only where it can oversubscribe.

@@ -30,7 +30,7 @@ inline Ipc ipc_named(std::string_view name) {
   return name == "driver" ? Ipc::kDriver : Ipc::kPaged;
 }
 
-// The settings that the pager acts on; oversub/settings.py describes them.
+// The settings that the pager acts on; oversub/config/settings.py describes them.
 struct PagerOptions {
   std::optional<Amount> device_budget;
   std::optional<Amount> device_headroom;

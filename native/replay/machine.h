@@ -13,7 +13,7 @@
 // A GPU, its bus and a disk, which hold no bytes and only take time.
 namespace oversub::replay {
 
-// oversub/tune/speeds.py describes these, and has their values. Rates are in bytes a second.
+// oversub/tools/tune/speeds.py describes these, and has their values. Rates are in bytes a second.
 struct Costs {
   double bus, bus_both_ways, kernel_one_way, kernel_both_ways, gpu_memory, pinning, disk_read,
       disk_write;

@@ -1,7 +1,7 @@
 // oversub-replay SCRIPT SPILL_FOLDER NAME=NUMBER...
 //
 // Runs a traced program's calls through the real hook and pager, on the model of a machine, and
-// prints what happened. It is private to oversub/tune/replay.py.
+// prints what happened. It is private to oversub/tools/tune/replay.py.
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>

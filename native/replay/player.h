@@ -16,7 +16,7 @@ struct Refusal {
 };
 
 // Stands in for the traced program: it makes that program's calls to the hook and the pager.
-// oversub/tune/script.py writes the steps, and says what their numbers mean.
+// oversub/tools/tune/script.py writes the steps, and says what their numbers mean.
 class Player {
  public:
   explicit Player(Pager& pager);

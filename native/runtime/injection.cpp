@@ -22,7 +22,7 @@
 namespace oversub::runtime {
 namespace {
 
-// Written by oversub/inheritance.py, as a URL's query. What is off or automatic is left out.
+// Written by oversub/launch/inheritance.py, as a URL's query. What is off or automatic is left out.
 class InheritedSettings {
  public:
   static constexpr const char* kVariable = "_OVERSUB_NATIVE";

@@ -7,8 +7,8 @@
 
 namespace oversub::status {
 
-// A small file that holds this process's latest report; oversub/top/pages.py reads it. The process
-// keeps a POSIX lock on it, which no child inherits and which any death releases.
+// A small file that holds this process's latest report; oversub/tools/top/pages.py reads it. The
+// process keeps a POSIX lock on it, which no child inherits and which any death releases.
 class Page {
  public:
   static constexpr std::size_t kLongestReport = 8184;

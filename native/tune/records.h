@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <span>
 
-// The events that docs/tuning.md specifies, and oversub/tune/records.py reads. Each is written when
-// its call returns. Times are in nanoseconds.
+// The events that docs/tuning.md specifies, and oversub/tools/tune/records.py reads. Each is
+// written when its call returns. Times are in nanoseconds.
 namespace oversub::tune {
 
 inline constexpr const char* kVersion = "1";
