@@ -258,7 +258,7 @@ def oversub_profile(*words):
 
 
 def test_list_and_show(own_profiles, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(profiles.__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(profiles.__file__).parents[3]))
     monkeypatch.setenv("OVERSUB_QUIET", "1")
     (own_profiles / "mine.yaml").write_text('description: "Mine\\e[2J"\nhost_budget: 1.5 GiB')
     (own_profiles / "broken.yaml").write_text("host_budget: 12")
