@@ -1,4 +1,7 @@
-"""As much of CuPy as its memory adapter touches, on the simulated driver.
+"""A stand-in for CuPy, on the simulated driver.
+
+This file has what the memory adapter touches, and needs no NumPy. `api.install` adds the arrays and
+kernels that tiling touches.
 
 The pool behaves as CuPy's does where that matters: best fit, blocks cut and joined again, a limit
 that a new segment counts against before it is allocated, and one retry with an emptied cache after
@@ -17,7 +20,7 @@ class CUDARuntimeError(RuntimeError):
 
 
 class OutOfMemoryError(MemoryError):
-    def __init__(self, size, total, limit):
+    def __init__(self, size, total, limit=0):
         super().__init__(f"Out of memory (total {total}, limit {limit}) allocating {size} bytes.")
 
 

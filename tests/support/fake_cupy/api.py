@@ -1,0 +1,169 @@
+"""Puts the stand-in's arrays and kernels under the names that CuPy has for them."""
+
+import math
+import sys
+import types
+
+import numpy as np
+
+from support import fake_cupy
+from support.fake_cupy import arrays, device, kernels, random
+from support.fake_cupy.arrays import REDUCTIONS, UFUNCS, call_library, elementwise_copy
+from support.fake_cupy.device import Array, asarray
+
+_arange = kernels.ufunc("cupy_arange", 2, 1, "out0 = in0 + i * in1")
+_linspace = kernels.ufunc("cupy_linspace", 2, 1, "out0 = in0 + i * in1")
+_window_means = kernels.ElementwiseKernel(
+    "raw T x, int64 n", "T y", "y = apply_along_axis(convolve, -1, x, ones(n) / n, 'same')"
+)
+
+
+def _core():
+    """Functions are looked up there at each call, as CuPy's Python code does."""
+    return sys.modules["cupy._core"]
+
+
+def empty_like(a, dtype=None, order="K", shape=None):
+    return Array.laid_out_as(np.empty_like(a.values, dtype, order, shape=shape))
+
+
+def full(shape, fill_value, dtype=float):
+    array = Array.new(shape, dtype)
+    array.fill(fill_value)
+    return array
+
+
+def arange(start, stop=None, step=1, dtype=None):
+    start, stop = (0, start) if stop is None else (start, stop)
+    out = Array.new(math.ceil((stop - start) / step), dtype or np.result_type(start, stop, step))
+    return _arange(out.dtype.type(start), out.dtype.type(step), out, dtype=out.dtype)
+
+
+def linspace(start, stop, num):
+    out = _linspace(float(start), (stop - start) / (num - 1), Array.new(num))
+    out[-1] = stop
+    return out
+
+
+def copyto(dst, src, where=None):
+    elementwise_copy(src, dst, _where=where)
+
+
+def concatenate(tup, axis=0, out=None, dtype=None, casting="same_kind"):
+    return _core().concatenate_method(tup, axis, out, dtype, casting)
+
+
+def tensordot(a, b, axes):
+    """Only over the leading axes of both."""
+    count = len(axes[0])
+    assert axes == (tuple(range(count)),) * 2
+    k, shape = math.prod(a.shape[:count]), a.shape[count:] + b.shape[count:]
+    return _core().tensordot_core(a, b, None, a.size // k, b.size // k, k, shape)
+
+
+def sort(a):
+    result = a.copy()
+    result.sort()
+    return result
+
+
+def fft(a):
+    out = Array.new(a.shape, np.result_type(a.dtype, np.complex64))
+    Plan1d(np.fft.fft).fft(a.astype(out.dtype, "C", copy=False), out, -1)
+    return out
+
+
+def rfft(a):
+    out = Array.new((*a.shape[:-1], a.shape[-1] // 2 + 1), np.result_type(a.dtype, np.complex64))
+    Plan1d(np.fft.rfft).fft(a.astype(a.dtype, "C", copy=False), out, -1)
+    return out
+
+
+class Plan1d:
+    def __init__(self, transform):
+        self._transform = transform
+
+    def fft(self, a, out, direction):
+        call_library(self._transform, None, None, a, out=out)
+
+
+def scal(a, x):
+    return call_library(np.multiply, None, None, a, x, out=x)
+
+
+scal.__module__ = "cupy.cublas"
+
+
+def _calling(method):
+    return lambda a, *args, **kwargs: getattr(a, method)(*args, **kwargs)
+
+
+_MODULES = {
+    "cupy": {
+        **UFUNCS,
+        **{name: getattr(np, name) for name in ("dtype", "result_type", "int32", "int64")},
+        **{name: getattr(np, name) for name in ("float16", "float32", "float64")},
+        **{name: _calling(name) for name in ("sum", "prod", "ptp", "any", "all", "dot", "cumsum")},
+        **{name: _calling(name) for name in ("argmax", "argmin")},
+        **{name: REDUCTIONS[name] for name in REDUCTIONS if not hasattr(arrays.ndarray, name)},
+        **{f.__name__: f for f in (arange, concatenate, copyto, empty_like, full, linspace)},
+        **{f.__name__: f for f in (sort, tensordot)},
+        **dict.fromkeys(("array", "asarray", "asanyarray"), asarray),
+        "ndarray": arrays.ndarray,
+        "ufunc": kernels.ufunc,
+        "ElementwiseKernel": kernels.ElementwiseKernel,
+        "ReductionKernel": kernels.ReductionKernel,
+        "amax": _calling("max"),
+        "amin": _calling("min"),
+        "asnumpy": _calling("get"),
+        "broadcast_to": lambda a, shape: a.viewed(np.broadcast_to(a.values, shape)),
+        "empty": Array.new,
+        "full_like": lambda a, value: full(a.shape, value, a.dtype),
+        "hstack": lambda tup: concatenate(tup, 1),
+        "matmul": lambda a, b, out=None: _core().matmul(a, b, out=out),
+        "ones": lambda shape, dtype=float: full(shape, 1, dtype),
+        "stack": lambda tup: concatenate([part[None] for part in tup]),
+        "vdot": lambda a, b: _core().tensordot_core(a, b, None, 1, 1, a.size, ()),
+        "zeros": lambda shape, dtype=float: full(shape, 0, dtype),
+    },
+    "cupy._core": {
+        "concatenate_method": arrays.concatenate_method,
+        "matmul": arrays.matmul,
+        "tensordot_core": arrays.tensordot_core,
+    },
+    "cupy._core._fusion_kernel": {"FusedKernel": kernels.FusedKernel},
+    "cupy._core._reduction": {"_SimpleReductionKernel": kernels.SimpleReductionKernel},
+    "cupy._core._routines_math": {"scan_core": arrays.scan_core},
+    "cupy.cublas": {"scal": scal},
+    "cupy.cuda": {
+        "Function": kernels.Function,
+        **dict.fromkeys(("PinnedMemory", "PinnedMemoryPointer"), object),
+        "PinnedMemoryPool": fake_cupy.MemoryPool,
+        "set_pinned_memory_allocator": lambda _: None,
+    },
+    "cupy.cuda.cufft": {"Plan1d": Plan1d},
+    "cupy.cuda.memory": {"PooledMemory": fake_cupy.PooledMemory},
+    "cupy.fft": {"fft": fft, "rfft": rfft},
+    "cupy.linalg": {"norm": lambda a: UFUNCS["sqrt"]((a * a).sum())},
+    "cupy.random": {
+        "Generator": random.Generator,
+        "RandomState": random.RandomState,
+        "default_rng": random.Generator,
+    },
+    "cupyx": {},
+    "cupyx.scipy": {},
+    "cupyx.scipy.ndimage": {"uniform_filter1d": lambda a, n: _window_means(a, n, empty_like(a))},
+}
+
+
+def install(cuda, hook):
+    """`hook` is a `device.Hook`. Gates change the classes for good, so once in a process."""
+    cupy = fake_cupy.install(cuda)
+    device.hook = hook
+    for name, contents in _MODULES.items():
+        module = sys.modules.setdefault(name, types.ModuleType(name))
+        vars(module).update(contents)
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(sys.modules[parent], child, module)
+    return cupy
