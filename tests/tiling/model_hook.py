@@ -13,6 +13,7 @@ from support.fake_cupy import api, random
 from oversub._native import gpu
 
 KIB = 1024
+PAST_THE_BUDGETS = 256 * MiB  # The real ones. The gates tile only while the data exceeds them.
 
 
 class ModelHook(ModelPager):
@@ -78,7 +79,11 @@ class ModelHook(ModelPager):
 
 
 def _covers(ranges, array):
-    """Element by element, so that it shares no arithmetic with the product."""
+    """Shares no arithmetic with the product."""
+    shift = array.data.ptr - array.values.ctypes.data
+    low, high = (shift + bound for bound in np.lib.array_utils.byte_bounds(array.values))
+    if any(start <= low and high <= start + size for start, size in ranges):
+        return True
     addresses = np.array(array.data.ptr)
     for length, stride in zip(array.shape, array.strides, strict=True):
         addresses = addresses[..., None] + stride * np.arange(length if stride else 1)
@@ -92,14 +97,8 @@ def start(cuda):
     """Returns CuPy and the hook, once oversub has adapted CuPy as it does the real one."""
     hook = ModelHook(cuda)
     cupy = api.install(cuda, hook)
-    with mock.patch("oversub.tiling.pager.NativePager", lambda: hook):
-        paging.start(device="32M", host_room=160 * MiB)
+    with mock.patch("oversub.outofcore.pager.NativePager", lambda: hook):
+        paging.start(device="32M", host_room=128 * MiB)
     assert paging.said() == ""
-    mock.patch("oversub.tiling.cupy_fills._CURAND_PERIOD", random.THREADS).start()
+    mock.patch("oversub.frameworks.cupy.fills._CURAND_PERIOD", random.THREADS).start()
     return cupy, hook
-
-
-def add_ballast(cuda, room):
-    """Leaves `room` in the real budgets. The gates tile only while that is below zero."""
-    cuda.alloc(2 * MiB)  # The capacity is known from the first allocation on.
-    cuda.alloc(gpu.operand_capacity() - paging.settle().allocated - room)

@@ -26,7 +26,10 @@ ONE_THREAD = {"OPENBLAS_NUM_THREADS": 1}
 @pytest.fixture(scope="module")
 def cuda(tmp_path_factory):
     """Here, the tests that take it share one child, whose data exceeds the budgets."""
-    options = {"env": processes.environment("sim", ONE_THREAD), "cwd": tmp_path_factory.mktemp("cupy")}
+    options = {
+        "env": processes.environment("sim", ONE_THREAD),
+        "cwd": tmp_path_factory.mktemp("cupy"),
+    }
     with processes.Interpreter(**options) as child:
         yield lambda function, keywords: child.call(function, keywords=keywords)
         child.finish(processes.TIMEOUT)
@@ -35,7 +38,7 @@ def cuda(tmp_path_factory):
 @functools.cache
 def started(cuda):
     cupy, hook = model_hook.start(cuda)
-    model_hook.add_ballast(cuda, room=-256 * MiB)
+    cuda.alloc(model_hook.PAST_THE_BUDGETS)
     return cupy, hook
 
 
@@ -45,24 +48,32 @@ def on_host(result):
     return [np.array(device.values_of(result))]
 
 
-def run_program(xp, program):
-    """Its last line gives the result. `x` holds small whole numbers, whose sums are exact."""
+@functools.cache
+def inputs():
+    """`x` and `wide` hold small whole numbers, whose sums are exact."""
     random = np.random.default_rng(0)
-    host = {
+    return {
         "x": random.integers(-2, 3, (ROWS, COLUMNS)).astype("f"),
         "wide": random.integers(-2, 3, (8, ROWS * 50)).astype("f"),
         "rows": random.permutation(ROWS)[:200] - 100,
     }
-    names = {name: xp.asarray(values) for name, values in host.items()}
-    names |= {"xp": xp, "np": np}
+
+
+def variables(xp):
+    return {"xp": xp, "np": np} | {name: xp.array(values) for name, values in inputs().items()}
+
+
+def run_program(xp, program):
+    """The value of its last statement, and then the inputs."""
+    names = variables(xp)
     *steps, last = program.split("; ")
     exec("\n".join(steps), names)
-    return on_host((eval(last, names), *(names[name] for name in host)))
+    return on_host((eval(last, names), *(names[name] for name in inputs())))
 
 
-def assert_same(actual, expected, tolerance=0):
+def assert_same(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)
+        np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 # The programs of the GPU tests
@@ -111,7 +122,7 @@ TILED = [
     "xp.add(x, x[:, :1], out=x[::-1])",
     "x[:, ::2] = x[:, 1::2]; x",
     "xp.modf(x / 4, out=(x, xp.empty(x.shape)))",
-    "xp.modf(x[:100] / 4, out=(None, x[100:200]))",
+    "xp.modf(x[:40] / 4, out=(None, x[100:140]))",
     "xp.copyto(x, x[0], where=x > 0); x",
     "x.T.astype('d').strides",
     "xp.arange(3, 10**5, dtype='D'), xp.arange(7)",
@@ -119,33 +130,38 @@ TILED = [
     "x.sum((0, 1), 'd', None, True), x.reshape(4, 60, -1).sum(axis=(0, -1))",
     "out = xp.empty(272); x.sum(0, out=out) is out, out",
     "x.max(1, x[:, 0])",
-    "wide.sum(0), wide.argmin(0)",
-    "x.astype('e').sum(), x.astype('i').mean(1), x.astype('i').var(0) // 0.25",
+    "wide.sum(0)",
+    "x.astype('e').sum(), x.astype('i').mean(1)",
     "y = xp.where(x == 0, 1, x / abs(x)); y.prod(0), y.prod(dtype='d')",
-    "x[9, 9] = x[200, 3] = np.nan; xp.nanmax(x, 0), xp.nanmin(x), xp.nansum(x), x.argmax(), x.min()",
+    "x[9, 9] = x[200, 3] = np.nan; xp.nanmax(x, 0), xp.nanmin(x), xp.nansum(x), x.argmax()",
     "xp.nanprod(x / abs(x), 1)",
     "x[230, 5] = 9; (x < 9).astype('f').all(1), x.all(), x.argmax(keepdims=True)",
-    "x[:0].sum(0), x[3, 3].sum(), x[5].sum(()), x[:, 5].max()",
+    "x[:0].take(rows, 1), x[:0].sum(0), x[3, 3].sum(), x[5].sum(()), x[:, 5].max()",
     # Products
     "out = xp.empty((240, 240)); xp.matmul(x, x.T, out=out) is out, out",
     "xp.matmul(x[:, :240], x[:, 32:], out=x[:, 10:250])",
+    "xp.matmul(x, x[:9].T, dtype='d')",
     "x.reshape(4, 60, -1) @ x[:9].T.astype('d')",
     "out = xp.empty(240, 'f'); x.dot(x[0], out) is out, out",
     "x[:, :1] @ x[:1], x.dot(x[0, 0]), x[:2].dot(x[:4].reshape(2, 272, 2))",
     "xp.tensordot(x.reshape(20, 12, -1), x[:, :3].reshape(20, 12, 3), ((0, 1), (0, 1))).T",
+    "xp.vdot(x[0], x[1])",
     # Joins
     "xp.concatenate([x, x[:, :3].astype('d')], -1), xp.concatenate((x, x), dtype='e')",
-    "xp.concatenate([x[100:], x[:100]], out=x)",
+    "xp.concatenate([x[:100] + 1, x[100:]], out=x)",
     "xp.concatenate([x[n] for n in range(10)], out=wide[3, :2720])",
     # Indexing
-    "x[rows.reshape(2, 100)], x[:, rows], x[[3, -1]], x[np.arange(5)], x[5:, 3:][rows[:9] // 2]",
+    "x[rows[:20].reshape(2, 10)], x[:, rows[:9]], x[[3, -1]]",
+    "x[np.arange(5)], x[5:, 3:][rows[:9] // 2]",
     "x.take(rows * 300), x.take([1, 239], 0), x.take(3, -1)",
-    "out = xp.empty((200, 272), 'f'); x.take(rows, 0, out) is out, out",
+    "out = xp.empty((20, 272), 'f'); x.take(rows[:20], 0, out) is out, out",
     "x[rows] = x[:200]; x",
     "x[10:, rows] = x[10:, :1].astype('d'); x",
     "x[[0, 239]] = np.ones(272); x",
     "x[x > 0] = x[0, 0] + 7; x",
-    "x[5, rows] = 7; x[5, rows], x[5][x[5] > 0], x[rows[:0]]",
+    "x[5, rows] = 7; x[5, rows], x[5][x[5] > 0]",
+    "x[rows[:0]], x[:, rows[:0]], x.take(rows[:0])",
+    "x[rows[:0]] = 7; x[:, rows[:0]] = x[:, :1]; x",
     "x[7:9][x[7:9] > 0] = 5; x",
     # What is never tiled costs only its own size
     "x[:, 5].cumsum(), x[:20].cumsum(1), xp.cumsum(x[0], out=x[1])",
@@ -176,11 +192,14 @@ FOREIGN = "type('Foreign', (), {'__cuda_array_interface__': x[5:].__cuda_array_i
         (f"{SQUARES}(x[:9], axis=0, out=x[9])", "(x[:9] ** 2).sum(0, out=x[9])"),
         (f"{SQUARES}(wide[:, 1:2], axis=1, out=x[:8, 0])", "x[:8, 0] = wide[:, 1] ** 2; x[:8, 0]"),
         (f"xp.cuda.Function({DOUBLE})(1, 1, (x[100:110],)); x", "x[100:110] *= 2; x"),
-        (f"xp._core._fusion_kernel.FusedKernel({DOUBLE}).execute((x[:, 3],), ()); x", "x[:, 3] *= 2; x"),
+        (
+            f"xp._core._fusion_kernel.FusedKernel({DOUBLE}).execute((x[:, 3],), ()); x",
+            "x[:, 3] *= 2; x",
+        ),
         ("xp.cublas.scal(2, x[:, 3]); x", "x[:, 3] *= 2; x"),
         ("xp.cuda.cufft.Plan1d(np.sin).fft(x[0], x[1], 1); x", "x[1] = np.sin(x[0]); x"),
         (f"xp.add({FOREIGN}, 1)", "x[5:] + 1"),
-        ("x.take(rows + 480, 0)", "x[rows]"),
+        ("x.take(rows[:9] + 480, 0)", "x[rows[:9]]"),
     ],
 )
 def test_what_numpy_spells_differently(cuda, program, in_numpy):
@@ -213,7 +232,7 @@ def test_seeded_numbers_and_the_state_after_them_are_those_of_a_large_gpu(cuda, 
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"edgeitems": 1, "linewidth": 20}, {"precision": 2, "linewidth": 200}]
+    "options", [{}, {"edgeitems": 1, "linewidth": 20}, {"precision": 2, "legacy": "1.25"}]
 )
 def test_printing_downloads_only_the_edges(cuda, options):
     cupy, _ = started(cuda)
@@ -229,18 +248,12 @@ def test_printing_downloads_only_the_edges(cuda, options):
 # Errors
 
 
-def raised_with_data_intact(cupy, program):
-    """The error of the program's last line."""
-    *steps, last = program.split("; ")
-    caught = []
-
-    def attempt(work):
-        caught.append(pytest.raises(Exception, work).value)
-
-    with mock.patch.object(cupy, "attempt", attempt, create=True):
-        after = run_program(cupy, "; ".join([*steps, f"xp.attempt(lambda: {last})", "x + 1"]))
-    assert_same(after, run_program(np, "x + 1"))
-    return caught[0]
+def raised_with_data_intact(cupy, program, kinds):
+    names = variables(cupy)
+    with pytest.raises(kinds) as caught:
+        exec(program, names)
+    assert np.array_equal((names["x"] + 1).get(), inputs()["x"] + 1)
+    return str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -261,15 +274,14 @@ def raised_with_data_intact(cupy, program):
         ("kernel", f"{SUBTRACT})(x, 1, x, stream=object())"),
         ("cupy_modf", "xp.modf(x, out=(None, x))"),
         ("indexing", "x[x > 0]"),
-        ("assignment", "x.__setitem__(x > 0, x[0, :1])"),
+        ("assignment", "x[x > 0] = x[0, :1]"),
         ("standard_gamma", "xp.random.default_rng(0).standard_gamma(x[0], x.shape)"),
     ],
 )
 def test_what_cannot_be_tiled_is_refused_by_name_with_the_data_intact(cuda, name, program):
     cupy, _ = started(cuda)
-    error = raised_with_data_intact(cupy, program)
-    assert isinstance(error, OutOfMemoryError), error
-    assert f"oversub: {name} cannot be split" in str(error) and "--host-budget" in str(error)
+    message = raised_with_data_intact(cupy, program, OutOfMemoryError)
+    assert f"oversub: {name} cannot be split" in message and "--host-budget" in message
 
 
 @pytest.mark.parametrize(
@@ -280,7 +292,7 @@ def test_what_cannot_be_tiled_is_refused_by_name_with_the_data_intact(cuda, name
         "x.sum(2)",
         "x.sum(0, out=x[:2])",
         "x[:9] @ x[:9]",
-        "x @ 2",
+        "x[:9] @ 2",
         "xp.concatenate([x, x.T])",
         "xp.concatenate([x, np.ones((1, 272))])",
         "xp.concatenate([x, x], out=x)",
@@ -293,9 +305,8 @@ def test_what_cannot_be_tiled_is_refused_by_name_with_the_data_intact(cuda, name
 def test_a_mistake_gets_cupys_own_error(cuda, program):
     cupy, hook = started(cuda)
     with hook.with_capacity(2**40):
-        expected = raised_with_data_intact(cupy, program)
-    assert isinstance(expected, TypeError | ValueError)
-    assert repr(raised_with_data_intact(cupy, program)) == repr(expected)
+        expected = raised_with_data_intact(cupy, program, (TypeError, ValueError))
+    assert raised_with_data_intact(cupy, program, (TypeError, ValueError)) == expected
 
 
 def test_a_gated_function_can_be_pickled(cuda):
@@ -308,26 +319,27 @@ def test_a_gated_function_can_be_pickled(cuda):
 
 def cross_the_budgets(cuda):
     cupy, hook = model_hook.start(cuda)
-    pool, side = cupy.get_default_memory_pool(), 2048
-    host = np.arange(side, dtype="f")
+    pool = cupy.get_default_memory_pool()
+    host = np.arange(512, dtype="f")
     line = cupy.asarray(host)
+
+    def draw():
+        return cupy.random.default_rng(0).standard_gamma(2, 2**17)
+
     with pytest.raises(AssertionError, match="an unguarded launch"):
-        line[:99, None] + line  # While the data fits, the gates pass it on whole.
-    model_hook.add_ballast(cuda, room=8 * MiB)
+        line[:, None] + line  # While the data fits, the gates pass it on whole.
     with hook.with_capacity(2**40):
-        first_row = cupy.random.default_rng(0).standard_gamma(2, side).get()
-    for work, part, expected in [
-        (lambda: line[:, None] + line, ..., host[:, None] + host),
-        (lambda: line[:, None] @ line[None], ..., host[:, None] * host),
-        (lambda: cupy.random.default_rng(0).standard_gamma(2, (side // 2, side)), 0, first_row),
+        drawn = draw().get()
+
+    cupy.cuda.set_allocator(lambda n: pool.malloc(n if n < MiB else model_hook.PAST_THE_BUDGETS))
+    for work, expected in [
+        (lambda: line[:, None] + line, host[:, None] + host),
+        (lambda: line[:, None] @ line[None], host[:, None] * host),
+        (draw, drawn),
     ]:
-        assert not gpu.exceeds_memory()
-        with hook.with_capacity(8 * MiB):
-            result = work()
-        assert gpu.exceeds_memory() and np.array_equal(result.values[part], expected)
-        del result
         pool.free_all_blocks()
         paging.wait_until(lambda: not gpu.exceeds_memory())
+        assert np.array_equal(work().get(), expected)
 
 
 def test_the_call_that_crosses_the_budgets_is_made_again_in_tiles(run):

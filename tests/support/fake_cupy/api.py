@@ -61,6 +61,20 @@ def tensordot(a, b, axes):
     return _core().tensordot_core(a, b, None, a.size // k, b.size // k, k, shape)
 
 
+class _GUFunc:
+    """`cupy.matmul`. With any cast to make, it calls the function that it was given at import."""
+
+    def __init__(self, function):
+        self._ops_register = types.SimpleNamespace(_default_func=function)
+
+    def __call__(self, a, b, out=None, dtype=None):
+        if dtype is None and (out is None or out.dtype == a.dtype == b.dtype):
+            return _core().matmul(a, b, out=out)
+        if dtype is not None:
+            a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+        return self._ops_register._default_func(a, b, out=out)
+
+
 def sort(a):
     result = a.copy()
     result.sort()
@@ -120,7 +134,7 @@ _MODULES = {
         "empty": Array.new,
         "full_like": lambda a, value: full(a.shape, value, a.dtype),
         "hstack": lambda tup: concatenate(tup, 1),
-        "matmul": lambda a, b, out=None: _core().matmul(a, b, out=out),
+        "matmul": _GUFunc(arrays.matmul),
         "ones": lambda shape, dtype=float: full(shape, 1, dtype),
         "stack": lambda tup: concatenate([part[None] for part in tup]),
         "vdot": lambda a, b: _core().tensordot_core(a, b, None, 1, 1, a.size, ()),
@@ -157,7 +171,7 @@ _MODULES = {
 
 
 def install(cuda, hook):
-    """`hook` is a `device.Hook`. Gates change the classes for good, so once in a process."""
+    """Only once in a process, as the gates change these classes for good."""
     cupy = fake_cupy.install(cuda)
     device.hook = hook
     for name, contents in _MODULES.items():

@@ -1,7 +1,7 @@
 """`cupy.ndarray`, and the routines behind its methods.
 
-What matters is which calls a gate can see. CuPy's compiled code looks up kernels' `__call__` and the
-array's methods, but calls its own functions, CUB, Thrust and cuBLAS directly. So does this.
+What matters is which calls a gate can see. CuPy's compiled code looks up kernels' `__call__` and
+the array's methods, but calls its own functions, CUB, Thrust and cuBLAS directly. So does this.
 """
 
 import math
@@ -58,8 +58,12 @@ _fill = ElementwiseKernel("T x", "T y", "y = x", "cupy_fill")
 
 # Indices wrap around.
 _ROWS = "a[(s_[:],) * axis + (key if key.dtype == bool else key % a.shape[axis],)]"
-_gather = ElementwiseKernel("raw T a, raw S key, int64 axis", "raw T out", f"out = {_ROWS}", "cupy_take")
-_scatter = ElementwiseKernel("raw T v, raw S key, int64 axis", "raw T a", f"{_ROWS} = v", "cupy_scatter_update")
+_gather = ElementwiseKernel(
+    "raw T a, raw S key, int64 axis", "raw T out", f"out = {_ROWS}", "cupy_take"
+)
+_scatter = ElementwiseKernel(
+    "raw T v, raw S key, int64 axis", "raw T a", f"{_ROWS} = v", "cupy_scatter_update"
+)
 
 
 def _reduction(name, parameters):
@@ -119,7 +123,11 @@ class ndarray(Array):
 
     def get(self):
         whole = self if self.flags.forc else self.copy()
-        return whole.values.copy() if device.hook.copy() else np.full_like(whole.values, device.GARBAGE)
+        return (
+            whole.values.copy()
+            if device.hook.copy()
+            else np.full_like(whole.values, device.GARBAGE)
+        )
 
     def take(self, indices, axis=None, out=None):
         table, axis = (self.reshape(-1), 0) if axis is None else (self, axis)

@@ -8,23 +8,9 @@ from support.fake_cupy import MemoryPointer, UnownedMemory
 
 GARBAGE = 77
 
-
-class Hook:
-    """Sees what oversub's hook would. A test puts its own in `hook`."""
-
-    def allocated(self, memory):
-        pass
-
-    def launch(self, arrays):
-        """Whether the kernel runs."""
-        return True
-
-    def copy(self):
-        """Whether a copy or memset runs. They may be of any size, as the runtime splits them."""
-        return True
-
-
-hook = Hook()
+# Stands for oversub's hook, and is told of `allocated(memory)`. `launch(arrays)` says whether a
+# kernel runs, and `copy()` whether a copy or memset does, which the runtime splits if need be.
+hook = None
 
 
 def launch(*operands):

@@ -165,7 +165,9 @@ class SimpleReductionKernel:
         options |= {} if dtype is None else {"dtype": dtype}
         shape = _reduced_shape(a.shape, axis, keepdims)
         if out is None:
-            out = device.Array.new(shape, np.asarray(self._function(np.ones(2, a.dtype), **options)).dtype)
+            out = device.Array.new(
+                shape, np.asarray(self._function(np.ones(2, a.dtype), **options)).dtype
+            )
         elif out.shape != shape:
             raise ValueError("Out shape is mismatched")
         if device.launch(a, out):

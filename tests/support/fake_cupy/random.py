@@ -122,4 +122,6 @@ class RandomState:
     def _get_indices(self, sample, upper_limit, cond):
         sums = (sample <= upper_limit if cond else sample > upper_limit).cumsum(dtype=np.uint32)
         steps = Array.new(int(sums[-1]), np.uint32)
-        return call_library(lambda s: np.flatnonzero(np.diff(s, prepend=0)), None, None, sums, out=steps)
+        return call_library(
+            lambda s: np.flatnonzero(np.diff(s, prepend=0)), None, None, sums, out=steps
+        )
