@@ -86,7 +86,7 @@ def concatenate(tiler: Tiler, call: Call) -> Any:
 
 
 def _too_large(tiler: Tiler, table: Array, axis: int, indices: Array) -> bool:
-    if indices.dtype.kind not in "iu" or not indices.size or not table.size:
+    if indices.dtype.kind not in "iu" or not table.size:
         return False
     rows = math.prod(indexing.gathered_shape(table, axis, indices)) * table.itemsize
     return tiler.must_tile([table, indices], rows)
@@ -112,7 +112,8 @@ def take(tiler: Tiler, call: Call) -> Any:
         return tiler.launch(call)
     flat = _wrapped(indices, table.shape[axis])
     rows = tiler.empty(indexing.gathered_shape(table, axis, flat), table)
-    indexing.gather(tiler, table, axis, flat, rows)
+    if flat.size:
+        indexing.gather(tiler, table, axis, flat, rows)
     if out is None:
         return rows.reshape(shape)
     out[...] = rows.reshape(shape)
@@ -157,6 +158,8 @@ def set_item(tiler: Tiler, call: Call) -> Any:
     elif _too_large(tiler, table, axis, indices):
         values, shape = cupy.asarray(value), indexing.gathered_shape(table, axis, indices)
         if broadcast([values.shape, shape]) == shape:
+            if not indices.size:
+                return None
             flat = _wrapped(indices, table.shape[axis])
             rows = cupy.broadcast_to(values, shape).reshape(
                 indexing.gathered_shape(table, axis, flat)

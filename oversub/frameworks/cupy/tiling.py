@@ -66,6 +66,8 @@ def attach(tiler: CupyTiler) -> None:
         gate(ndarray, name, rule)
     gate(ndarray, "__matmul__", rules.matmul, pure=True)
     gate(core, "matmul", rules.matmul, pure=True)
+    # Given any option or a cast to make, cupy.matmul calls the function that it kept at import.
+    cupy.matmul._ops_register._default_func = core.matmul
     gate(ndarray, "dot", rules.dot, pure=True)
     gate(core, "tensordot_core", rules.tensordot, pure=True)
     gate(core, "concatenate_method", rules.concatenate, pure=True)
