@@ -149,7 +149,7 @@ TILED = [
     # Joins
     "xp.concatenate([x, x[:, :3].astype('d')], -1), xp.concatenate((x, x), dtype='e')",
     "xp.concatenate([x[:100] + 1, x[100:]], out=x)",
-    "xp.concatenate([x[n] for n in range(10)], out=wide[3, :2720])",
+    "xp.concatenate([x[n] for n in range(10)], out=x[100:110].reshape(-1))",
     # Indexing
     "x[rows[:20].reshape(2, 10)], x[:, rows[:9]], x[[3, -1]]",
     "x[np.arange(5)], x[5:, 3:][rows[:9] // 2]",

@@ -14,7 +14,8 @@ hook = None
 
 
 def launch(*operands):
-    return hook.launch([each for each in operands if isinstance(each, Array)])
+    arrays = [each for each in operands if isinstance(each, Array)]
+    return hook.launch(arrays + [target for each in arrays for target in each.targets])
 
 
 def values_of(operand):
@@ -30,6 +31,7 @@ class Array:
 
     shape, strides, dtype, flags = map(_of_values, ("shape", "strides", "dtype", "flags"))
     ndim, size, itemsize, nbytes = map(_of_values, ("ndim", "size", "itemsize", "nbytes"))
+    targets = ()  # The arrays whose addresses it holds.
 
     def __init__(self, values, data):
         self.values, self.data = values, data
