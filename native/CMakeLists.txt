@@ -6,14 +6,17 @@ include(Core.cmake)
 add_subdirectory(host)
 add_subdirectory(replay)
 
+# The component is named from Python 3.12 on. Without it, nanobind builds for one release.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NB_DOMAIN oversub ${binding_sources})
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN oversub ${binding_sources})
 target_link_libraries(_native PRIVATE oversub)
-set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(_native PRIVATE -fno-plt)
 
 install(TARGETS oversub _native LIBRARY DESTINATION oversub)
 if(SKBUILD)

@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "python/hidden_api.h"
+
 namespace oversub::python {
 
 // Gives a built-in function another body. The object stays the same, so
@@ -16,11 +18,11 @@ class BuiltinHook {
     if (flags != METH_NOARGS && flags != METH_VARARGS) {
       throw nanobind::type_error("expected a built-in function that takes a tuple or nothing");
     }
-    auto& builtin = *reinterpret_cast<PyCFunctionObject*>(function.inc_ref().ptr());
-    module_ = builtin.m_self;
-    method_ = *builtin.m_ml;
+    PyMethodDef*& definition = function_definition().of(function.ptr());
+    module_ = PyCFunction_GetSelf(function.inc_ref().ptr());
+    method_ = *definition;
     original_ = std::exchange(method_.ml_meth, body);
-    builtin.m_ml = &method_;
+    definition = &method_;
   }
 
   PyObject* call_original(PyObject* arguments = nullptr) const {

@@ -14,6 +14,7 @@
 
 #include "hook/crossing.h"
 #include "python/bindings.h"
+#include "python/hidden_api.h"
 #include "python/torch_arguments.h"
 
 namespace nb = nanobind;
@@ -74,26 +75,29 @@ PyObject* call_watched(bool pure, Call call) {
   });
 }
 
+Field<PyObject*> g_first_tuple_item;
+const auto call_builtin =
+    reinterpret_cast<ternaryfunc>(PyType_GetSlot(&PyCFunction_Type, Py_tp_call));
+
 // A function that takes a tuple and a dict has no vectorcall entry of its own; this becomes it.
 template <bool kPure>
 PyObject* watched_function(PyObject* function, PyObject* const* values, std::size_t flagged_count,
                            PyObject* names) {
-  const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+  const Py_ssize_t count = flagged_count & ~PY_VECTORCALL_ARGUMENTS_OFFSET;
   const nb::object args = nb::steal(PyTuple_New(count));
   if (!args.is_valid()) return nullptr;
-  for (Py_ssize_t i = 0; i < count; ++i) PyTuple_SET_ITEM(args.ptr(), i, Py_NewRef(values[i]));
+  PyObject** items = &g_first_tuple_item.of(args.ptr());
+  for (Py_ssize_t i = 0; i < count; ++i) items[i] = Py_NewRef(values[i]);
   nb::object kwargs;
-  if (names && PyTuple_GET_SIZE(names) > 0) {
+  if (names && Py_SIZE(names) > 0) {
     kwargs = nb::steal(PyDict_New());
     if (!kwargs.is_valid()) return nullptr;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
-      if (PyDict_SetItem(kwargs.ptr(), PyTuple_GET_ITEM(names, i), values[count + i]) < 0) {
-        return nullptr;
-      }
+    PyObject* const* keys = &g_first_tuple_item.of(names);
+    for (Py_ssize_t i = 0; i < Py_SIZE(names); ++i) {
+      if (PyDict_SetItem(kwargs.ptr(), keys[i], values[count + i]) < 0) return nullptr;
     }
   }
-  return call_watched(kPure,
-                      [&] { return PyCFunction_Type.tp_call(function, args.ptr(), kwargs.ptr()); });
+  return call_watched(kPure, [&] { return call_builtin(function, args.ptr(), kwargs.ptr()); });
 }
 
 // A method's C function is not told which method it is, so each one gets an entry of its own.
@@ -140,12 +144,12 @@ To function_cast(From function) {
 void watch(nb::handle callable, bool pure) {
   PyObject* object = callable.ptr();
   if (PyCFunction_Check(object)) {
-    auto* function = reinterpret_cast<PyCFunctionObject*>(object);
-    if (function->m_ml->ml_flags & METH_VARARGS) {
-      function->vectorcall = pure ? watched_function<true> : watched_function<false>;
+    if (PyCFunction_GetFlags(object) & METH_VARARGS) {
+      g_first_tuple_item = first_tuple_item();
+      function_vectorcall().of(object) = pure ? watched_function<true> : watched_function<false>;
     }
   } else if (Py_IS_TYPE(object, &PyMethodDescr_Type)) {
-    PyMethodDef& method = *reinterpret_cast<PyMethodDescrObject*>(object)->d_method;
+    PyMethodDef& method = *method_definition().of(object);
     if (method.ml_flags == (METH_VARARGS | METH_KEYWORDS)) {
       const auto original = function_cast<KeywordMethods::Function>(method.ml_meth);
       method.ml_meth = function_cast<PyCFunction>(KeywordMethods::wrap(original, pure));
@@ -154,7 +158,7 @@ void watch(nb::handle callable, bool pure) {
     }
   } else if (Py_IS_TYPE(object, &PyWrapperDescr_Type) &&
              callable.attr("__name__").equal(nb::str("__getitem__"))) {
-    void*& slot = reinterpret_cast<PyWrapperDescrObject*>(object)->d_wrapped;
+    void*& slot = wrapped_slot().of(object);
     const auto original = reinterpret_cast<BinaryMethods::Function>(slot);
     slot = reinterpret_cast<void*>(BinaryMethods::wrap(original, pure));
   } else {
@@ -164,6 +168,8 @@ void watch(nb::handle callable, bool pure) {
 
 // Gates: a gate takes the place of one of CuPy's functions or methods, and sends each call either
 // to that or to a handler.
+
+const auto new_method = api_function<PyObject*(PyObject*, PyObject*)>("PyMethod_New");
 
 struct Gate {
   PyObject ob_base;
@@ -182,7 +188,7 @@ PyObject* call_gate(PyObject* self, PyObject* const* values, std::size_t count, 
 }
 
 PyObject* bind_gate(PyObject* self, PyObject* instance, PyObject*) {
-  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+  return instance && instance != Py_None ? new_method(self, instance) : Py_NewRef(self);
 }
 
 // Pickled by name, as the function that it replaces would be.
@@ -194,11 +200,12 @@ void free_gate(PyObject* self) {
   const Gate& gate = *reinterpret_cast<Gate*>(self);
   PyTypeObject* type = Py_TYPE(self);
   for (PyObject* member : {gate.original, gate.handler, gate.dict}) Py_XDECREF(member);
-  type->tp_free(self);
+  PyObject_Free(self);
   Py_DECREF(type);
 }
 
 PyTypeObject* make_gate_type() {
+  if (!new_method) throw_unsupported("PyMethod_New");
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(Gate, vectorcall), READONLY},
       {"__dictoffset__", T_PYSSIZET, offsetof(Gate, dict), READONLY},
@@ -224,7 +231,7 @@ PyTypeObject* make_gate_type() {
 
 nb::object make_gate(nb::callable original, nb::callable handler, bool pure) {
   static PyTypeObject* const type = make_gate_type();
-  nb::object object = nb::steal(type->tp_alloc(type, 0));
+  nb::object object = nb::steal(PyType_GenericAlloc(type, 0));
   if (!object.is_valid()) throw nb::python_error();
   Gate& gate = *reinterpret_cast<Gate*>(object.ptr());
   gate.vectorcall = call_gate;
@@ -237,8 +244,7 @@ nb::object make_gate(nb::callable original, nb::callable handler, bool pure) {
 // setattr for classes written in C or Cython too. Python updates their slots as for any class.
 void set_attribute(nb::handle owner, nb::str name, nb::handle value) {
   unsigned long unused = 0;
-  unsigned long& flags =
-      owner.is_type() ? reinterpret_cast<PyTypeObject*>(owner.ptr())->tp_flags : unused;
+  unsigned long& flags = owner.is_type() ? type_flags().of(owner.ptr()) : unused;
   const unsigned long immutable = flags & Py_TPFLAGS_IMMUTABLETYPE;
   flags &= ~immutable;
   const int status = PyObject_SetAttr(owner.ptr(), name.ptr(), value.ptr());
@@ -252,13 +258,13 @@ class CallSlots {
  public:
   static void install(nb::type_object owner, nb::handle gate) {
     static constexpr std::array<ternaryfunc, kCapacity> entries = {&entry<0>, &entry<1>, &entry<2>};
-    auto* type = reinterpret_cast<PyTypeObject*>(owner.ptr());
-    const ternaryfunc original = type->tp_call;
+    ternaryfunc& call = type_call().of(owner.ptr());
+    const ternaryfunc original = call;
     const bool written_in_c = Py_IS_TYPE(owner.attr("__call__").ptr(), &PyWrapperDescr_Type);
     set_attribute(owner, nb::str("__call__"), gate);
     if (!written_in_c || count_ == kCapacity) return;
     slots_[count_] = {original, reinterpret_cast<Gate*>(gate.inc_ref().ptr())};
-    type->tp_call = entries[count_++];
+    call = entries[count_++];
   }
 
  private:
@@ -270,7 +276,7 @@ class CallSlots {
     return call_or_divert(
         slot.second->pure, [&] { return slot.first(self, args, kwargs); },
         [&] {
-          const nb::object bound = nb::steal(PyMethod_New(slot.second->handler, self));
+          const nb::object bound = nb::steal(new_method(slot.second->handler, self));
           return bound.is_valid() ? PyObject_Call(bound.ptr(), args, kwargs) : nullptr;
         });
   }

@@ -16,6 +16,7 @@
 #include "ledger/ledger.h"
 #include "ledger/members.h"
 #include "python/bindings.h"
+#include "python/hidden_api.h"
 
 namespace oversub::python {
 namespace {
@@ -148,18 +149,27 @@ bool start_watchdog() {
   return host::start_watchdog();
 }
 
+// PyObjectArenaAllocator.
+struct ArenaAllocator {
+  void* context;
+  void* (*alloc)(void* context, std::size_t size);
+  void (*free)(void* context, void* arena, std::size_t size);
+};
+
 // Python maps the arenas of its small objects itself. Refused one, it turns to malloc, which
 // decides.
 void hook_arenas() {
-  static PyObjectArenaAllocator plain;
-  if (plain.alloc) return;
-  PyObject_GetArenaAllocator(&plain);
-  PyObjectArenaAllocator hooked = plain;
+  static ArenaAllocator plain;
+  const auto get = api_function<void(ArenaAllocator*)>("PyObject_GetArenaAllocator");
+  const auto set = api_function<void(ArenaAllocator*)>("PyObject_SetArenaAllocator");
+  if (plain.alloc || !get || !set) return;
+  get(&plain);
+  ArenaAllocator hooked = plain;
   hooked.alloc = [](void* context, std::size_t size) {
     // Frames' stacks come from here too, in smaller pieces and with no fallback.
     return host::is_refusing() && size >= kMiB ? nullptr : plain.alloc(context, size);
   };
-  PyObject_SetArenaAllocator(&hooked);
+  set(&hooked);
 }
 
 bool hook_malloc(const nb::bytes& folder) {

@@ -32,7 +32,7 @@ int (*g_execute)(PyObject*) = nullptr;
 
 // nanobind serves one interpreter, and would drop the first's types before our code could refuse.
 int execute_in_main_interpreter(PyObject* module) {
-  if (PyInterpreterState_Get() == PyInterpreterState_Main()) return g_execute(module);
+  if (PyInterpreterState_GetID(PyInterpreterState_Get()) == 0) return g_execute(module);
   PyErr_SetString(PyExc_ImportError,
                   "oversub serves the whole process: use it in the main interpreter");
   return -1;

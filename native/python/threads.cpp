@@ -18,6 +18,7 @@
 #include "python/bindings.h"
 #include "python/builtin_hook.h"
 #include "python/gc_hold.h"
+#include "python/hidden_api.h"
 
 namespace oversub::python {
 namespace {
@@ -89,13 +90,16 @@ class PeriodicThread {
   };
 
   static inline std::atomic<State*> latest_{nullptr};
+  static inline const auto has_gil_ = api_function<int()>("PyGILState_Check");
+  static inline const auto enter_tracing_ =
+      api_function<void(PyThreadState*)>("PyThreadState_EnterTracing");
 
   // A child that Python has not prepared would wait for ever to hand the GIL to this thread.
   static void between_calls(FunctionRef<void()> fork) {
     std::unique_lock resting(latest_.load()->at_work, std::try_to_lock);
     if (!resting) {
       std::optional<nb::gil_scoped_release> released;
-      if (Py_IsInitialized() && PyGILState_Check()) released.emplace();
+      if (Py_IsInitialized() && has_gil_ && has_gil_()) released.emplace();
       std::ignore = resting.try_lock_for(1s);
     }
     fork();
@@ -132,7 +136,7 @@ class PeriodicThread {
 
   static void turn_tracing_off(PyThreadState* thread) {
 #if PY_VERSION_HEX >= 0x030b0000
-    PyThreadState_EnterTracing(thread);
+    if (enter_tracing_) enter_tracing_(thread);
 #else
     ++thread->tracing;
 #endif
