@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "insight/registry.h"
+#include "python/integers.h"
 
 namespace oversub::python {
 namespace {
@@ -38,22 +39,18 @@ void destroy_token(PyObject* object) {
   Py_DECREF(g_token_type);
 }
 
-std::uint64_t number(nb::handle object, PyObject* name) {
-  return nb::cast<std::uint64_t>(nb::getattr(object, nb::handle(name)));
-}
-
 void record(nb::handle pointer) {
   const nb::object memory = nb::getattr(pointer, nb::handle(g_names->mem));
-  const CUdeviceptr address = number(memory, g_names->ptr);
+  const CUdeviceptr address = integer_attribute(memory.ptr(), g_names->ptr);
   if (address == 0) return;
   Token* token = PyObject_New(Token, g_token_type);
   if (!token) throw nb::python_error();
   token->address = address;
   token->ticket = 0;
   nb::setattr(memory, nb::handle(g_names->token), nb::steal(&token->head));
-  token->ticket =
-      insight::add_block(insight::Pool::kCupy, static_cast<int>(number(memory, g_names->device_id)),
-                         address, number(memory, g_names->size));
+  token->ticket = insight::add_block(
+      insight::Pool::kCupy, static_cast<int>(integer_attribute(memory.ptr(), g_names->device_id)),
+      address, integer_attribute(memory.ptr(), g_names->size));
 }
 
 PyObject* allocate_watched(PyObject* allocator, PyObject* const* arguments, Py_ssize_t count,
@@ -63,8 +60,7 @@ PyObject* allocate_watched(PyObject* allocator, PyObject* const* arguments, Py_s
     pointer = PyObject_Vectorcall(allocator, arguments, count, keywords);
   if (!pointer) return nullptr;
   try {
-    if (insight::records_every_block() ||
-        nb::cast<Bytes>(nb::handle(arguments[0])) >= insight::kSmallestCupyBlock) {
+    if (insight::records_every_block() || integer_of(arguments[0]) >= insight::kSmallestCupyBlock) {
       record(pointer);
     }
   } catch (const std::exception&) {

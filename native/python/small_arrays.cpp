@@ -4,6 +4,7 @@
 #include "ledger/exemption.h"
 #include "python/bindings.h"
 #include "python/hidden_api.h"
+#include "python/integers.h"
 
 namespace oversub::python {
 namespace {
@@ -11,9 +12,9 @@ namespace {
 namespace nb = nanobind;
 
 // Arrays that share a slab must not be taken for one pointer table.
-void report_block(nb::handle memory, Bytes size) {
+void report_block(PyObject* memory, Bytes size) {
   static PyObject* const name = PyUnicode_InternFromString("ptr");
-  const auto address = nb::cast<CUdeviceptr>(nb::getattr(memory, nb::handle(name)));
+  const CUdeviceptr address = integer_attribute(memory, name);
   const Exemption exemption;
   PointerTables::instance().hand_out({address, size});
 }
