@@ -2,20 +2,21 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/notice.h"
+#include "host/arrays/arrays.h"
+#include "host/watchdog/ending.h"
+#include "host/watchdog/gauge.h"
+#include "host/malloc/malloc_hooks.h"
+#include "host/threads/pause.h"
 #include "base/proc_file.h"
+#include "host/malloc/refusal.h"
+#include "host/watchdog/thresholds.h"
+#include "host/watchdog/watchdog.h"
 #include "budget/budget_table.h"
 #include "budget/host_room.h"
 #include "budget/ledger.h"
 #include "budget/members.h"
 #include "entry/python/bindings.h"
-#include "host/arrays/arrays.h"
-#include "host/malloc/malloc_hooks.h"
-#include "host/malloc/refusal.h"
-#include "host/threads/pause.h"
-#include "host/watchdog/ending.h"
-#include "host/watchdog/gauge.h"
-#include "host/watchdog/thresholds.h"
-#include "host/watchdog/watchdog.h"
+#include "entry/python/hidden_api.h"
 
 namespace oversub::python {
 namespace {
@@ -148,18 +149,27 @@ bool start_watchdog() {
   return host::start_watchdog();
 }
 
+// PyObjectArenaAllocator.
+struct ArenaAllocator {
+  void* context;
+  void* (*alloc)(void* context, std::size_t size);
+  void (*free)(void* context, void* arena, std::size_t size);
+};
+
 // Python maps the arenas of its small objects itself. Refused one, it turns to malloc, which
 // decides.
 void hook_arenas() {
-  static PyObjectArenaAllocator plain;
-  if (plain.alloc) return;
-  PyObject_GetArenaAllocator(&plain);
-  PyObjectArenaAllocator hooked = plain;
+  static ArenaAllocator plain;
+  const auto get = api_function<void(ArenaAllocator*)>("PyObject_GetArenaAllocator");
+  const auto set = api_function<void(ArenaAllocator*)>("PyObject_SetArenaAllocator");
+  if (plain.alloc || !get || !set) return;
+  get(&plain);
+  ArenaAllocator hooked = plain;
   hooked.alloc = [](void* context, std::size_t size) {
     // Frames' stacks come from here too, in smaller pieces and with no fallback.
     return host::is_refusing() && size >= kMiB ? nullptr : plain.alloc(context, size);
   };
-  PyObject_SetArenaAllocator(&hooked);
+  set(&hooked);
 }
 
 bool hook_malloc(const nb::bytes& folder) {
