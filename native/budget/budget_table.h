@@ -30,30 +30,31 @@ struct AskedSize {
 
 enum class BudgetKind { kHost, kSpill, kDevice };
 
-struct alignas(64) BudgetHeader : RosterHeader {
+struct alignas(64) BudgetHeader : TableHeader {
   static constexpr std::uint32_t kVersion = 2;
 
   std::atomic<std::uint64_t>& asked(BudgetKind kind) { return sizes[static_cast<int>(kind)]; }
 
   std::array<std::atomic<std::uint64_t>, 3> sizes;
   std::atomic<Bytes> host_peak, spill_peak;
-  SharedWakeup watchdogs, census;
+  SharedWakeup watchdogs, scan;
 
   // As a governor last set them, for the members that have none.
   std::atomic<Bytes> host_limit, signal_at, end_at, spill_limit;
   std::atomic<Duration> grace_period;
   std::array<std::atomic<char>, 200> cause;
 
-  // From the last census. Strangers are descendants of members that have no seat.
-  std::atomic<Bytes> strangers;
+  // From the last scan of shared pages. Unmanaged children are descendants of members that have no
+  // slot.
+  std::atomic<Bytes> unmanaged;
   std::atomic<Bytes> machine_shared;
-  std::atomic<pid_t> largest_stranger;
-  std::atomic<Bytes> largest_stranger_holds;
-  std::atomic<Bytes> stranger_blame;
-  std::atomic<Instant> ending_stranger_until;
+  std::atomic<pid_t> largest_unmanaged;
+  std::atomic<Bytes> largest_unmanaged_holds;
+  std::atomic<Bytes> unmanaged_blame;
+  std::atomic<Instant> ending_unmanaged_until;
 };
 
-struct alignas(64) BudgetSeat : RosterSeat {
+struct alignas(64) BudgetSlot : TableSlot {
   std::atomic<Bytes> host_charged, spill_charged, managed;
 
   // What the kernel says that it holds, shared pages in full. `anonymous` includes `swapped`, and
@@ -65,7 +66,7 @@ struct alignas(64) BudgetSeat : RosterSeat {
   // What it should have given up already.
   std::atomic<Bytes> behind;
   // How much more it could put to use, and the part of that in arrays that it is filling.
-  std::atomic<Bytes> hunger, coming;
+  std::atomic<Bytes> could_use, coming;
   // How much more it must have.
   std::atomic<Bytes> wanted;
   std::atomic<Instant> waiting_since;
@@ -74,13 +75,13 @@ struct alignas(64) BudgetSeat : RosterSeat {
   std::atomic<std::uint64_t> progress;
   std::atomic<bool> is_busy, is_streaming, is_ending;
 
-  // The census writes these: the parts of shared pages that count in other processes.
-  std::atomic<Bytes> anonymous_elsewhere, shared_elsewhere, shared_at_census;
+  // The scan writes these: the parts of shared pages that count in other processes.
+  std::atomic<Bytes> anonymous_elsewhere, shared_elsewhere, shared_at_scan;
 
   // What it is pinning now, and what will be resident after that.
   std::atomic<Bytes> claimed, claimed_level;
-  // All that it has ever pinned, and the same when the last census began.
-  std::atomic<Bytes> pinned, pinned_at_census;
+  // All that it has ever pinned, and the same when the last scan began.
+  std::atomic<Bytes> pinned, pinned_at_scan;
 
   Bytes resident() const { return anonymous + shared + unshared; }
   Bytes all_claims() const {
@@ -90,23 +91,23 @@ struct alignas(64) BudgetSeat : RosterSeat {
   Bytes still_to_pin() const { return std::min<Bytes>(claimed, excess(claimed_level, resident())); }
 };
 
-using BudgetRoster = Roster<BudgetHeader, BudgetSeat>;
+using BudgetTable = ProcessTable<BudgetHeader, BudgetSlot>;
 
 // Null until this process joins one.
-BudgetRoster* shared_budget();
+BudgetTable* shared_budget();
 
-// Moves this process, with all that it has charged, into `budget`. If every seat is taken it
-// returns false, unless `even_unseated`: the process then counts as a stranger does.
-bool join_budget(BudgetRoster& budget, bool even_unseated);
+// Moves this process, with all that it has charged, into `budget`. If every slot is taken it
+// returns false, unless `even_without_slot`: the process then counts as an unmanaged child does.
+bool join_budget(BudgetTable& budget, bool even_without_slot);
 
-// For a forked child, whose `inherited` anonymous bytes count in its parent. It is a stranger until
-// it takes a seat.
-void leave_seat_to_parent(Bytes inherited);
-void take_seat_after_fork();
+// For a forked child, whose `inherited` anonymous bytes count in its parent. It is an unmanaged
+// child until it takes a slot.
+void leave_slot_to_parent(Bytes inherited);
+void take_slot_after_fork();
 
 // Has every member look at the budget again.
 void wake_watchdogs();
 // The same, and waits a moment for their figures. Those of the dead are dropped.
-void refresh_company();
+void refresh_others();
 
 }  // namespace oversub

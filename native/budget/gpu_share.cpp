@@ -14,20 +14,20 @@ constexpr Duration kGpuIdleAfter = 2s;
 // A process that gives nothing for this long is not counted on.
 constexpr Duration kStuckAfter = 2s;
 // What the others' drivers allocate out of our sight.
-constexpr Bytes kHeadroomInCompany = 256 * kMiB;
+constexpr Bytes kHeadroomWhenShared = 256 * kMiB;
 
 std::uint64_t budget_identity() { return std::hash<std::string>()(budget_path()); }
 
 // The other processes of our budget, or all that are on the card.
-class Rivals {
+class OtherGpuUsers {
  public:
   enum Scope { kOfBudget, kOnCard };
 
-  Rivals(const GpuRoster& roster, Scope scope) : roster_(roster), scope_(scope) {
-    for_each([&](const GpuSeat& seat) {
+  OtherGpuUsers(const GpuTable& table, Scope scope) : table_(table), scope_(scope) {
+    for_each([&](const GpuSlot& slot) {
       ++count;
-      held += seat.held;
-      fixed_ += fixed_in(seat);
+      held += slot.held;
+      fixed_ += fixed_in(slot);
     });
   }
 
@@ -36,10 +36,10 @@ class Rivals {
     if (count == 0) return pool;
     const Bytes movable =
         fair_share(excess(pool, own_fixed + fixed_), is_busy, count, [&](auto visit) {
-          for_each([&](const GpuSeat& seat) {
-            if (!seat.is_responsive(now_)) return;
-            const Bytes demand = scope_ == kOfBudget ? seat.demand : seat.demand_on_card;
-            visit(excess(demand, seat.fixed), seat.is_busy.load());
+          for_each([&](const GpuSlot& slot) {
+            if (!slot.is_responsive(now_)) return;
+            const Bytes demand = scope_ == kOfBudget ? slot.demand : slot.demand_on_card;
+            visit(excess(demand, slot.fixed), slot.is_busy.load());
           });
         });
     return std::min(own_fixed + movable, pool);
@@ -49,18 +49,18 @@ class Rivals {
   Bytes held = 0;
 
  private:
-  Bytes fixed_in(const GpuSeat& seat) const {
-    return seat.is_responsive(now_) ? std::min<Bytes>(seat.fixed, seat.held) : seat.held.load();
+  Bytes fixed_in(const GpuSlot& slot) const {
+    return slot.is_responsive(now_) ? std::min<Bytes>(slot.fixed, slot.held) : slot.held.load();
   }
 
   template <class Visit>
   void for_each(Visit visit) const {
-    roster_.for_each_other([&](const GpuSeat& seat) {
-      if (scope_ == kOnCard || seat.budget == roster_.own().budget) visit(seat);
+    table_.for_each_other([&](const GpuSlot& slot) {
+      if (scope_ == kOnCard || slot.budget == table_.own().budget) visit(slot);
     });
   }
 
-  const GpuRoster& roster_;
+  const GpuTable& table_;
   const Scope scope_;
   const Instant now_ = Clock::now();
   Bytes fixed_ = 0;
@@ -74,20 +74,20 @@ bool replace(std::atomic<Value>& field, Value value) {
 }  // namespace
 
 GpuShare::GpuShare(std::string_view uuid, Account& account)
-    : roster_(GpuRoster::of(uuid)), account_(account) {
-  if (roster_) account_.set_overseer(this);
+    : table_(GpuTable::of(uuid)), account_(account) {
+  if (table_) account_.set_overseer(this);
 }
 
 GpuShare::~GpuShare() {
-  if (!roster_) return;
+  if (!table_) return;
   account_.set_overseer(nullptr);
-  GpuSeat& seat = roster_->own();
-  seat.held = seat.fixed = seat.demand = seat.demand_on_card = 0;
-  ++roster_->header().changes;
+  GpuSlot& slot = table_->own();
+  slot.held = slot.fixed = slot.demand = slot.demand_on_card = 0;
+  ++table_->header().changes;
 }
 
 std::optional<Bytes> GpuShare::agreed_budget(Bytes total) {
-  BudgetRoster* budget = shared_budget();
+  BudgetTable* budget = shared_budget();
   const AskedSize asked{budget ? budget->header().asked(BudgetKind::kDevice).load() : 0};
   return asked ? std::optional(asked.of(total)) : std::nullopt;
 }
@@ -95,16 +95,16 @@ std::optional<Bytes> GpuShare::agreed_budget(Bytes total) {
 // Posted first and checked afterwards, so that of two that charge at once, one sees both.
 bool GpuShare::approve(Bytes held) {
   note(held);
-  if (roster_->seats().size() < 2) return true;
-  if (held + Rivals(*roster_, Rivals::kOfBudget).held <= budget_) return true;
+  if (table_->slots().size() < 2) return true;
+  if (held + OtherGpuUsers(*table_, OtherGpuUsers::kOfBudget).held <= budget_) return true;
   was_refused_ = true;
   return false;
 }
 
 void GpuShare::note(Bytes held) {
-  const Bytes before = roster_->own().held.exchange(held);
+  const Bytes before = table_->own().held.exchange(held);
   if (before == held) return;
-  GpuHeader& header = roster_->header();
+  GpuHeader& header = table_->header();
   header.unused = excess(header.unused + before, held);
   ++header.changes;
 }
@@ -120,32 +120,34 @@ bool GpuShare::is_busy(const Load& load) {
 
 bool GpuShare::is_out_of_date(const Load& load) {
   const bool busy = is_busy(load);
-  if (!roster_ || roster_->seats().size() < 2 || Clock::now() < quiet_until_) return false;
-  const GpuSeat& seat = roster_->own();
-  return roster_->header().changes != changes_ || was_refused_ || busy != seat.is_busy ||
-         load.allocated + account_.observed() != seat.demand;
+  if (!table_ || table_->slots().size() < 2 || Clock::now() < quiet_until_) return false;
+  const GpuSlot& slot = table_->own();
+  return table_->header().changes != changes_ || was_refused_ || busy != slot.is_busy ||
+         load.allocated + account_.observed() != slot.demand;
 }
 
 bool GpuShare::divide(const Card& card, const Load& load) {
   const bool busy = is_busy(load);
-  if (!roster_) {
+  if (!table_) {
     const Bytes headroom = card.headroom.value_or(automatic_headroom(card.total, card.reach));
     account_.set_limit(std::min(card.budget, excess(card.reach, headroom)));
     return account_.limit() >= card.budget;
   }
-  GpuHeader& header = roster_->header();
+  GpuHeader& header = table_->header();
   keep_limit_for(2ms);
   changes_ = header.changes;
   was_refused_ = false;
   budget_ = card.budget;
-  roster_->own().budget = budget_identity();
-  roster_->sweep(true);
+  table_->own().budget = budget_identity();
+  table_->sweep(true);
 
-  const Rivals of_budget(*roster_, Rivals::kOfBudget), on_card(*roster_, Rivals::kOnCard);
-  const Bytes least_headroom = on_card.count > 0 ? std::min(kHeadroomInCompany, card.total / 8) : 0;
+  const OtherGpuUsers of_budget(*table_, OtherGpuUsers::kOfBudget),
+      on_card(*table_, OtherGpuUsers::kOnCard);
+  const Bytes least_headroom =
+      on_card.count > 0 ? std::min(kHeadroomWhenShared, card.total / 8) : 0;
   const Bytes reach_of_all = std::min(card.reach + on_card.held, card.total);
   const Bytes headroom = card.headroom.value_or(automatic_headroom(card.total, reach_of_all));
-  const Bytes kept_free = std::max(headroom, least_headroom) + roster_->wanted_for_contexts();
+  const Bytes kept_free = std::max(headroom, least_headroom) + table_->wanted_for_contexts();
   const Bytes on_offer = excess(reach_of_all, kept_free);
   const Bytes fixed = account_.observed() + load.unmovable;
 
@@ -163,12 +165,12 @@ bool GpuShare::divide(const Card& card, const Load& load) {
   is_owed_ = std::min(share, load.allocated + account_.observed()) > free_now;
 
   const Bytes demand = load.allocated + account_.observed();
-  GpuSeat& seat = roster_->own();
-  const bool changed = replace(seat.demand, demand) | replace(seat.is_busy, busy) |
-                       replace(seat.demand_on_card, std::min(demand, from_budget)) |
-                       replace(seat.fixed, is_stuck(share) ? account_.used() : fixed);
+  GpuSlot& slot = table_->own();
+  const bool changed = replace(slot.demand, demand) | replace(slot.is_busy, busy) |
+                       replace(slot.demand_on_card, std::min(demand, from_budget)) |
+                       replace(slot.fixed, is_stuck(share) ? account_.used() : fixed);
   note(account_.used());
-  seat.seen_at = Clock::now();
+  slot.seen_at = Clock::now();
   header.total = card.total;
   header.unused = excess(card.reach, account_.used());
   if (changed) ++header.changes;

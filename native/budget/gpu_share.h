@@ -10,7 +10,7 @@
 // them divide the card. A GPU is known by the 16 bytes of its UUID, since its number differs.
 namespace oversub {
 
-struct GpuRoster;
+struct GpuTable;
 
 // What is left free for what the driver allocates out of our sight: code, stacks and graphs. It
 // goes by `reach`, what other programs leave of the card, so that it is never a large part of that.
@@ -60,7 +60,7 @@ class GpuShare final : Account::Overseer {
   bool is_busy(const Load&);
   bool is_stuck(Bytes share);
 
-  GpuRoster* const roster_;  // Null if the GPU cannot be shared.
+  GpuTable* const table_;  // Null if the GPU cannot be shared.
   Account& account_;
   std::atomic<Bytes> budget_{~Bytes{0}};
   std::atomic<bool> was_refused_{false};
@@ -82,7 +82,7 @@ class RoomForContext {
   RoomForContext& operator=(const RoomForContext&) = delete;
 
  private:
-  GpuRoster* const roster_;
+  GpuTable* const table_;
 };
 
 }  // namespace oversub

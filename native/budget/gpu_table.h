@@ -8,7 +8,7 @@
 // The file that one user's processes on one GPU share. Raise `kVersion` with any change to it.
 namespace oversub {
 
-struct alignas(64) GpuHeader : RosterHeader {
+struct alignas(64) GpuHeader : TableHeader {
   static constexpr std::uint32_t kVersion = 1;
 
   // Counts the times that someone's needs have changed.
@@ -17,7 +17,7 @@ struct alignas(64) GpuHeader : RosterHeader {
   std::atomic<Bytes> total, unused;
 };
 
-struct alignas(64) GpuSeat : RosterSeat {
+struct alignas(64) GpuSlot : TableSlot {
   std::atomic<std::uint64_t> budget;  // the same for the processes of one
   std::atomic<Bytes> held;
   std::atomic<Bytes> fixed;  // the part that it cannot give up
@@ -27,11 +27,11 @@ struct alignas(64) GpuSeat : RosterSeat {
   std::atomic<Bytes> for_context;
 };
 
-struct GpuRoster : Roster<GpuHeader, GpuSeat> {
-  using Roster::Roster;
+struct GpuTable : ProcessTable<GpuHeader, GpuSlot> {
+  using ProcessTable::ProcessTable;
 
-  // With a seat for this process. Null if it is in no budget, or, with a notice, on failure.
-  static GpuRoster* of(std::string_view uuid);
+  // With a slot for this process. Null if it is in no budget, or, with a notice, on failure.
+  static GpuTable* of(std::string_view uuid);
 
   Bytes wanted_for_contexts() const;
 };

@@ -9,14 +9,14 @@
 namespace oversub {
 namespace {
 
-// Adds `bytes` to what the seat has yet to pin.
-void announce(BudgetSeat& seat, Bytes bytes) {
-  seat.claimed += bytes;
-  Bytes level = seat.claimed_level, raised;
+// Adds `bytes` to what the slot has yet to pin.
+void announce(BudgetSlot& slot, Bytes bytes) {
+  slot.claimed += bytes;
+  Bytes level = slot.claimed_level, raised;
   do {
-    const Bytes resident = seat.resident();
-    raised = std::clamp(level, resident, resident + excess(seat.claimed, bytes)) + bytes;
-  } while (!seat.claimed_level.compare_exchange_weak(level, raised));
+    const Bytes resident = slot.resident();
+    raised = std::clamp(level, resident, resident + excess(slot.claimed, bytes)) + bytes;
+  } while (!slot.claimed_level.compare_exchange_weak(level, raised));
 }
 
 }  // namespace
@@ -30,35 +30,35 @@ bool HostClaim::try_to_take() {
   const Ledger& ledger = Ledger::instance();
   ledger.observe();
   if (ledger.host.room() < bytes_) return false;
-  const BudgetRoster* budget = shared_budget();
+  const BudgetTable* budget = shared_budget();
   if (!budget) return true;
-  BudgetSeat& seat = budget->own();
-  tenant_ = seat.tenant;
-  announce(seat, bytes_);
+  BudgetSlot& slot = budget->own();
+  owner_ = slot.owner;
+  announce(slot, bytes_);
   ledger.observe();
-  if (ledger.host.shortfall(seat.still_to_pin()) > 0) {
-    seat.claimed_level -= bytes_;
-    seat.claimed -= bytes_;
+  if (ledger.host.shortfall(slot.still_to_pin()) > 0) {
+    slot.claimed_level -= bytes_;
+    slot.claimed -= bytes_;
     return false;
   }
-  seat_ = &seat;
+  slot_ = &slot;
   return true;
 }
 
 HostClaim::~HostClaim() {
-  if (!seat_) return;
+  if (!slot_) return;
   Ledger::instance().observe();
   // The process may have left for another budget.
-  if (seat_->tenant != tenant_) return;
-  seat_->pinned += bytes_;
-  seat_->claimed -= bytes_;
+  if (slot_->owner != owner_) return;
+  slot_->pinned += bytes_;
+  slot_->claimed -= bytes_;
 }
 
 Bytes all_claims() {
-  const BudgetRoster* budget = shared_budget();
+  const BudgetTable* budget = shared_budget();
   if (!budget) return 0;
   Bytes total = budget->own().all_claims();
-  budget->for_each_other([&](const BudgetSeat& seat) { total += seat.all_claims(); });
+  budget->for_each_other([&](const BudgetSlot& slot) { total += slot.all_claims(); });
   return total;
 }
 

@@ -7,7 +7,7 @@
 
 namespace oversub {
 
-struct BudgetSeat;
+struct BudgetSlot;
 
 // Room in the host budget for memory that the driver is about to pin. Nothing can move such memory
 // and pinning takes a while, so no other thread or process may count on the room meanwhile.
@@ -25,8 +25,8 @@ class HostClaim {
   bool try_to_take();
 
   const Bytes bytes_;
-  BudgetSeat* seat_ = nullptr;
-  std::uint64_t tenant_ = 0;
+  BudgetSlot* slot_ = nullptr;
+  std::uint64_t owner_ = 0;
   bool is_granted_ = false;
 };
 

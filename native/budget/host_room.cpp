@@ -33,10 +33,10 @@ struct Effort {
 
 Effort effort_of_others() {
   Effort effort;
-  if (const BudgetRoster* budget = shared_budget()) {
-    budget->for_each_other([&](const BudgetSeat& seat) {
-      effort.is_owed |= seat.behind > 0 || seat.host_charged > 0;
-      effort.progress += seat.progress;
+  if (const BudgetTable* budget = shared_budget()) {
+    budget->for_each_other([&](const BudgetSlot& slot) {
+      effort.is_owed |= slot.behind > 0 || slot.host_charged > 0;
+      effort.progress += slot.progress;
     });
   }
   return effort;
@@ -44,13 +44,13 @@ Effort effort_of_others() {
 
 // Unlike all that is used, this goes on falling when another process pins the room that was made.
 Bytes used_but_for_pins(const Ledger& ledger) {
-  const BudgetRoster* budget = shared_budget();
+  const BudgetTable* budget = shared_budget();
   if (!budget) return ledger.host.used();
-  const auto of = [](const BudgetSeat& seat) {
-    return seat.host_charged + seat.cached + seat.anonymous;
+  const auto of = [](const BudgetSlot& slot) {
+    return slot.host_charged + slot.cached + slot.anonymous;
   };
   Bytes total = of(budget->own());
-  budget->for_each_other([&](const BudgetSeat& seat) { total += of(seat); });
+  budget->for_each_other([&](const BudgetSlot& slot) { total += of(slot); });
   return total;
 }
 
@@ -62,9 +62,9 @@ bool is_new_low(Bytes& lowest, Bytes now) {
 
 // Data that only goes to and fro is no reason to go on waiting, so the lows never rise again.
 bool wait_until(Ledger& ledger, const std::function<bool()>& take) {
-  const bool has_company = ledger.host.others() > 0;
-  const Duration patience = has_company ? kPatienceWithOthers : kPatience;
-  const Duration longest_in_vain = has_company ? kLongestInVainWithOthers : kLongestWait;
+  const bool has_others = ledger.host.others() > 0;
+  const Duration patience = has_others ? kPatienceWithOthers : kPatience;
+  const Duration longest_in_vain = has_others ? kLongestInVainWithOthers : kLongestWait;
   Bytes least_used = ledger.host.used(), least_but_for_pins = used_but_for_pins(ledger);
   std::uint64_t progress = effort_of_others().progress;
   const Instant start = Clock::now();

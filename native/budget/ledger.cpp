@@ -16,12 +16,12 @@ void raise_to(std::atomic<Bytes>& peak, Bytes value) {
   }
 }
 
-BudgetRoster* budget_of(Account::Shares shares) {
+BudgetTable* budget_of(Account::Shares shares) {
   return shares == Account::Shares::kNothing ? nullptr : shared_budget();
 }
 
-std::atomic<Bytes>& charged_in(BudgetSeat& seat, Account::Shares shares) {
-  return shares == Account::Shares::kHost ? seat.host_charged : seat.spill_charged;
+std::atomic<Bytes>& charged_in(BudgetSlot& slot, Account::Shares shares) {
+  return shares == Account::Shares::kHost ? slot.host_charged : slot.spill_charged;
 }
 
 std::atomic<Bytes>& peak_in(BudgetHeader& header, Account::Shares shares) {
@@ -32,7 +32,7 @@ constinit Ledger g_ledger;
 
 }  // namespace
 
-// Each process adds to its own seat and then reads the others', so of two that charge at once, at
+// Each process adds to its own slot and then reads the others', so of two that charge at once, at
 // least one sees both.
 bool Account::charge(Bytes bytes) {
   for (int attempt = 0; attempt < kAttemptsToCharge; ++attempt) {
@@ -66,10 +66,10 @@ bool Account::add_if_room(Bytes bytes) {
 }
 
 void Account::recount_others() {
-  const BudgetRoster* budget = budget_of(shares_);
+  const BudgetTable* budget = budget_of(shares_);
   if (!budget) return;
   Bytes total = 0;
-  budget->for_each_other([&](BudgetSeat& seat) { total += charged_in(seat, shares_); });
+  budget->for_each_other([&](BudgetSlot& slot) { total += charged_in(slot, shares_); });
   others_charged_ = total;
   if (shares_ == Shares::kHost) new_claims_ = excess(all_claims(), known_claims_);
 }
@@ -88,7 +88,7 @@ void Account::refund(Bytes bytes) {
 }
 
 void Account::publish() {
-  const BudgetRoster* budget = budget_of(shares_);
+  const BudgetTable* budget = budget_of(shares_);
   if (!budget) return;
   std::atomic<Bytes>& shared = charged_in(budget->own(), shares_);
   // Again if another thread has charged meanwhile, since ours may be the later store.
@@ -116,12 +116,12 @@ void Account::set_others(const Others& others) {
 void Account::note_peaks() {
   raise_to(peak_charged_, charged());
   raise_to(own_peak_, own());
-  const BudgetRoster* budget = budget_of(shares_);
+  const BudgetTable* budget = budget_of(shares_);
   raise_to(budget ? peak_in(budget->header(), shares_) : peak_used_, used());
 }
 
 Bytes Account::peak_used() const {
-  const BudgetRoster* budget = budget_of(shares_);
+  const BudgetTable* budget = budget_of(shares_);
   return std::max(used(), (budget ? peak_in(budget->header(), shares_) : peak_used_).load());
 }
 

@@ -136,7 +136,7 @@ struct Ledger {
   // the cgroup, and are in RSS whenever the CPU maps them.
   std::atomic<Bytes> host_managed{0};
 
-  // Set by the watchdog: brings `host.observed` up to date, and starts the ladder if room is short.
+  // Set by the watchdog: brings `host.observed` up to date, and escalates if room is short.
   std::atomic<void (*)()> observe_host{nullptr};
   void observe() const {
     if (const auto call = observe_host.load()) call();

@@ -4,14 +4,14 @@
 
 #include "base/bytes.h"
 
-// Adds up the seats of a budget. Thread-safe; takes no lock and allocates nothing.
+// Adds up the slots of a budget. Thread-safe; takes no lock and allocates nothing.
 namespace oversub {
 
 // All the other processes of the budget, with shared pages counted once.
-struct Company {
+struct OtherProcesses {
   bool exists = false;
   int members = 0, busy = 0, streaming = 0;
-  int helpers = 0;  // at work, with no data of a GPU's; all strangers count as one
+  int helpers = 0;  // at work, with no data of a GPU's; all unmanaged children count as one
 
   Bytes held = 0;  // neither chunks nor in any file
   Bytes swapped = 0;
@@ -37,11 +37,11 @@ struct Company {
   Bytes total() const { return held + chunks + cached; }
 };
 
-// For a process in a budget, once it has brought its own seat up to date.
-Company survey_company();
+// For a process in a budget, once it has brought its own slot up to date.
+OtherProcesses survey_others();
 
 // How much of `total` the others are entitled to, if `own_fixed` of ours cannot move.
-Bytes due_to_company(const Company&, Bytes total, Bytes own_fixed, bool as_busy);
+Bytes due_to_others(const OtherProcesses&, Bytes total, Bytes own_fixed, bool as_busy);
 
 // The machine's shared memory, in use by anyone.
 Bytes machine_shared_memory();

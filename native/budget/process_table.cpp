@@ -22,14 +22,14 @@
 namespace oversub {
 namespace {
 
-constexpr std::uint64_t kRosterMagic = 0x0a6275737265766f;  // "oversub\n"
+constexpr std::uint64_t kTableMagic = 0x0a6275737265766f;  // "oversub\n"
 // Every process that has the file open shares this byte, so whoever can have it alone is alone.
 constexpr off_t kPresenceByte = 0;
-constexpr off_t kFirstSeatByte = 1;
+constexpr off_t kFirstSlotByte = 1;
 constexpr auto kLongestOpening = 10s;
 constexpr auto kSuspiciousSilence = 150ms;
 
-// A fork would keep a seat's lock alive if it caught its descriptor open.
+// A fork would keep a slot's lock alive if it caught its descriptor open.
 constinit std::mutex g_no_forks;
 
 class OpenFile {
@@ -91,7 +91,7 @@ std::uint64_t own_pid_namespace() {
 constinit std::atomic<std::uint64_t> g_pid_namespace{0};
 
 [[noreturn]] void fail_for_errno(const char* doing) {
-  throw RosterError(std::string("cannot be ") + doing + " (" + std::strerror(errno) + ")");
+  throw ProcessTableError(std::string("cannot be ") + doing + " (" + std::strerror(errno) + ")");
 }
 
 }  // namespace
@@ -104,9 +104,9 @@ std::string private_folder_of(const std::string& path) {
   return exists && is_only_ours(found) ? folder : "";
 }
 
-bool RosterSeat::is_visible() const { return pid_namespace == g_pid_namespace; }
+bool TableSlot::is_visible() const { return pid_namespace == g_pid_namespace; }
 
-RosterFile::RosterFile(std::string path, Layout layout, Opening opening)
+ProcessTableFile::ProcessTableFile(std::string path, Layout layout, Opening opening)
     : path_(std::move(path)), layout_(layout) {
   [[maybe_unused]] static const int registered = pthread_atfork(
       [] { g_no_forks.lock(); }, [] { g_no_forks.unlock(); }, [] { g_no_forks.unlock(); });
@@ -122,23 +122,24 @@ RosterFile::RosterFile(std::string path, Layout layout, Opening opening)
     bool is_open;
     with_own_files([&] { is_open = try_to_open(opening); });
     if (is_open) return;
-    if (since(start) > kLongestOpening) throw RosterError("is locked by a process that is stopped");
+    if (since(start) > kLongestOpening)
+      throw ProcessTableError("is locked by a process that is stopped");
     std::this_thread::sleep_for(200us);
   }
 }
 
 // False if another process is making or removing the file just now.
-bool RosterFile::try_to_open(Opening opening) {
+bool ProcessTableFile::try_to_open(Opening opening) {
   const bool afresh = opening == Opening::kAfresh;
   // The folder may have been removed since it was chosen, and its name taken by someone else.
   if (!is_descriptor_link(path_) && private_folder_of(path_).empty()) {
-    throw RosterError("is not in a folder that only this user can enter");
+    throw ProcessTableError("is not in a folder that only this user can enter");
   }
   const OpenFile fd(open(path_.c_str(), opening_flags(path_) | (afresh ? O_CREAT : 0), 0600));
   struct stat file;
   if (fd < 0 || fstat(fd, &file) != 0) fail_for_errno("opened");
   if (!S_ISREG(file.st_mode) || !is_only_ours(file)) {
-    throw RosterError("is not a file that only this user can read");
+    throw ProcessTableError("is not a file that only this user can read");
   }
   device_ = file.st_dev;
   inode_ = file.st_ino;
@@ -164,13 +165,13 @@ bool RosterFile::try_to_open(Opening opening) {
   std::uint64_t stamp[2] = {};
   if (pread(fd, stamp, sizeof stamp, 0) < 0) fail_for_errno("read");
   if (stamp[0] == 0 && afresh) return false;
-  if (stamp[0] != kRosterMagic) throw RosterError("is not one of oversub's");
+  if (stamp[0] != kTableMagic) throw ProcessTableError("is not one of oversub's");
   if (const auto version = static_cast<std::uint32_t>(stamp[1]); version != layout_.version) {
-    throw RosterError("is in use by another release of oversub (its format is version " +
-                      std::to_string(version) + ", and this one's is " +
-                      std::to_string(layout_.version) + ")");
+    throw ProcessTableError("is in use by another release of oversub (its format is version " +
+                            std::to_string(version) + ", and this one's is " +
+                            std::to_string(layout_.version) + ")");
   }
-  if (lseek(fd, 0, SEEK_END) != static_cast<off_t>(size())) throw RosterError("is damaged");
+  if (lseek(fd, 0, SEEK_END) != static_cast<off_t>(size())) throw ProcessTableError("is damaged");
 
   // The memory stays mapped for good, so its descriptor must hold no lock.
   const OpenFile plain(open(OwnLink(fd).c_str(), O_RDWR | O_CLOEXEC));
@@ -183,8 +184,8 @@ bool RosterFile::try_to_open(Opening opening) {
 }
 
 // The space is taken now, so that a full filesystem is an error here and not a SIGBUS later.
-void RosterFile::format(int fd) {
-  const std::uint64_t stamp[2] = {kRosterMagic, layout_.version};
+void ProcessTableFile::format(int fd) {
+  const std::uint64_t stamp[2] = {kTableMagic, layout_.version};
   rlimit largest{};
   getrlimit(RLIMIT_FSIZE, &largest);
   int error = largest.rlim_cur < size() ? EFBIG : EINTR;
@@ -196,13 +197,13 @@ void RosterFile::format(int fd) {
   fail_for_errno("created");
 }
 
-bool RosterFile::is_our_file(int fd) const {
+bool ProcessTableFile::is_our_file(int fd) const {
   struct stat file;
   return fstat(fd, &file) == 0 && file.st_dev == device_ && file.st_ino == inode_;
 }
 
 // Someone may have removed the file. A forked child goes by its parent's descriptor.
-int RosterFile::open_again() const {
+int ProcessTableFile::open_again() const {
   struct stat file;
   const bool leads_to_it =
       stat(link_.c_str(), &file) == 0 && file.st_dev == device_ && file.st_ino == inode_;
@@ -213,75 +214,75 @@ int RosterFile::open_again() const {
   return -1;
 }
 
-RosterSeat& RosterFile::seat_at(std::size_t index) const {
-  return *reinterpret_cast<RosterSeat*>(memory_ + layout_.header_size + index * layout_.seat_size);
+TableSlot& ProcessTableFile::slot_at(std::size_t index) const {
+  return *reinterpret_cast<TableSlot*>(memory_ + layout_.header_size + index * layout_.slot_size);
 }
 
-RosterSeat* RosterFile::occupy_seat(std::uint32_t index) {
-  RosterSeat& seat = seat_at(index);
-  if (seat.tenant.exchange(0) != 0) ++head().departures;
-  std::memset(reinterpret_cast<char*>(&seat) + sizeof seat.tenant, 0,
-              layout_.seat_size - sizeof seat.tenant);
-  seat.pid = getpid();
-  seat.pid_namespace = g_pid_namespace = own_pid_namespace();
-  seat.seen_at = Clock::now();
-  seat.tenant = ++head().tenants;
-  for (std::uint32_t used = head().seats_used; used <= index;) {
-    head().seats_used.compare_exchange_weak(used, index + 1);
+TableSlot* ProcessTableFile::occupy_slot(std::uint32_t index) {
+  TableSlot& slot = slot_at(index);
+  if (slot.owner.exchange(0) != 0) ++head().departures;
+  std::memset(reinterpret_cast<char*>(&slot) + sizeof slot.owner, 0,
+              layout_.slot_size - sizeof slot.owner);
+  slot.pid = getpid();
+  slot.pid_namespace = g_pid_namespace = own_pid_namespace();
+  slot.seen_at = Clock::now();
+  slot.owner = ++head().owner_count;
+  for (std::uint32_t used = head().slots_used; used <= index;) {
+    head().slots_used.compare_exchange_weak(used, index + 1);
   }
-  return &seat;
+  return &slot;
 }
 
-RosterSeat* RosterFile::claim_seat() {
-  if (is_private()) return occupy_seat(0);
+TableSlot* ProcessTableFile::claim_slot() {
+  if (is_private()) return occupy_slot(0);
   const std::lock_guard no_forks(g_no_forks);
-  RosterSeat* seat = nullptr;
+  TableSlot* slot = nullptr;
   with_own_files([&] {
     const OpenFile fd(open_again());
     std::uint32_t index = 0;
-    while (fd >= 0 && index < kMostSeats && !try_lock(fd, kFirstSeatByte + index, F_WRLCK)) ++index;
-    if (fd < 0 || index == kMostSeats || !(seat_lock_ = hold_locks(fd))) return;
-    madvise(seat_lock_, 1, MADV_DONTFORK);
-    seat = occupy_seat(index);
+    while (fd >= 0 && index < kMostSlots && !try_lock(fd, kFirstSlotByte + index, F_WRLCK)) ++index;
+    if (fd < 0 || index == kMostSlots || !(slot_lock_ = hold_locks(fd))) return;
+    madvise(slot_lock_, 1, MADV_DONTFORK);
+    slot = occupy_slot(index);
     if (is_our_file(fd_)) return;
     fd_ = renumbered_high(open_again());
     link_ = OwnLink(fd_);
   });
-  return seat;
+  return slot;
 }
 
-void RosterFile::release_seat(RosterSeat* seat) {
-  seat->tenant = 0;
+void ProcessTableFile::release_slot(TableSlot* slot) {
+  slot->owner = 0;
   ++head().departures;
-  if (seat_lock_) munmap(std::exchange(seat_lock_, nullptr), 1);
+  if (slot_lock_) munmap(std::exchange(slot_lock_, nullptr), 1);
 }
 
-void RosterFile::sweep(bool thorough) {
-  if (!is_private()) with_own_files([&] { sweep_seats(thorough); });
+void ProcessTableFile::sweep(bool thorough) {
+  if (!is_private()) with_own_files([&] { sweep_slots(thorough); });
 }
 
-void RosterFile::sweep_seats(bool thorough) {
+void ProcessTableFile::sweep_slots(bool thorough) {
   const Instant now = Clock::now();
   int fd = -1;
-  for (std::uint32_t index = 0; index < std::min(head().seats_used.load(), kMostSeats); ++index) {
-    RosterSeat& seat = seat_at(index);
-    std::uint64_t tenant = seat.tenant;
-    if (tenant == 0 || (!thorough && now - seat.seen_at.load() < kSuspiciousSilence)) continue;
+  for (std::uint32_t index = 0; index < std::min(head().slots_used.load(), kMostSlots); ++index) {
+    TableSlot& slot = slot_at(index);
+    std::uint64_t owner = slot.owner;
+    if (owner == 0 || (!thorough && now - slot.seen_at.load() < kSuspiciousSilence)) continue;
     if (fd < 0 && (fd = is_our_file(fd_) ? fd_ : open_again()) < 0) return;
-    if (is_unlocked(fd, kFirstSeatByte + index) && seat.tenant.compare_exchange_strong(tenant, 0)) {
+    if (is_unlocked(fd, kFirstSlotByte + index) && slot.owner.compare_exchange_strong(owner, 0)) {
       ++head().departures;
     }
   }
   if (fd >= 0 && fd != fd_) close(fd);
 }
 
-void RosterFile::remove_if_last() {
+void ProcessTableFile::remove_if_last() {
   if (!presence_lock_) return;
   munmap(std::exchange(presence_lock_, nullptr), 1);
   remove_if_abandoned(path_.c_str());
 }
 
-void RosterFile::remove_if_abandoned(const char* path) {
+void ProcessTableFile::remove_if_abandoned(const char* path) {
   const std::lock_guard no_forks(g_no_forks);
   const OpenFile fd(open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW));
   if (fd >= 0 && try_lock(fd, kPresenceByte, F_WRLCK) && is_still_at(fd, path)) unlink(path);

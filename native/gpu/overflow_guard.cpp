@@ -5,8 +5,8 @@
 
 namespace oversub {
 
-Crossing& crossing() noexcept {
-  OVERSUB_FAST_THREAD_LOCAL static Crossing state;
+OverflowGuard& overflow_guard() noexcept {
+  OVERSUB_FAST_THREAD_LOCAL static OverflowGuard state;
   return state;
 }
 

@@ -4,7 +4,7 @@
 // before the operation that made it has changed anything.
 namespace oversub {
 
-struct Crossing {
+struct OverflowGuard {
   enum Policy { allow, refuse_until_launch, refuse };
 
   Policy policy = allow;
@@ -16,7 +16,7 @@ struct Crossing {
 };
 
 // This thread's.
-Crossing& crossing() noexcept;
+OverflowGuard& overflow_guard() noexcept;
 
 // Whether allocated memory exceeds some GPU's device budget and the host's. Takes no lock.
 bool exceeds_memory() noexcept;

@@ -305,8 +305,8 @@ std::optional<CUdeviceptr> Session::allocate(ManagedMemory& memory, Bytes size,
 }
 
 CUdeviceptr Session::allocate(Pager& pager, Bytes size) {
-  if (crossing().refuses() && pager.would_exceed_memory(size)) {
-    crossing().refused = true;
+  if (overflow_guard().refuses() && pager.would_exceed_memory(size)) {
+    overflow_guard().refused = true;
     return 0;
   }
   try {

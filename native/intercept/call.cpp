@@ -1,11 +1,10 @@
 #include "intercept/call.h"
 
-#include "intercept/hook.h"
-
 #include <pthread.h>
 
 #include "base/fast_thread_local.h"
 #include "gpu/overflow_guard.h"
+#include "intercept/hook.h"
 #include "intercept/operands/graph_words.h"
 
 namespace oversub {
@@ -67,7 +66,7 @@ bool Call::is_capturing(CUstream handle) const {
 
 bool Call::use(CUstream handle) {
   Session& session = Session::instance();
-  crossing().launched = true;
+  overflow_guard().launched = true;
   if (refused_bytes > 0) {
     answer(CUDA_SUCCESS);
     return false;
@@ -117,8 +116,8 @@ bool Call::pin(CUstream stream) {
     lease_.stream = &pager->fences().timeline(context, stream);
     stream_key_ = key;
   }
-  if (pager->acquire_if_calm(lease_)) {
-    operands.note_calm_use();
+  if (pager->acquire_if_all_resident(lease_)) {
+    operands.note_fast_use();
   } else if (!acquire(*pager, lease_)) {
     return false;
   }

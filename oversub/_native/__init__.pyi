@@ -1,12 +1,12 @@
 from collections.abc import Callable
 from types import ModuleType
 
+from . import attribution as attribution
 from . import doctor as doctor
-from . import family as family
 from . import gates as gates
 from . import gpu as gpu
 from . import host as host
-from . import insight as insight
+from . import launch_group as launch_group
 from . import notebook as notebook
 from . import status as status
 from . import trace as trace

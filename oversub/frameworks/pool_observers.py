@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from oversub._native import attribution as native
 from oversub._native import gpu
-from oversub._native import insight as native
 
 Allocator = Callable[[int], Any]
 

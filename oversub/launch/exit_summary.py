@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from oversub._native import family, gpu, host, insight
+from oversub._native import attribution, gpu, host, launch_group
 from oversub.config.settings import Settings
 from oversub.config.sizes import format_size
 from oversub.runtime import statistics
@@ -10,19 +10,19 @@ from oversub.runtime import statistics
 
 def text(settings: Settings) -> str | None:
     if settings.observe:
-        return insight.closing_report()
+        return attribution.closing_report()
     return _summary(budget_is_named=settings.budget_name is not None)
 
 
 def _summary(budget_is_named: bool) -> str | None:
     """None if nothing has spilled, or if another process prints the summary."""
-    family.report()
-    if not family.is_head():
+    launch_group.report()
+    if not launch_group.is_head():
         # One that outlives the first prints its own.
         spilled = gpu.stats().spilled or host.usage().spill.own_peak
-        is_due = spilled and not family.head_is_alive()
+        is_due = spilled and not launch_group.head_is_alive()
         return _describe_peaks(statistics.read()) if is_due else None
-    group, own = family.tally(), statistics.read()
+    group, own = launch_group.tally(), statistics.read()
     # A child that was killed has not reported. A named budget's peak may be another launch's.
     if not group.spilled and (budget_is_named or not own.spill.peak):
         return None

@@ -16,7 +16,7 @@ from oversub.errors import OversubError
 from oversub.launch import reexec
 from oversub.runtime import host_arrays
 
-_LAUNCH_GROUP = "_OVERSUB_FAMILY"
+_LAUNCH_GROUP = "_OVERSUB_LAUNCH_GROUP"
 _PREFIX = "_OVERSUB_"
 _SETTINGS = "_OVERSUB_SETTINGS"
 _NATIVE = "_OVERSUB_NATIVE"

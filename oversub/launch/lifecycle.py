@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from oversub import private_imports
-from oversub._native import family, gpu, notice, set_quiet
+from oversub._native import gpu, launch_group, notice, set_quiet
 from oversub.config.resolution import doubtful_variables, resolve
 from oversub.config.settings import NOT_WHEN_OBSERVING, Settings
 from oversub.config.wording import listed
@@ -36,7 +36,7 @@ class _Running:
             self._gpu.spill_dir = spill_dir.choose(settings.spill_dir)
             self._governor = Governor(settings, self._gpu.spill_dir)
             self._governor.start(inherited)
-        self._launch_group = family.join_or_found()
+        self._launch_group = launch_group.join_or_found()
         set_quiet(settings.quiet)
         limitations = [
             self._gpu.kind.limitation,

@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from oversub._native import family
+from oversub._native import launch_group
 from oversub.config.settings import Settings
 from oversub.config.wording import quoted
 from oversub.errors import OversubError, SettingError
@@ -159,7 +159,7 @@ def _take_default_action(number: int) -> None:
 
 
 def _end_like(status: int) -> NoReturn:
-    if status < 0 and not family.was_asked_to_end():
+    if status < 0 and not launch_group.was_asked_to_end():
         lifecycle.finish()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would replace the program's.
         _take_default_action(-status)

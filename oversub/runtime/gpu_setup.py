@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from oversub._native import family, gpu
+from oversub._native import gpu, launch_group
 from oversub.config.settings import Settings
 from oversub.config.sizes import Budget
 from oversub.errors import OversubError
@@ -34,7 +34,7 @@ class GpuSetup:
         if not self.has_driver:
             return
         if settings.observe:
-            family.observe(os.fsencode(self._cupti))
+            launch_group.observe(os.fsencode(self._cupti))
             return
         if self.kind.managed:
             gpu.use_managed(self.kind.overflows, asked_for=settings.memory == "managed")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from oversub._native import gpu, host
-from oversub._native.insight import devices
+from oversub._native.attribution import devices
 from oversub.config.sizes import format_size
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Each rung, from moving arrays and GPU chunks to ending the program."""
+"""Each stage of escalation, from moving arrays and GPU chunks to ending the program."""
 
 import sys
 import textwrap

@@ -182,13 +182,13 @@ def test_the_process_that_outgrows_the_budget_is_the_one_ended(stage, hog_is_par
         assert parent("children[0].wait()") == 75
 
 
-def start_stranger(puppet, code):
+def start_unmanaged(puppet, code):
     """Its first line of output says that it is ready."""
     return puppet(f"""
         command = [sys.executable, "-S", "-c", {code!r}]
-        stranger = subprocess.Popen(command, stdin=-1, stdout=-1, env={{}})
-        stranger.stdout.readline()
-        stranger.pid
+        unmanaged = subprocess.Popen(command, stdin=-1, stdout=-1, env={{}})
+        unmanaged.stdout.readline()
+        unmanaged.pid
     """)
 
 
@@ -197,7 +197,7 @@ def test_a_descendant_without_oversub_counts_once_even_as_an_orphan(stage):
     middle = top.child("exec")
     top.child("fork")
     before = top("usage().host.used")
-    pid = start_stranger(
+    pid = start_unmanaged(
         middle, "import time; x = b'x' * (100 << 20); print(flush=True); time.sleep(60)"
     )
     top.wait_until(f"usage().host.used > {before} + 90 * MIB")
@@ -210,17 +210,17 @@ def test_a_descendant_without_oversub_counts_once_even_as_an_orphan(stage):
 def test_arrays_make_way_for_a_descendant_without_oversub(stage):
     parent = stage.launch(*BUDGET)
     parent("x = array(150, 2)")
-    start_stranger(parent, "x = b'x' * (250 << 20); print(flush=True); input()")
+    start_unmanaged(parent, "x = b'x' * (250 << 20); print(flush=True); input()")
     parent.wait_until("usage().spill.used > 0 and usage().host.used < 384 * MIB")
-    assert parent("is_all(x, 2) and stranger.poll() is None")
+    assert parent("is_all(x, 2) and unmanaged.poll() is None")
 
 
 @pytest.mark.parametrize("ignores_sigterm", [False, True])
 def test_a_descendant_without_oversub_is_ended_if_it_is_to_blame(stage, ignores_sigterm):
     parent = stage.launch(*BUDGET, env={"OVERSUB_GRACE_PERIOD": 0.3})
     ignore = "import signal; signal.signal(15, signal.SIG_IGN); " * ignores_sigterm
-    pid = start_stranger(parent, f"{ignore}print(flush=True); x = b'x' * (480 << 20); input()")
-    assert parent("stranger.wait()") == (-9 if ignores_sigterm else -15)
+    pid = start_unmanaged(parent, f"{ignore}print(flush=True); x = b'x' * (480 << 20); input()")
+    assert parent("unmanaged.wait()") == (-9 if ignores_sigterm else -15)
     assert f"Process {pid} (python" in parent.stderr()
 
 

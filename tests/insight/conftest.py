@@ -13,7 +13,7 @@ def build_library(tmp_path_factory, sim_folder):
 
     @functools.cache
     def build(source, file, *flags):
-        target = tmp_path_factory.mktemp("insight") / file
+        target = tmp_path_factory.mktemp("attribution") / file
         flags = (*flags, "-O0", f"-Wl,-soname,{target}", sim_folder / "libcuda.so")
         return libraries.build(_HERE / source, target, *flags)
 

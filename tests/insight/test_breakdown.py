@@ -5,8 +5,7 @@ import dataclasses
 
 import pytest
 from support import fake_cupy
-from support.cuda import OUT, MiB, Statuses
-from support.insight import (
+from support.attribution import (
     FakeTorch,
     here,
     load_nvml,
@@ -15,10 +14,11 @@ from support.insight import (
     sizes_of,
     treat_the_helpers_as_a_library,
 )
+from support.cuda import OUT, MiB, Statuses
 from support.paging import Arrays, settle, start
 
 import oversub
-from oversub._native import insight
+from oversub._native import attribution
 
 CONTEXT = 100 * MiB
 THREADS = 4096
@@ -197,10 +197,10 @@ def test_printed_stats_have_the_budgets_the_breakdowns_and_the_holders(cuda, nvm
 
 
 def test_an_observed_process_reports_its_peak_after_the_context_has_gone(cuda):
-    assert insight.closing_report().count("live arrays") == 0
+    assert attribution.closing_report().count("live arrays") == 0
     oversub.start(observe=True)
     kept = cuda.alloc(8 * MiB)
     cuda.free(cuda.alloc(32 * MiB))
     cuda.free(kept)
     cuda.cuDevicePrimaryCtxReset_v2(0)
-    assert "40 MiB  live arrays" in insight.closing_report()
+    assert "40 MiB  live arrays" in attribution.closing_report()

@@ -9,8 +9,7 @@ import threading
 
 import pytest
 from support import abi, fake_cupy
-from support.cuda import OUT, MiB, Statuses
-from support.insight import (
+from support.attribution import (
     FakeTorch,
     as_library,
     held,
@@ -18,6 +17,7 @@ from support.insight import (
     new_segment,
     treat_the_helpers_as_a_library,
 )
+from support.cuda import OUT, MiB, Statuses
 from support.paging import Background, start
 
 import oversub

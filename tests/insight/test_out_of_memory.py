@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from support import fake_cupy
 from support.abi import Status
-from support.cuda import OUT, MiB
-from support.insight import (
+from support.attribution import (
     FakeTorch,
     here,
     load_nvml,
@@ -18,6 +17,7 @@ from support.insight import (
     treat_the_helpers_as_a_library,
     would_fit,
 )
+from support.cuda import OUT, MiB
 from support.paging import Array, said, start
 
 import oversub
@@ -193,7 +193,7 @@ kept = numpy.ones(40 << 20, "u1")
 try:
     numpy.ones(400 << 20, "u1")
 except MemoryError:
-    from support.insight import would_fit
+    from support.attribution import would_fit
     numpy.ones(would_fit(open("/proc/self/fd/2").read()), "u1")
 """
 

@@ -11,8 +11,8 @@ from ctypes import c_uint64
 import pytest
 from support import processes
 from support.abi import Status
+from support.attribution import would_fit
 from support.cuda import Cuda, MiB
-from support.insight import would_fit
 from support.paging import Array, Arrays, evicted, said, settle, start
 
 import oversub

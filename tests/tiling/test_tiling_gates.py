@@ -15,23 +15,23 @@ from oversub._native import gates
 ALLOW, REFUSE_UNTIL_LAUNCH, REFUSE = range(3)
 
 
-class Crossing(ctypes.Structure):
+class OverflowGuard(ctypes.Structure):
     _fields_ = (("policy", ctypes.c_int), ("launched", ctypes.c_bool), ("refused", ctypes.c_bool))
 
 
-def crossing():
+def overflow_guard():
     library = ctypes.CDLL(str(Path(_native.__file__).with_name("liboversub.so")))
-    library._ZN7oversub8crossingEv.restype = ctypes.POINTER(Crossing)
-    return library._ZN7oversub8crossingEv().contents
+    library._ZN7oversub14overflow_guardEv.restype = ctypes.POINTER(OverflowGuard)
+    return library._ZN7oversub14overflow_guardEv().contents
 
 
 def launch():
-    crossing().launched = True
+    overflow_guard().launched = True
 
 
 def allocate_too_much():
     """What the hook and a framework's pool do between them."""
-    state = crossing()
+    state = overflow_guard()
     if state.policy == REFUSE or (state.policy == REFUSE_UNTIL_LAUNCH and not state.launched):
         state.refused = True
         raise MemoryError
@@ -44,7 +44,7 @@ def tiled(*args, **kwargs):
 
 def test_a_call_that_fits_goes_straight_through():
     assert gates.gate(lambda *a, **k: (a, k), tiled, False)(1, b=2) == ((1,), {"b": 2})
-    assert crossing().policy == ALLOW
+    assert overflow_guard().policy == ALLOW
 
 
 def test_a_refused_call_goes_to_the_handler():

@@ -26,7 +26,7 @@ void report(void* block, std::int64_t change, std::size_t used, std::size_t rese
   const auto address = reinterpret_cast<CUdeviceptr>(block);
   if (change > 0) runtime::block_reused({address, static_cast<Bytes>(change)});
   if (change < 0) runtime::block_freed({address, static_cast<Bytes>(-change)});
-  insight::note_torch_block(address, change, used, device.index);
+  attribution::note_torch_block(address, change, used, device.index);
   g_report(block, change, used, reserved, device);
 }
 

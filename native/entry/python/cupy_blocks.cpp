@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
-#include "observe/attribution/registry.h"
 #include "entry/python/integers.h"
+#include "observe/attribution/registry.h"
 
 namespace oversub::python {
 namespace {
@@ -34,7 +34,7 @@ PyTypeObject* g_token_type;
 
 void destroy_token(PyObject* object) {
   const auto& token = *reinterpret_cast<Token*>(object);
-  if (token.ticket != 0) insight::remove_block(token.address, token.ticket);
+  if (token.ticket != 0) attribution::remove_block(token.address, token.ticket);
   PyObject_Free(object);
   Py_DECREF(g_token_type);
 }
@@ -48,19 +48,21 @@ void record(nb::handle pointer) {
   token->address = address;
   token->ticket = 0;
   nb::setattr(memory, nb::handle(g_names->token), nb::steal(&token->head));
-  token->ticket = insight::add_block(
-      insight::Pool::kCupy, static_cast<int>(integer_attribute(memory.ptr(), g_names->device_id)),
-      address, integer_attribute(memory.ptr(), g_names->size));
+  token->ticket =
+      attribution::add_block(attribution::Pool::kCupy,
+                             static_cast<int>(integer_attribute(memory.ptr(), g_names->device_id)),
+                             address, integer_attribute(memory.ptr(), g_names->size));
 }
 
 PyObject* allocate_watched(PyObject* allocator, PyObject* const* arguments, Py_ssize_t count,
                            PyObject* keywords) {
   PyObject* pointer;
-  if (const insight::InCupyPool scope; true)
+  if (const attribution::InCupyPool scope; true)
     pointer = PyObject_Vectorcall(allocator, arguments, count, keywords);
   if (!pointer) return nullptr;
   try {
-    if (insight::records_every_block() || integer_of(arguments[0]) >= insight::kSmallestCupyBlock) {
+    if (attribution::records_every_block() ||
+        integer_of(arguments[0]) >= attribution::kSmallestCupyBlock) {
       record(pointer);
     }
   } catch (const std::exception&) {
@@ -73,12 +75,12 @@ PyObject* allocate_watched(PyObject* allocator, PyObject* const* arguments, Py_s
 
 void bind_cupy_blocks(nb::module_ module) {
   static PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy_token)}, {}};
-  static PyType_Spec spec = {"oversub._native.insight.Token", sizeof(Token), 0,
+  static PyType_Spec spec = {"oversub._native.attribution.Token", sizeof(Token), 0,
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
   g_token_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
   g_names = new Names;
 
-  module.def("records_every_block", &insight::records_every_block);
+  module.def("records_every_block", &attribution::records_every_block);
   module.def("watched", [](nb::callable allocator) {
     static PyMethodDef definition = {
         "malloc", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(allocate_watched)),
@@ -86,13 +88,13 @@ void bind_cupy_blocks(nb::module_ module) {
     return nb::steal(PyCFunction_New(&definition, allocator.ptr()));
   });
   module.def("has_cupy_segments", [] {
-    return std::ranges::count(insight::holdings(), insight::Pool::kCupy, &insight::Holding::pool) >
-           0;
+    return std::ranges::count(attribution::holdings(), attribution::Pool::kCupy,
+                              &attribution::Holding::pool) > 0;
   });
   module.def(
       "set_cupy_use",
       [](int device, std::optional<Bytes> used) {
-        insight::set_pool_use(insight::Pool::kCupy, device, used);
+        attribution::set_pool_use(attribution::Pool::kCupy, device, used);
       },
       nb::arg(), nb::arg().none());
 }

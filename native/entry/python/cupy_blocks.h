@@ -4,6 +4,6 @@
 
 namespace oversub::python {
 
-void bind_cupy_blocks(nanobind::module_ insight);
+void bind_cupy_blocks(nanobind::module_ attribution);
 
 }  // namespace oversub::python

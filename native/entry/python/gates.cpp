@@ -12,10 +12,10 @@
 #include <stdexcept>
 #include <utility>
 
-#include "gpu/overflow_guard.h"
 #include "entry/python/bindings.h"
 #include "entry/python/hidden_api.h"
 #include "entry/python/torch_arguments.h"
+#include "gpu/overflow_guard.h"
 
 namespace nb = nanobind;
 
@@ -23,12 +23,12 @@ namespace oversub::python {
 namespace {
 
 // Sets this thread's policy for the length of a call.
-class CrossingScope {
+class OverflowGuardScope {
  public:
-  explicit CrossingScope(Crossing::Policy policy)
-      : current_(crossing()), outer_(std::exchange(current_, Crossing{policy})) {}
+  explicit OverflowGuardScope(OverflowGuard::Policy policy)
+      : current_(overflow_guard()), outer_(std::exchange(current_, OverflowGuard{policy})) {}
 
-  ~CrossingScope() {
+  ~OverflowGuardScope() {
     outer_.launched |= current_.launched;
     current_ = outer_;
   }
@@ -36,20 +36,21 @@ class CrossingScope {
   bool repeatable() const { return current_.refused && current_.refuses(); }
 
  private:
-  Crossing& current_;
-  Crossing outer_;
+  OverflowGuard& current_;
+  OverflowGuard outer_;
 };
 
 // Returns what `plain` does, unless the data exceeds memory or the call would make it so.
 template <class Plain, class Tiled>
 PyObject* call_or_divert(bool pure, Plain plain, Tiled tiled) {
   if (!exceeds_memory()) {
-    const CrossingScope scope(pure ? Crossing::refuse : Crossing::refuse_until_launch);
+    const OverflowGuardScope scope(pure ? OverflowGuard::refuse
+                                        : OverflowGuard::refuse_until_launch);
     PyObject* result = plain();
     if (result || !scope.repeatable() || !PyErr_ExceptionMatches(PyExc_Exception)) return result;
     PyErr_Clear();
   }
-  const CrossingScope scope(Crossing::allow);
+  const OverflowGuardScope scope(OverflowGuard::allow);
   return tiled();
 }
 

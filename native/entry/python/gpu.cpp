@@ -149,7 +149,7 @@ void bind_reports(nb::module_& gpu) {
   gpu.def("audit", &audit, WithoutGil());
   gpu.def("take_refusal", [] {
     const std::string reason = Session::instance().take_refusal();
-    insight::trace_out_of_memory(reason);
+    attribution::trace_out_of_memory(reason);
     return nb::steal(PyUnicode_DecodeFSDefault(reason.c_str()));  // It may hold a path.
   });
 }

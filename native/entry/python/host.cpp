@@ -2,21 +2,21 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/notice.h"
-#include "host/arrays/arrays.h"
-#include "host/watchdog/ending.h"
-#include "host/watchdog/gauge.h"
-#include "host/malloc/malloc_hooks.h"
-#include "host/threads/pause.h"
 #include "base/proc_file.h"
-#include "host/malloc/refusal.h"
-#include "host/watchdog/thresholds.h"
-#include "host/watchdog/watchdog.h"
 #include "budget/budget_table.h"
 #include "budget/host_room.h"
 #include "budget/ledger.h"
 #include "budget/members.h"
 #include "entry/python/bindings.h"
 #include "entry/python/hidden_api.h"
+#include "host/arrays/arrays.h"
+#include "host/malloc/malloc_hooks.h"
+#include "host/malloc/refusal.h"
+#include "host/threads/pause.h"
+#include "host/watchdog/ending.h"
+#include "host/watchdog/gauge.h"
+#include "host/watchdog/thresholds.h"
+#include "host/watchdog/watchdog.h"
 
 namespace oversub::python {
 namespace {
@@ -50,9 +50,9 @@ struct Holdings {
 };
 
 Holdings observe(bool ask_others) {
-  if (ask_others) refresh_company();
+  if (ask_others) refresh_others();
   const host::State state = host::read_state();
-  const Company& others = state.company;
+  const OtherProcesses& others = state.other_processes;
   const host::Arrays& arrays = host::Arrays::instance();
   const Bytes movable = std::min(state.own_held(), excess(arrays.ordinary, arrays.untouched));
   return {state.own_held() + others.held,
@@ -66,12 +66,12 @@ Holdings observe(bool ask_others) {
 // A budget's file, opened. It outlives this object, since threads may be reading it.
 struct BudgetFile {
   BudgetFile(const nb::bytes& path, bool afresh)
-      : roster(*new BudgetRoster({path.c_str(), path.size()},
-                                 afresh ? Opening::kAfresh : Opening::kExisting)) {}
+      : table(*new BudgetTable({path.c_str(), path.size()},
+                               afresh ? Opening::kAfresh : Opening::kExisting)) {}
 
   // Bytes or a fraction.
   nb::object size(int kind) const {
-    const AskedSize asked{roster.header().sizes.at(kind)};
+    const AskedSize asked{table.header().sizes.at(kind)};
     if (!asked) return nb::none();
     return asked.fraction() > 0 ? nb::cast(asked.fraction()) : nb::cast(asked.size());
   }
@@ -81,37 +81,37 @@ struct BudgetFile {
                             : nb::isinstance<nb::float_>(size)
                                 ? AskedSize::share(nb::cast<double>(size))
                                 : AskedSize::bytes(nb::cast<Bytes>(size));
-    std::atomic<std::uint64_t>& word = roster.header().sizes.at(kind);
+    std::atomic<std::uint64_t>& word = table.header().sizes.at(kind);
     std::uint64_t automatic = 0;
     replace ? word.store(asked.word) : void(word.compare_exchange_strong(automatic, asked.word));
   }
 
   // What the other members surely hold and cannot move.
   Bytes fixed() const {
-    roster.sweep(true);
+    table.sweep(true);
     Bytes total = 0;
-    roster.for_each_other([&](const BudgetSeat& seat) {
-      total += excess(seat.anonymous, seat.anonymous_elsewhere + seat.movable_held);
+    table.for_each_other([&](const BudgetSlot& slot) {
+      total += excess(slot.anonymous, slot.anonymous_elsewhere + slot.movable_held);
     });
     return total;
   }
 
-  BudgetRoster& roster;
+  BudgetTable& table;
 };
 
 void bind_budget(nb::module_ module) {
-  nb::exception<RosterError>(module, "BudgetFileError");
+  nb::exception<ProcessTableError>(module, "BudgetFileError");
   nb::class_<BudgetFile>(module, "BudgetFile")
       .def(nb::init<const nb::bytes&, bool>())
       .def("size", &BudgetFile::size)
       .def("set_size", &BudgetFile::set_size, nb::arg(), nb::arg().none(), nb::arg())
       .def("fixed", &BudgetFile::fixed)
       .def("join",
-           [](BudgetFile& file, bool even_unseated) {
+           [](BudgetFile& file, bool even_without_slot) {
              host::read_state();
-             return join_budget(file.roster, even_unseated);
+             return join_budget(file.table, even_without_slot);
            })
-      .def("close", [](BudgetFile& file) { file.roster.remove_if_last(); });
+      .def("close", [](BudgetFile& file) { file.table.remove_if_last(); });
   nb::class_<Member>(module, "Member")
       .def_ro("pid", &Member::pid)
       .def_ro("host", &Member::host)
@@ -123,7 +123,7 @@ void bind_budget(nb::module_ module) {
   module.def("budget_path",
              [] { return nb::steal(PyUnicode_DecodeFSDefault(budget_path().c_str())); });
   module.def("remove_if_abandoned",
-             [](const nb::bytes& path) { RosterFile::remove_if_abandoned(path.c_str()); });
+             [](const nb::bytes& path) { ProcessTableFile::remove_if_abandoned(path.c_str()); });
 }
 
 void set_host_limits(Bytes limit, Bytes signal_at, Bytes end_at, double grace_period,

@@ -17,8 +17,8 @@ NB_MODULE(_native, module) {
   oversub::python::bind_host(module.def_submodule("host"));
   oversub::python::bind_gpu(module.def_submodule("gpu"));
   oversub::python::bind_gates(module.def_submodule("gates"));
-  oversub::python::bind_family(module.def_submodule("family"));
-  oversub::python::bind_insight(module.def_submodule("insight"));
+  oversub::python::bind_launch_group(module.def_submodule("launch_group"));
+  oversub::python::bind_attribution(module.def_submodule("attribution"));
   oversub::python::bind_trace(module.def_submodule("trace"));
   oversub::python::bind_status(module.def_submodule("status"));
   oversub::python::bind_doctor(module.def_submodule("doctor"));

@@ -155,8 +155,8 @@ std::string bytes_of(PyObject* object) {
   return bytes;
 }
 
-std::vector<insight::SourceLine> read() {
-  std::vector<insight::SourceLine> stack;
+std::vector<attribution::SourceLine> read() {
+  std::vector<attribution::SourceLine> stack;
   for_each_frame([&](void* frame, PyObject* code) {
     std::string file = bytes_of(g_layout.code_file.of(code));
     if (file == "<shim>") return;  // Python 3.12's, wherever C calls Python.
@@ -196,7 +196,7 @@ bool choose_layout() {
 
 }  // namespace
 
-insight::PythonStack own_stack_reader() {
+attribution::PythonStack own_stack_reader() {
   static const bool readable = choose_layout();
   if (!readable) stop_reading_stacks();
   pthread_atfork(nullptr, nullptr, [] { g_readers = 0; });

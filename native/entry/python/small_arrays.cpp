@@ -1,10 +1,10 @@
 // CuPy's allocator for small arrays, in C, because a Python frame would show in tiny operations.
 
-#include "intercept/operands/pointer_tables.h"
 #include "base/exemption.h"
 #include "entry/python/bindings.h"
 #include "entry/python/hidden_api.h"
 #include "entry/python/integers.h"
+#include "intercept/operands/pointer_tables.h"
 
 namespace oversub::python {
 namespace {

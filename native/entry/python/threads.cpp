@@ -17,12 +17,8 @@
 #include "entry/python/bindings.h"
 #include "entry/python/builtin_hook.h"
 #include "entry/python/gc_hold.h"
-#include "host/fork.h"
-#include "base/exemption.h"
-#include "entry/python/bindings.h"
-#include "entry/python/builtin_hook.h"
-#include "entry/python/gc_hold.h"
 #include "entry/python/hidden_api.h"
+#include "host/fork.h"
 
 namespace oversub::python {
 namespace {

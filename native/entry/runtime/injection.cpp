@@ -112,13 +112,13 @@ void start_paging(const InheritedSettings& settings) {
         {settings.has("overflows"), settings.text("memory") == "managed"});
   }
   start(options, settings.text("cupti"), Moment::kInsideCuInit);
-  std::atexit(family::report);
+  std::atexit(launch_group::report);
 }
 
 void start_observing(const InheritedSettings& settings) {
   observe(settings.text("cupti"), Moment::kInsideCuInit);
   std::atexit([] {
-    if (const std::string report = insight::closing_report(); !report.empty()) notice(report);
+    if (const std::string report = attribution::closing_report(); !report.empty()) notice(report);
   });
 }
 
@@ -138,7 +138,7 @@ void start_as_inherited() {
   if (!query || variable_is_one_of("OVERSUB_INHERIT", {"0", "false", "no", "off"})) return;
   const InheritedSettings settings(query);
   set_quiet(settings.has("quiet"));
-  family::join();
+  launch_group::join();
   if (settings.has("trace")) start_trace(settings);
   settings.has("observe") ? start_observing(settings) : start_paging(settings);
   if (has_started() && settings.has("status_folder")) status::start(settings.text("status_folder"));

@@ -15,7 +15,7 @@
 #include "budget/ledger.h"
 #include "gpu/session.h"
 
-namespace oversub::family {
+namespace oversub::launch_group {
 namespace {
 
 // A memfd that members open through the head's /proc entry, so a killed head leaves nothing behind.
@@ -31,8 +31,8 @@ struct Page {
 };
 
 constexpr int kPidBits = 22;
-// The number is the version of Page. Another version's family is not joined.
-constexpr std::string_view kName = "oversub-family-1-";
+// The number is the version of Page. Another version's group is not joined.
+constexpr std::string_view kName = "oversub-launch-group-1-";
 
 struct Membership {
   Page* page;
@@ -145,4 +145,4 @@ Tally tally() {
   return {page.gpu_users, page.spilled, page.device_peak, page.device_limit, page.stalled_seconds};
 }
 
-}  // namespace oversub::family
+}  // namespace oversub::launch_group

@@ -6,11 +6,11 @@
 
 // The processes of one launch speak with one voice: a notice is said by the first that has it, and
 // the summary at exit by the process that started the others.
-namespace oversub::family {
+namespace oversub::launch_group {
 
-inline constexpr const char* kVariable = "_OVERSUB_FAMILY";
+inline constexpr const char* kVariable = "_OVERSUB_LAUNCH_GROUP";
 
-// Joins the family that kVariable names, if its head still runs. A fork is a member already.
+// Joins the group that kVariable names, if its head still runs. A fork is a member already.
 bool join();
 // Joins, or else heads a new one. Returns the value of kVariable for children; "" on failure.
 std::string join_or_found();
@@ -31,4 +31,4 @@ struct Tally {
 void report();
 Tally tally();
 
-}  // namespace oversub::family
+}  // namespace oversub::launch_group

@@ -9,14 +9,14 @@ namespace {
 
 // Before any other code of ours, since Python, the driver and the replay each enter elsewhere.
 [[gnu::constructor(101)]] void connect_observers() {
-  set_observers({.host_array_made = insight::host_array_made,
-                 .host_array_gone = insight::host_array_gone,
+  set_observers({.host_array_made = attribution::host_array_made,
+                 .host_array_gone = attribution::host_array_gone,
                  .is_tracing = trace::on,
                  .moved = trace::moved,
                  .stalled = trace::stalled,
-                 .describe_host_holders = insight::describe_host_holders,
-                 .describe_gpu_holders = [] { return insight::describe_gpu_holders(); },
-                 .describe_other_processes = insight::describe_other_processes});
+                 .describe_host_holders = attribution::describe_host_holders,
+                 .describe_gpu_holders = [] { return attribution::describe_gpu_holders(); },
+                 .describe_other_processes = attribution::describe_other_processes});
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ void attach_when_cuda_starts() {
 
 // A pager's figures go with its context, which many programs destroy before they exit.
 void report_before_contexts_go() {
-  const auto report = [](const hook::ObservedCall&, const auto&) { family::report(); };
+  const auto report = [](const hook::ObservedCall&, const auto&) { launch_group::report(); };
   OVERSUB_OBSERVE(cuCtxDestroy_v2, report, nullptr);
   OVERSUB_OBSERVE(cuDevicePrimaryCtxReset, report, nullptr);
   OVERSUB_OBSERVE(cuDevicePrimaryCtxReset_v2, report, nullptr);
@@ -54,7 +54,7 @@ int driver_version() {
 void start(const PagerOptions& options, const std::string& cupti_path, Moment moment) {
   if (has_started()) return Session::instance().configure(options, nullptr);
   g_cupti_path = new std::string(cupti_path);
-  insight::start();
+  attribution::start();
   report_before_contexts_go();
   Session::instance().configure(options, [] {
     hook::attach(*g_cupti_path);
@@ -68,7 +68,7 @@ void start(const PagerOptions& options, const std::string& cupti_path, Moment mo
 void observe(const std::string& cupti_path, Moment moment) {
   if (has_started()) return;
   g_cupti_path = new std::string(cupti_path);
-  insight::start();
+  attribution::start();
   hook::observe_only();
   if (moment == Moment::kAny) attach_when_cuda_starts();
 }

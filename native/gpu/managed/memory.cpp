@@ -33,7 +33,7 @@ ManagedMemory::ManagedMemory(const PagerOptions& options, const ManagedOptions& 
     throw std::runtime_error("this GPU has no managed memory");
   }
   if (has(device, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)) {
-    courier_.emplace(device);
+    prefetcher_.emplace(device);
   } else {
     const std::string problem =
         "managed memory cannot exceed this GPU's memory (as before Pascal, under WSL2 and on "
@@ -43,7 +43,7 @@ ManagedMemory::ManagedMemory(const PagerOptions& options, const ManagedOptions& 
   }
   sees_arguments_ = hooked && version >= kFirstWithParameterLayouts;
   // `auto` has said so already, with all else that is lost.
-  if (courier_ && hooked && !sees_arguments_ && own.asked_for) {
+  if (prefetcher_ && hooked && !sees_arguments_ && own.asked_for) {
     notice(
         "this driver does not show kernels' arguments, so managed memory beyond the GPU's moves "
         "only on faults, which is slow; with driver 550 or newer it is prefetched");
@@ -74,7 +74,7 @@ void ManagedMemory::refresh_capacity() {
 
 PagerStats ManagedMemory::stats() {
   const Lock lock(mutex_);
-  const Traffic moved = courier_ ? courier_->traffic() : Traffic{};
+  const Traffic moved = prefetcher_ ? prefetcher_->traffic() : Traffic{};
   return {.device_used = steering_.on_device(),
           .device_peak = device_peak_,
           .device_limit = steering_.capacity(),
@@ -88,9 +88,9 @@ Bytes ManagedMemory::share_gpu() {
   const Lock lock(mutex_);
   if (std::exchange(shares_gpu_, true)) return steering_.capacity();
   refresh_capacity();
-  if (courier_) {
+  if (prefetcher_) {
     carry_out(steering_.shrink());
-    courier_->finish();
+    prefetcher_->finish();
   }
   // The pager goes by what is free, and only an allocation makes the driver let go.
   try {
@@ -125,7 +125,7 @@ CUdeviceptr ManagedMemory::allocate(Bytes size, bool overflows, std::optional<CU
   const Bytes usual = std::clamp(std::bit_floor(steering_.capacity() / 48), kGranule, 64 * kMiB);
   steering_.add({address, size}, options_.chunk_size.value_or(usual));
   // No call will bring it, and its first use would fault on every page.
-  if (courier_ && !follows_calls()) carry_out(steering_.fill({address, size}, !options_.moves));
+  if (prefetcher_ && !follows_calls()) carry_out(steering_.fill({address, size}, !options_.moves));
   return address;
 }
 

@@ -68,7 +68,7 @@ class ManagedMemory {
     Event last_use;
   };
 
-  bool follows_calls() const { return courier_ && sees_arguments_ && options_.moves; }
+  bool follows_calls() const { return prefetcher_ && sees_arguments_ && options_.moves; }
   void refresh_capacity();
   void carry_out(const managed::Plan& plan);
   void await(Lock& lock, CUevent event);
@@ -82,9 +82,9 @@ class ManagedMemory {
   std::mutex mutex_;
   PagerOptions options_;
   managed::Steering steering_;
-  std::optional<managed::Courier> courier_;  // Absent where managed memory does not migrate.
-  std::vector<Pooled> pool_;                 // Oldest first.
-  Bytes reach_ = 0;                          // GPU memory that is free or ours.
+  std::optional<managed::Prefetcher> prefetcher_;  // Absent where managed memory does not migrate.
+  std::vector<Pooled> pool_;                       // Oldest first.
+  Bytes reach_ = 0;                                // GPU memory that is free or ours.
   bool shares_gpu_ = false;
   Bytes device_peak_ = 0;
   Duration stalled_{};

@@ -20,7 +20,7 @@ Event mark(CUstream stream) {
 }  // namespace
 
 void ManagedMemory::carry_out(const managed::Plan& plan) {
-  courier_->carry_out(plan);
+  prefetcher_->carry_out(plan);
   device_peak_ = std::max(device_peak_, steering_.on_device());
 }
 
@@ -62,7 +62,7 @@ std::optional<ManagedMemory::Sequel> ManagedMemory::prepare(std::span<const Oper
   };
   const bool looks_ahead = options_.prefetch && steering_.should_look_ahead();
   if (wants.absent == 0 && wants.sparse.empty() && !looks_ahead &&
-      courier_->has_arrived(latest_batch())) {
+      prefetcher_->has_arrived(latest_batch())) {
     return std::nullopt;
   }
 
@@ -77,7 +77,7 @@ std::optional<ManagedMemory::Sequel> ManagedMemory::prepare(std::span<const Oper
   }
   if (evicts) await(lock, earlier_work.get());
   carry_out(steering_.serve(wants));
-  const CUevent arrival = courier_->arrival_of(latest_batch());
+  const CUevent arrival = prefetcher_->arrival_of(latest_batch());
   lock.unlock();
   if (arrival) managed::wait_in_stream(stream, arrival);
   if (!looks_ahead) return std::nullopt;
@@ -93,11 +93,11 @@ void ManagedMemory::look_ahead(const Sequel& sequel) {
 void ManagedMemory::prefetch(Extent extent) {
   const InContext scope(context_);
   const Lock lock(mutex_);
-  if (!courier_ || !options_.moves || !steering_.allocation_at(extent.address)) return;
+  if (!prefetcher_ || !options_.moves || !steering_.allocation_at(extent.address)) return;
   const managed::Steering::Wants wants = steering_.ask(extent);
   // The CPU may have taken what we believe to be on the GPU.
   for (auto& piece : steering_.pieces_of(extent)) {
-    if (piece.place == Tier::kDevice) courier_->recall(piece);
+    if (piece.place == Tier::kDevice) prefetcher_->recall(piece);
   }
   managed::Plan plan = steering_.serve(wants);
   plan.over_bus.clear();  // That is for a kernel to decide, if the hook sees one.
@@ -108,10 +108,10 @@ void ManagedMemory::keep(Extent extent) {
   prefetch(extent);
   const InContext scope(context_);
   const Lock lock(mutex_);
-  if (!courier_ || !options_.moves) return;
+  if (!prefetcher_ || !options_.moves) return;
   steering_.keep(extent);
   for (auto& piece : steering_.pieces_of(extent)) {
-    if (piece.keeps > 0) courier_->advise(piece, managed::Advice::kOnDevice);
+    if (piece.keeps > 0) prefetcher_->advise(piece, managed::Advice::kOnDevice);
   }
 }
 
@@ -121,7 +121,7 @@ void ManagedMemory::unkeep(Extent extent) {
   steering_.unkeep(extent);
   for (auto& piece : steering_.pieces_of(extent)) {
     if (piece.keeps == 0 && piece.advice == managed::Advice::kOnDevice) {
-      courier_->advise(piece, managed::Advice::kNone);
+      prefetcher_->advise(piece, managed::Advice::kNone);
     }
   }
 }
@@ -129,12 +129,12 @@ void ManagedMemory::unkeep(Extent extent) {
 void ManagedMemory::evict(Extent extent) {
   const InContext scope(context_);
   Lock lock(mutex_);
-  if (!courier_ || !options_.moves || !steering_.allocation_at(extent.address)) return;
+  if (!prefetcher_ || !options_.moves || !steering_.allocation_at(extent.address)) return;
   lock.unlock();
   driver().cuCtxSynchronize();  // Any kernel may hold a pointer to it.
   lock.lock();
   carry_out(steering_.expel(extent));
-  courier_->finish();
+  prefetcher_->finish();
 }
 
 }  // namespace oversub

@@ -30,7 +30,7 @@ struct Piece {
   bool fetched_early = false;  // And not named since.
   bool expelled = false;       // By the program, and not named since.
 
-  // The courier's.
+  // The prefetcher's.
   Advice advice = Advice::kNone;
   std::uint64_t batch = 0;  // The one that last brought it to the GPU.
   std::optional<std::size_t> fingerprint;

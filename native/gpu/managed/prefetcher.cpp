@@ -12,13 +12,13 @@ constexpr Bytes kSampleWidth = 64;
 
 }  // namespace
 
-Courier::Courier(CUdevice device) : device_(device) {
+Prefetcher::Prefetcher(CUdevice device) : device_(device) {
   void* buffer = nullptr;
   OVERSUB_CU(cuMemHostAlloc, &buffer, kSamples * kSampleWidth, 0);
   sample_.reset(buffer);
 }
 
-void Courier::carry_out(const Plan& plan) {
+void Prefetcher::carry_out(const Plan& plan) {
   for (Piece* piece : plan.to_host) evict(*piece);
   for (Piece* piece : plan.over_bus) advise(*piece, Advice::kOverBus);
   // A sample would bring these to the GPU, if they are not there.
@@ -34,7 +34,7 @@ void Courier::carry_out(const Plan& plan) {
   driver().cuEventRecord(latest_.get(), moves_.get());
 }
 
-void Courier::evict(Piece& piece) {
+void Prefetcher::evict(Piece& piece) {
   const auto before = std::exchange(piece.fingerprint, take_fingerprint(piece.extent));
   piece.seems_constant = before && before == piece.fingerprint;
   const bool host_copy_is_good = piece.seems_constant && piece.advice == Advice::kReadMostly;
@@ -44,7 +44,7 @@ void Courier::evict(Piece& piece) {
   }
 }
 
-void Courier::advise(Piece& piece, Advice advice) {
+void Prefetcher::advise(Piece& piece, Advice advice) {
   const Advice before = std::exchange(piece.advice, advice);
   if (before == advice) return;
   const auto tell = [&](CUmem_advise what, CUdevice about) {
@@ -68,7 +68,7 @@ void Courier::advise(Piece& piece, Advice advice) {
 
 // A sample will do where the pager needs a digest of every byte: the driver catches a write to
 // memory that is advised as read-mostly, so a wrong guess costs only faults.
-std::optional<std::size_t> Courier::take_fingerprint(Extent extent) {
+std::optional<std::size_t> Prefetcher::take_fingerprint(Extent extent) {
   const Bytes pitch = round_down(extent.size / kSamples, kSampleWidth);
   const CUDA_MEMCPY2D copy{.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
                            .srcDevice = extent.address,
@@ -86,11 +86,11 @@ std::optional<std::size_t> Courier::take_fingerprint(Extent extent) {
   return std::hash<std::string_view>{}(bytes);
 }
 
-void Courier::recall(const Piece& piece) { prefetch(piece.extent, device_, moves_.get()); }
+void Prefetcher::recall(const Piece& piece) { prefetch(piece.extent, device_, moves_.get()); }
 
-void Courier::finish() { driver().cuStreamSynchronize(moves_.get()); }
+void Prefetcher::finish() { driver().cuStreamSynchronize(moves_.get()); }
 
-CUevent Courier::arrival_of(std::uint64_t batch) {
+CUevent Prefetcher::arrival_of(std::uint64_t batch) {
   if (batch > arrived_ && driver().cuEventQuery(latest_.get()) != CUDA_ERROR_NOT_READY) {
     arrived_ = batches_;
   }

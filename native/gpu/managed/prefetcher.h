@@ -8,10 +8,10 @@ namespace oversub::managed {
 
 // Turns plans into prefetches and advice. Its stream never waits for one of the program's, so the
 // program's may wait for it with no risk of deadlock. Not thread-safe.
-class Courier {
+class Prefetcher {
  public:
   // For the current context.
-  explicit Courier(CUdevice device);
+  explicit Prefetcher(CUdevice device);
 
   // Advice takes effect at once, so the kernels that use what leaves should have finished.
   void carry_out(const Plan& plan);

@@ -39,7 +39,7 @@ std::optional<Extent> Steering::allocation_at(CUdeviceptr address) const {
   return address <= whole.end() ? std::optional(whole) : std::nullopt;
 }
 
-// Rent until the rent would have bought it.
+// Sparse uses go over the bus until they have cost as much as a move would.
 bool Steering::is_dense(const Operand& operand) {
   const auto block = blocks_.find(operand.extent.address);
   if (operand.use != Operand::Use::kSparse || allocated_ <= capacity_ || block == blocks_.end()) {

@@ -93,11 +93,11 @@ struct Allocation : std::enable_shared_from_this<Allocation> {
   bool shared = false;       // Another process may have its frames.
   std::uint64_t ticket = 0;  // From when it was made, or a pool last handed it out.
   // Its sparse uses since it was last considered for paging in.
-  struct Rent {
+  struct SparseUse {
     std::uint64_t first_call = 0;
     int uses = 0;
     Bytes touched = 0;
-  } rent;
+  } sparse_use;
 
   // The chunks that overlap a range which begins inside this allocation, or just past it.
   std::span<Chunk> overlapping(CUdeviceptr address, Bytes length) {

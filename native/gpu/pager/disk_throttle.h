@@ -10,28 +10,27 @@ namespace oversub {
 // Lets onto the disk only as many transfers as keep it busy, while the next waits fully prepared.
 // A disk shares its time among all that it is given, so they would otherwise end together, and
 // leave it idle while their successors are mapped.
-class Turnstile {
+class DiskThrottle {
  public:
-  class Turn {
+  class Permit {
    public:
-    Turn(Turnstile& turnstile, Bytes size) : turnstile_(turnstile), size_(size) {
-      std::unique_lock lock(turnstile.mutex_);
-      turnstile.left_.wait(lock,
-                           [&] { return turnstile.count_ < 2 || turnstile.bytes_ < kEnough; });
-      ++turnstile.count_;
-      turnstile.bytes_ += size;
+    Permit(DiskThrottle& throttle, Bytes size) : throttle_(throttle), size_(size) {
+      std::unique_lock lock(throttle.mutex_);
+      throttle.left_.wait(lock, [&] { return throttle.count_ < 2 || throttle.bytes_ < kEnough; });
+      ++throttle.count_;
+      throttle.bytes_ += size;
     }
-    ~Turn() {
-      std::lock_guard lock(turnstile_.mutex_);
-      --turnstile_.count_;
-      turnstile_.bytes_ -= size_;
-      turnstile_.left_.notify_all();
+    ~Permit() {
+      std::lock_guard lock(throttle_.mutex_);
+      --throttle_.count_;
+      throttle_.bytes_ -= size_;
+      throttle_.left_.notify_all();
     }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
+    Permit(const Permit&) = delete;
+    Permit& operator=(const Permit&) = delete;
 
    private:
-    Turnstile& turnstile_;
+    DiskThrottle& throttle_;
     const Bytes size_;
   };
 

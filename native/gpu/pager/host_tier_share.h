@@ -26,13 +26,13 @@ struct HostNeed {
 // A pager's place among those of one process, which share the host tier and the spill file. None
 // takes another's lock: each posts its need, and its own threads keep to the allowance that all the
 // needs leave it. Thread-safe, and may be called under the pager's lock.
-class Seat {
+class HostTierShare {
  public:
   // `wake` is called when the allowance falls below what is held, until `leave`. It must not block.
-  Seat(const std::string& spill_dir, std::function<void()> wake);
-  ~Seat() { leave(); }
-  Seat(const Seat&) = delete;
-  Seat& operator=(const Seat&) = delete;
+  HostTierShare(const std::string& spill_dir, std::function<void()> wake);
+  ~HostTierShare() { leave(); }
+  HostTierShare(const HostTierShare&) = delete;
+  HostTierShare& operator=(const HostTierShare&) = delete;
   void leave();
 
   SpillFile& spill();
@@ -50,10 +50,10 @@ class Seat {
   Bytes ceiling(const HostLocations& locations) const;
 
  private:
-  struct Commons;
+  struct Tier;
 
-  std::shared_ptr<Commons> commons_;
-  // Guarded by the commons' lock.
+  std::shared_ptr<Tier> tier_;
+  // Guarded by the tier's lock.
   std::function<void()> wake_;
   HostNeed need_;
   Bytes allowance_ = 0;

@@ -154,7 +154,7 @@ void Mover::spill_out(Move& move, int slot) {
   if (chunk.blocks.empty()) move.blocks = spill_.take(chunk.size);
   move.copied = true;
   const CpuView view(gpu_, *chunk.host);
-  const Turnstile::Turn turn(disk_writes_, chunk.size);
+  const DiskThrottle::Permit permit(disk_writes_, chunk.size);
   spill_.write(chunk.blocks.empty() ? move.blocks : chunk.blocks, view.data());
 }
 
@@ -162,7 +162,7 @@ void Mover::spill_in(Move& move, int slot) {
   const Chunk& chunk = *move.chunk;
   {
     const CpuView view(gpu_, *move.target);
-    const Turnstile::Turn turn(disk_reads_, chunk.size);
+    const DiskThrottle::Permit permit(disk_reads_, chunk.size);
     spill_.read(chunk.blocks, view.data());
   }
   move.copied = true;

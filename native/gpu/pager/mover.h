@@ -39,8 +39,8 @@ class Mover {
   SpillFile& spill_;
   Stream inbound_ = make_stream();
   Stream outbound_ = make_stream();
-  Turnstile disk_reads_;
-  Turnstile disk_writes_;
+  DiskThrottle disk_reads_;
+  DiskThrottle disk_writes_;
   Digester digester_;
   std::vector<Slot> slots_;
 };

@@ -20,8 +20,8 @@ Bytes default_chunk_size(Bytes device_capacity, Bytes host_capacity) {
 }  // namespace
 
 Pager::Pager(const PagerOptions& options)
-    : seat_(options.moves ? options.spill_dir : "", [this] { wake(); }),
-      spill_(seat_.spill()),
+    : host_share_(options.moves ? options.spill_dir : "", [this] { wake(); }),
+      spill_(host_share_.spill()),
       fences_(gpu_.context()),
       mover_(gpu_, spill_, kMaxMoves),
       options_(options),
@@ -34,7 +34,7 @@ Pager::Pager(const PagerOptions& options)
   check(refresh_device_limit(lock), "cuMemGetInfo");
   FramePool& host = residence_.pool(Tier::kHost);
   chunk_size_ = options.chunk_size.value_or(
-      default_chunk_size(device_limit(), host.capacity() / seat_.pagers()));
+      default_chunk_size(device_limit(), host.capacity() / host_share_.pagers()));
   // Two spare frames let any two chunks trade places. They are charged now and allocated on use.
   for (Bytes spare = 0; spare < host_spare(); spare += chunk_size_)
     host.put(host.grow(chunk_size_));
@@ -81,7 +81,7 @@ void Pager::await_background(Lock& lock, const std::function<bool()>& done) {
 bool Pager::stop() {
   Lock lock(mutex_);
   if (std::exchange(stopping_, true)) return false;
-  seat_.leave();
+  host_share_.leave();
   scheduler_wanted_.notify_all();
   work_queued_.notify_all();
   changed_.notify_all();
@@ -106,7 +106,7 @@ CUresult Pager::refresh_device_limit(Lock& lock) {
     return driver().cuMemGetInfo(&unused, &total);
   }();
   lock.lock();
-  residence_.pool(Tier::kHost).set_ceiling(seat_.ceiling(gpu_.host_locations()));
+  residence_.pool(Tier::kHost).set_ceiling(host_share_.ceiling(gpu_.host_locations()));
   if (status != CUDA_SUCCESS) return status;
 
   std::optional<Bytes> budget = GpuShare::agreed_budget(total);
@@ -130,7 +130,7 @@ void Pager::update_pressure() {
   spilled_ |= residence_.bytes_in(Tier::kHost) > 0;
   if (options_.moves && off_device) has_left_unmapped_ = true;
   pressured_ = options_.moves && (off_device || over_budget || !demands_.empty() || expelling_ > 0);
-  update_calm();
+  update_all_resident();
 }
 
 void Pager::request_plan() {
@@ -163,7 +163,7 @@ void Pager::plan() {
     demand->forget_freed();
     demand->assign(movable_capacity(Tier::kDevice), movable_capacity(Tier::kHost));
   }
-  if (seat_.pagers() > 1) share_host_tier();
+  if (host_share_.pagers() > 1) share_host_tier();
   planner_.plan({demand, calls_, chunk_size_, host_spare(), options_.prefetch, options_.torture});
   const Duration cost = since(start);
   next_plan_ = cost > 200us ? start + std::min<Duration>(3 * cost, cost + 5ms) : Instant{};
@@ -206,8 +206,8 @@ void Pager::work(int slot) {
       device_limit_read_ = Clock::now();
     }
     if (move.out_of_memory && move.target && move.target->tier() == Tier::kHost) {
-      seat_.note_refusal(move.target->size());
-      residence_.pool(Tier::kHost).set_ceiling(seat_.ceiling(gpu_.host_locations()));
+      host_share_.note_refusal(move.target->size());
+      residence_.pool(Tier::kHost).set_ceiling(host_share_.ceiling(gpu_.host_locations()));
       share_host_tier();
     }
     if (!move.error.empty() && !move.out_of_memory) fault_ = move.error, fault_time_ = Clock::now();

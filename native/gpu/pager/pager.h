@@ -48,7 +48,7 @@ struct Lease {
   std::vector<Want> wants;
   std::vector<std::size_t> streams;  // The wants that are streamed.
   Bytes bytes = 0;
-  bool calm = false;            // It covers everything.
+  bool is_fast = false;         // It covers everything.
   bool open = false;            // The pager has it in its list.
   bool leaves_on_host = false;  // An operand, for being used sparsely.
 };
@@ -120,7 +120,7 @@ class Pager {
   // table has been found since they were worked out.
   bool acquire(std::span<const Operand> operands, Lease& lease);
   // While everything is on the GPU, a call need not say what it uses. Takes no lock.
-  bool acquire_if_calm(Lease& lease);
+  bool acquire_if_all_resident(Lease& lease);
   // Turns the pins into a fence on `stream`, or just drops them if the call failed.
   void release(Lease& lease, Timeline* stream);
   bool is_on_device(Extent extent);
@@ -141,7 +141,7 @@ class Pager {
   void block_freed(Extent block, std::optional<std::uint64_t> ticket);
   // This new allocation is one pool's alone, and is dead whenever all its blocks have come back.
   void count_blocks(CUdeviceptr segment);
-  // A calm call names a block that was freed, so its contents matter again.
+  // A call on the fast path names a block that was freed, so its contents matter again.
   void revive(CUdeviceptr address);
 
   // pager_sharing.cpp
@@ -207,8 +207,8 @@ class Pager {
   bool is_worth_paging(Allocation& allocation, const Operand& operand);
   void let_streams_pass(Lease& lease);
   void collect(std::span<const Operand> operands, Lease& lease);
-  void update_calm();
-  void leave_calm_call();
+  void update_all_resident();
+  void leave_fast_call();
   void await(Lock& lock, Demand& demand);
   void wait_until_met(Lock& lock, Demand& demand);
 
@@ -258,7 +258,7 @@ class Pager {
   Gpu gpu_;
   Account device_account_;
   GpuShare gpu_share_{uuid_of(gpu_.device()), device_account_};
-  Seat seat_;
+  HostTierShare host_share_;
   SpillFile& spill_;
   Fences fences_;
   Mover mover_;
@@ -282,7 +282,7 @@ class Pager {
   std::vector<Suspect> suspects_;
   std::unordered_map<const void*, bool> builders_;  // By kernel.
 
-  std::atomic<std::uint64_t> calls_{0};             // Calm ones count too, and take no lock.
+  std::atomic<std::uint64_t> calls_{0};  // Those on the fast path count too, and take no lock.
   static std::atomic<std::uint64_t> tickets_;       // One operation may use several GPUs.
   std::deque<Demand*> demands_;                     // The first is being served.
   std::vector<std::shared_ptr<Allocation>> freed_;  // Waiting for their last users.
@@ -309,11 +309,11 @@ class Pager {
 
   // Something is off the GPU or waiting, so fences are polled and moves planned.
   std::atomic<bool> pressured_{false};
-  // The opposite, with no move left under way. Calls are only counted then, and when the calm ends,
+  // The opposite, with no move left under way. Calls are only counted then, and when that ends,
   // every chunk stays pinned until those calls have left, and then waits for all their work.
-  std::atomic<bool> calm_{false};
-  std::atomic<int> calm_calls_{0};
-  std::vector<Chunk*> pinned_for_calm_calls_;
+  std::atomic<bool> all_resident_{false};
+  std::atomic<int> fast_calls_{0};
+  std::vector<Chunk*> pinned_for_fast_calls_;
   // Work that has once been waited for in vain, and how far it had come.
   FenceSet stuck_work_;
   std::uint64_t stuck_at_ = 0;

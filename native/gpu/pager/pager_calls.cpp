@@ -21,11 +21,12 @@ constexpr int kLeastSparseUses = 16;
 // An operand that is used sparsely is read over the bus until that has cost about what paging it in
 // would, and even then it displaces only data that nothing has named in all that time.
 bool Pager::is_worth_paging(Allocation& allocation, const Operand& operand) {
-  Allocation::Rent& rent = allocation.rent;
-  if (rent.uses++ == 0) rent.first_call = calls_;
-  rent.touched += operand.touched;
-  if (rent.uses < kLeastSparseUses || rent.touched < operand.extent.size / 8) return false;
-  const std::uint64_t first_call = std::exchange(rent, {}).first_call;
+  Allocation::SparseUse& sparse_use = allocation.sparse_use;
+  if (sparse_use.uses++ == 0) sparse_use.first_call = calls_;
+  sparse_use.touched += operand.touched;
+  if (sparse_use.uses < kLeastSparseUses || sparse_use.touched < operand.extent.size / 8)
+    return false;
+  const std::uint64_t first_call = std::exchange(sparse_use, {}).first_call;
 
   Bytes missing = 0;
   for (const Chunk& chunk : chunks_of(operand.extent)) {
@@ -99,47 +100,47 @@ void Pager::let_streams_pass(Lease& lease) {
   }
 }
 
-void Pager::update_calm() {
-  if (calm_ && (pressured_ || options_.torture)) {
-    calm_ = false;
+void Pager::update_all_resident() {
+  if (all_resident_ && (pressured_ || options_.torture)) {
+    all_resident_ = false;
     table_.for_each_chunk([&](Chunk& chunk) {
       if (!chunk.reachable()) return;
       ++chunk.pins;
-      pinned_for_calm_calls_.push_back(&chunk);
+      pinned_for_fast_calls_.push_back(&chunk);
     });
   }
-  if (!pinned_for_calm_calls_.empty() && calm_calls_ == 0) {
+  if (!pinned_for_fast_calls_.empty() && fast_calls_ == 0) {
     const FenceSet work = fences_.everything_issued();
-    for (Chunk* chunk : std::exchange(pinned_for_calm_calls_, {})) {
+    for (Chunk* chunk : std::exchange(pinned_for_fast_calls_, {})) {
       --chunk->pins;
       chunk->fences.add(work);
       chunk->awaits_scan = Chunk::kLaterScan;
     }
     log_everything(work);
   }
-  if (calm_ || pressured_ || options_.torture || !pinned_for_calm_calls_.empty() ||
+  if (all_resident_ || pressured_ || options_.torture || !pinned_for_fast_calls_.empty() ||
       residence_.moves_under_way() > 0) {
     return;
   }
   bool all_mapped = true;
   table_.for_each_chunk([&](const Chunk& chunk) { all_mapped &= chunk.mapped; });
-  calm_ = all_mapped;
+  all_resident_ = all_mapped;
 }
 
-bool Pager::acquire_if_calm(Lease& lease) {
-  if (!calm_) return false;
-  ++calm_calls_;
-  lease.calm = calm_;
-  if (lease.calm) {
+bool Pager::acquire_if_all_resident(Lease& lease) {
+  if (!all_resident_) return false;
+  ++fast_calls_;
+  lease.is_fast = all_resident_;
+  if (lease.is_fast) {
     ++calls_;
   } else {
-    leave_calm_call();
+    leave_fast_call();
   }
-  return lease.calm;
+  return lease.is_fast;
 }
 
-void Pager::leave_calm_call() {
-  if (--calm_calls_ > 0 || calm_) return;
+void Pager::leave_fast_call() {
+  if (--fast_calls_ > 0 || all_resident_) return;
   Lock lock(mutex_);
   request_plan();
 }
@@ -183,7 +184,7 @@ void Pager::release(Lease& lease, Timeline* stream) {
   const auto fence =
       stream ? std::optional(fences_.issue(*stream, lease.bytes, mark_every)) : std::nullopt;
   lease.bytes = 0;
-  if (std::exchange(lease.calm, false)) return leave_calm_call();
+  if (std::exchange(lease.is_fast, false)) return leave_fast_call();
   if (!lease.open && lease.wants.empty()) return;
   Lock lock = lock_eagerly();
   if (std::exchange(lease.open, false)) {
@@ -273,7 +274,7 @@ void Pager::wait_until_met(Lock& lock, Demand& demand) {
     }
     // With nothing running and nothing moving, only the limits can still change.
     const bool at_rest = served && !moving && !fences_.outstanding() && waited > patience() / 8 &&
-                         !seat_.is_owed_memory() && !gpu_share_.is_owed_memory();
+                         !host_share_.is_owed_memory() && !gpu_share_.is_owed_memory();
     if (!demand.fits && waited > patience() / 8) {
       PagingError error = fail("they must all be in memory at once");
       error.oversized = demand.required_bytes();

@@ -103,9 +103,9 @@ void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
     return;
   }
   set_pooled(*allocation, true);
-  // Even work whose pointer to it the hook missed must be over before the contents go. The end of a
-  // calm sees to that for every chunk.
-  const FenceSet users = calm_ ? FenceSet() : fences_.everything_issued();
+  // Even work whose pointer to it the hook missed must be over before the contents go. Leaving the
+  // fast path sees to that for every chunk.
+  const FenceSet users = all_resident_ ? FenceSet() : fences_.everything_issued();
   for (Chunk& chunk : allocation->chunks) {
     chunk.dead_from = calls_ + Chunk::kCallsOfGrace;
     chunk.hint = Hint::kNone;

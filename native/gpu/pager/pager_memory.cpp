@@ -11,9 +11,9 @@ constexpr Bytes kOwnBuffers = kGranule;
 
 // The disk space that must be set aside for so much data here, and what other GPUs have.
 Bytes Pager::spill_needed(Bytes data, Bytes HostNeed::* of_others) const {
-  const Bytes off_gpus = excess(data, capacity(Tier::kDevice)) + seat_.others(of_others);
+  const Bytes off_gpus = excess(data, capacity(Tier::kDevice)) + host_share_.others(of_others);
   const Bytes overflow = excess(off_gpus, capacity(Tier::kHost));
-  return overflow > 0 ? overflow + 2 * chunk_size_ * std::max(seat_.pagers(), 1) : 0;
+  return overflow > 0 ? overflow + 2 * chunk_size_ * std::max(host_share_.pagers(), 1) : 0;
 }
 
 // Promises `size` bytes in some tier, so that running out is an error here and not in a kernel.
@@ -250,10 +250,10 @@ MemoryInfo Pager::memory_info(MemGetInfo scope) {
     return {excess(capacity(Tier::kDevice), allocated_), device_limit()};
   }
   share_host_tier();
-  const Bytes in_flight = 2 * chunk_size_ * seat_.pagers();
+  const Bytes in_flight = 2 * chunk_size_ * host_share_.pagers();
   const Bytes below = capacity(Tier::kHost) + excess(spill_.used() + spill_.room(), in_flight);
   const Bytes left_to_us =
-      capacity(Tier::kDevice) + excess(below, seat_.others(&HostNeed::promised));
+      capacity(Tier::kDevice) + excess(below, host_share_.others(&HostNeed::promised));
   return {excess(left_to_us, allocated_), device_limit() + below};
 }
 

@@ -48,11 +48,11 @@ GpuShare::Load Pager::load() const {
 
 void Pager::share_host_tier() {
   FramePool& host = residence_.pool(Tier::kHost);
-  const Bytes allowance = seat_.post(host_need(), host.capacity_of_account());
-  const bool shared = seat_.pagers() > 1;
+  const Bytes allowance = host_share_.post(host_need(), host.capacity_of_account());
+  const bool shared = host_share_.pagers() > 1;
   // Static memory cannot be given back, so whoever allocates first has it.
   host.set_share(shared && options_.moves ? allowance : FramePool::kUnlimited,
-                 seat_.others(&HostNeed::fixed));
+                 host_share_.others(&HostNeed::fixed));
   if (!shared) return;
   // Our chunks' old copies must not keep another GPU's data out of the file.
   Chunk theirs;

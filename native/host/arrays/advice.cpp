@@ -53,8 +53,8 @@ void Advice::forget(char* start, Bytes size) {
 void Advice::give_again(char* start, Bytes size) const {
   for (std::size_t kind = 0; kind < ranges_.size(); ++kind) {
     const Ranges& ranges = ranges_[kind];
-    for (auto each = first_ending_after(ranges, start); each != ranges.end() && each->first < start + size;
-         ++each) {
+    for (auto each = first_ending_after(ranges, start);
+         each != ranges.end() && each->first < start + size; ++each) {
       char* first = std::max(start, each->first);
       madvise(first, std::min(start + size, each->second) - first, kSwitches[kind].on);
     }

@@ -25,8 +25,8 @@ constinit std::mutex g_mutex;
 
 // Smaller where other processes may come to divide the window.
 Bytes current_segment_size() {
-  const BudgetRoster* budget = shared_budget();
-  const Bytes ways = budget ? std::clamp<Bytes>(budget->seats().size(), 1, 4) : 1;
+  const BudgetTable* budget = shared_budget();
+  const Bytes ways = budget ? std::clamp<Bytes>(budget->slots().size(), 1, 4) : 1;
   return segment_size(Ledger::instance().host.limit() / ways);
 }
 

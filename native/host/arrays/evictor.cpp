@@ -51,7 +51,8 @@ class Evictor {
 
   bool keep_window(const State& state, const Plan& plan) {
     const auto start = Clock::now();
-    const bool changed = state.file_pages != surveyed_file_pages_ || state.company.streaming > 0;
+    const bool changed =
+        state.file_pages != surveyed_file_pages_ || state.other_processes.streaming > 0;
     const bool urgent = g_can_evict && (state.cached > plan.window || unfinished_);
     if (!urgent && start - surveyed_at_ < (changed ? 10 : 200) * survey_cost_) return false;
     const Bytes cached = window_.survey(plan.window);
@@ -88,7 +89,7 @@ class Evictor {
     if (start < next_move_ || (arrays.ordinary == 0 && !arrays.any_private)) return false;
     // What moves stays in the cache, so that must be in hand first.
     if (state.cached > plan.window + plan.lead / 2 && g_can_evict) return true;
-    g_can_move = mover_.move(std::min(plan.lead / 2, 64 * kMiB));
+    g_can_move = migrator_.move(std::min(plan.lead / 2, 64 * kMiB));
     report_immovable(g_can_move ? 0 : state.own_held());
     if (g_can_move) {
       unfinished_ = true;
@@ -99,7 +100,7 @@ class Evictor {
   }
 
   FileWindow window_;
-  Mover mover_;
+  FileMigrator migrator_;
   Bytes surveyed_file_pages_ = 0;
   Bytes cached_before_ = 0;
   Clock::time_point surveyed_at_;

@@ -19,7 +19,7 @@ constinit std::atomic<Bytes> g_promised{0};
 
 }  // namespace
 
-Extent::~Extent() {
+FileExtent::~FileExtent() {
   if (!file_->is_inherited()) {
     Ledger::instance().spill.refund(span_.size);
     g_promised -= span_.size;
@@ -33,12 +33,12 @@ Extent::~Extent() {
   }
 }
 
-bool Extent::is_writable() {
+bool FileExtent::is_writable() {
   if (lent_) lent_ = file_->has_other_readers();
   return !lent_;
 }
 
-std::shared_ptr<Extent> ExtentStore::reserve(Bytes size) {
+std::shared_ptr<FileExtent> ExtentStore::reserve(Bytes size) {
   Account& spill = Ledger::instance().spill;
   if (folder_.empty() || !spill.charge(size)) {
     errno = kOverBudget;
@@ -55,7 +55,7 @@ std::shared_ptr<Extent> ExtentStore::reserve(Bytes size) {
       if (!std::exchange(announced_, true)) {
         notice(Message("host arrays no longer fit in RAM; spilling them to %s", folder_.c_str()));
       }
-      return std::make_shared<Extent>(file, Span{*offset, size}, file == common_.lock());
+      return std::make_shared<FileExtent>(file, Span{*offset, size}, file == common_.lock());
     }
     const int error = errno;
     if (file == common_.lock()) common_.reset();

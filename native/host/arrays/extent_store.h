@@ -7,13 +7,13 @@
 namespace oversub::host {
 
 // Disk space that is reserved in a file and charged to the spill budget.
-class Extent : public std::enable_shared_from_this<Extent> {
+class FileExtent : public std::enable_shared_from_this<FileExtent> {
  public:
-  Extent(std::shared_ptr<ArrayFile> file, Span span, bool in_common_file)
+  FileExtent(std::shared_ptr<ArrayFile> file, Span span, bool in_common_file)
       : file_(std::move(file)), span_(span), in_common_file_(in_common_file) {}
-  ~Extent();
-  Extent(const Extent&) = delete;
-  Extent& operator=(const Extent&) = delete;
+  ~FileExtent();
+  FileExtent(const FileExtent&) = delete;
+  FileExtent& operator=(const FileExtent&) = delete;
 
   const std::shared_ptr<ArrayFile>& file() const { return file_; }
   Span span() const { return span_; }
@@ -30,7 +30,7 @@ class Extent : public std::enable_shared_from_this<Extent> {
   Span span_;
   bool in_common_file_;
   bool lent_ = false;
-  std::shared_ptr<Extent> self_;
+  std::shared_ptr<FileExtent> self_;
 };
 
 // Hands out extents, within a bounded number of descriptors.
@@ -43,7 +43,7 @@ class ExtentStore {
   static constexpr int kOverBudget = ERANGE;
 
   // Null on failure, with errno set.
-  std::shared_ptr<Extent> reserve(Bytes size);
+  std::shared_ptr<FileExtent> reserve(Bytes size);
 
   // For a program that is about to become that user, who may not be able to write to the folder.
   void keep_a_file_for(uid_t user);

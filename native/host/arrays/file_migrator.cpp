@@ -37,7 +37,7 @@ bool await_io(const Mappings& mappings) {
 
 }  // namespace
 
-bool Mover::move(Bytes bytes) {
+bool FileMigrator::move(Bytes bytes) {
   if (may_have_unknown_pins()) return g_obstacle = Obstacle::kPins, false;
   const Arrays::Lock lock;
   if (Arrays::instance().mlocks_under_way > 0) return true;
@@ -50,7 +50,7 @@ bool Mover::move(Bytes bytes) {
   return moved;
 }
 
-void Mover::choose(const Mappings& mappings) {
+void FileMigrator::choose(const Mappings& mappings) {
   Arrays& arrays = Arrays::instance();
   moves_.clear();
   arrays.forget_what_is_gone(mappings);
@@ -69,7 +69,7 @@ void Mover::choose(const Mappings& mappings) {
   }
 }
 
-void Mover::choose_from(const std::shared_ptr<Region>& region, const Mappings& mappings) {
+void FileMigrator::choose_from(const std::shared_ptr<Region>& region, const Mappings& mappings) {
   const std::size_t count = region->segments.size();
   const std::size_t first = moved_last_.region == region ? moved_last_.index : 0;
   std::optional<std::size_t> last_filled;
@@ -94,7 +94,8 @@ void Mover::choose_from(const std::shared_ptr<Region>& region, const Mappings& m
 }
 
 // An array that is being filled goes on in its file, where nothing has to be copied or stopped.
-void Mover::add_untouched_after(Region& region, std::size_t index, const Mappings& mappings) {
+void FileMigrator::add_untouched_after(Region& region, std::size_t index,
+                                       const Mappings& mappings) {
   Bytes allowance = 0;
   for (Segment& segment : region.segments) {
     const bool is_ahead = &segment > &region.segments[index];
@@ -108,7 +109,7 @@ void Mover::add_untouched_after(Region& region, std::size_t index, const Mapping
   }
 }
 
-bool Mover::carry_out(Mappings& mappings) {
+bool FileMigrator::carry_out(Mappings& mappings) {
   Obstacle obstacle = Obstacle::kNone;
   bool moved = false;
   int error = 0;

@@ -7,7 +7,7 @@ namespace oversub::host {
 
 // Moves ordinary arrays, and pages that were written since a fork, into files at the same address.
 // Used by the evictor's thread only.
-class Mover {
+class FileMigrator {
  public:
   // Stops the program meanwhile, so keep `bytes` small. Returns whether anything moved.
   bool move(Bytes bytes);
@@ -15,8 +15,8 @@ class Mover {
  private:
   struct Move {
     Segment* segment;
-    std::shared_ptr<Extent> from;  // not to be freed while the world is stopped
-    std::shared_ptr<Extent> to;
+    std::shared_ptr<FileExtent> from;  // not to be freed while the world is stopped
+    std::shared_ptr<FileExtent> to;
   };
 
   void choose(const Mappings&);

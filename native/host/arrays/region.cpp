@@ -71,7 +71,7 @@ std::shared_ptr<Region> Region::adopt(ExtentStore& store, char* start, Bytes siz
   return region;
 }
 
-void Region::add_segments(const std::shared_ptr<Extent>& extent, Bytes skipped, Bytes segment,
+void Region::add_segments(const std::shared_ptr<FileExtent>& extent, Bytes skipped, Bytes segment,
                           Mode mode) {
   const Span whole = extent->span();
   for (Bytes at = skipped; at < whole.size;) {

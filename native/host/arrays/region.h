@@ -49,7 +49,8 @@ class Region {
   bool is_sparse = false;
 
  private:
-  void add_segments(const std::shared_ptr<Extent>&, Bytes skipped, Bytes segment, Segment::Mode);
+  void add_segments(const std::shared_ptr<FileExtent>&, Bytes skipped, Bytes segment,
+                    Segment::Mode);
 
   char* start_ = nullptr;
   Bytes size_ = 0;

@@ -113,7 +113,7 @@ std::optional<Bytes> Segment::movable_bytes(const Mappings& mappings, bool to_ow
   return needs_own_extent && !to_own_extent ? std::nullopt : std::optional(movable);
 }
 
-bool Segment::move_to_file(const std::shared_ptr<Extent>& target, const Mappings& mappings,
+bool Segment::move_to_file(const std::shared_ptr<FileExtent>& target, const Mappings& mappings,
                            const Advice& advice, const StoppedWorld&) {
   const bool is_own = target == extent;
   if (!movable_bytes(mappings, is_own)) return true;

@@ -19,7 +19,7 @@ struct Segment {
   };
 
   char* address;
-  std::shared_ptr<Extent> extent;
+  std::shared_ptr<FileExtent> extent;
   Span span;
   Mode mode;
   // A move has begun, so its extent may hold anything.
@@ -50,7 +50,7 @@ struct Segment {
   // Puts its bytes in a file, and maps that in their place; what is locked or cannot be read stays
   // as it is. False, with errno set and no byte changed, on failure. `target` is its own extent if
   // that is writable, or else a new one.
-  bool move_to_file(const std::shared_ptr<Extent>& target, const Mappings&, const Advice&,
+  bool move_to_file(const std::shared_ptr<FileExtent>& target, const Mappings&, const Advice&,
                     const StoppedWorld&);
 
  private:

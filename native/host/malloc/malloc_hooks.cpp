@@ -77,7 +77,7 @@ bool fits_as_ordinary(Bytes size) {
       host.others() > 0 && size > host.limit() / 64) {
     if (claims_room(size)) return true;
     trim_heap();
-    refresh_company();
+    refresh_others();
     return claims_room(size);
   }
   if (seems_to_fit(size)) return true;

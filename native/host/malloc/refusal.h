@@ -4,7 +4,7 @@
 
 #include "host/watchdog/plan.h"
 
-// The rung at which small allocations fail, so that the program sees a MemoryError.
+// The stage of escalation at which small allocations fail, so that the program sees a MemoryError.
 namespace oversub::host {
 
 // The watchdog's side.

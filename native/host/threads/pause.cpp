@@ -35,8 +35,8 @@ constinit std::atomic<HeldStack*> g_held{nullptr};
 constinit std::atomic<bool> g_main_thread_is_held{false};
 
 // One for the watchdog's thread, and one for the thread that stops the world.
-constinit CpuTimers g_leashes, g_stop_timers;
-constinit Instant g_next_leashing;
+constinit CpuTimers g_throttle_timers, g_stop_timers;
+constinit Instant g_next_throttling;
 
 bool must_wait(Clock::time_point since) {
   if (this_thread_is_exempt()) return g_paused && g_even_in_hooks && !Arrays::Lock::is_held();
@@ -144,7 +144,7 @@ void forget_pauses_after_fork() {
   g_seconds_paused = 0;
   g_stopping = 0;
   if (HeldStack* held = g_held.exchange(nullptr)) munmap(held, kThreadIds * sizeof(HeldStack));
-  g_leashes.forget();
+  g_throttle_timers.forget();
   g_stop_timers.forget();
   g_allowed_until = Clock::time_point::max();
 }
@@ -153,7 +153,7 @@ void pause_program(bool even_in_hooks) {
   if (g_even_in_hooks.exchange(even_in_hooks) && !even_in_hooks) g_changed.notify();
   if (!g_paused) g_paused_at = Clock::now();
   g_paused = true;
-  leash_program();
+  throttle_program();
 }
 
 void resume_program() {
@@ -168,20 +168,21 @@ double seconds_paused() {
   return before + (g_paused ? latest.count() : 0);
 }
 
-void leash_program() {
+void throttle_program() {
   const Instant start = Clock::now();
-  if (start < g_next_leashing) return;
-  g_leashes.remove_those_of_dead_threads();
+  if (start < g_next_throttling) return;
+  g_throttle_timers.remove_those_of_dead_threads();
   for_each_program_thread([](pid_t thread) {
-    if (!g_leashes.is_full() || (!g_leashes.has(thread) && status_of(thread).is_busy())) {
-      g_leashes.add(thread);
+    if (!g_throttle_timers.is_full() ||
+        (!g_throttle_timers.has(thread) && status_of(thread).is_busy())) {
+      g_throttle_timers.add(thread);
     }
   });
   // With thousands of threads, this takes a while.
-  if (g_leashes.is_full()) g_next_leashing = Clock::now() + 8 * since(start);
+  if (g_throttle_timers.is_full()) g_next_throttling = Clock::now() + 8 * since(start);
 }
 
-void unleash_program() { g_leashes.clear(); }
+void stop_throttling() { g_throttle_timers.clear(); }
 
 void allow_until(Clock::time_point time) {
   if (g_allowed_until.exchange(time) < Clock::now()) g_changed.notify();

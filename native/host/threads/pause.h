@@ -20,10 +20,10 @@ void resume_program();
 double seconds_paused();
 
 // Busy threads can keep the watchdog off the CPU for longer than they need to overrun the budget.
-// On a leash, each looks up every few milliseconds of its own CPU time, and waits if it is past the
-// time given to `allow_until`. Call `leash_program` again to catch new threads.
-void leash_program();
-void unleash_program();
+// Once throttled, each checks in every few milliseconds of its own CPU time, and waits if it is
+// past the time given to `allow_until`. Call `throttle_program` again to catch new threads.
+void throttle_program();
+void stop_throttling();
 void allow_until(Clock::time_point);
 
 // For a thread that is about to make a call that may block. A thread that has just woken must not

@@ -8,8 +8,8 @@
 
 #include "host/watchdog/plan.h"
 
-// The last rungs in a notebook's kernel, where the cell fails and the process lives on. What malloc
-// and the watchdog call here neither allocates nor takes a lock.
+// The last resorts in a notebook's kernel, where the cell fails and the process lives on. What
+// malloc and the watchdog call here neither allocates nor takes a lock.
 namespace oversub::host {
 
 // From now on the calling thread runs cells, and `signal` makes one fail.

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-// The last rung: how oversub ends a program. None of this allocates or takes a lock.
+// The last resort: how oversub ends a program. None of this allocates or takes a lock.
 namespace oversub::host {
 
 // EX_IOERR and EX_TEMPFAIL of sysexits.h.

@@ -12,16 +12,17 @@ constexpr auto kLongestIdlePause = 100ms;
 
 }  // namespace
 
-Orders Ladder::decide(const Situation& at) {
+Actions Escalation::decide(const Situation& at) {
   const State& state = at.state;
   const Plan plan = plan_for(state);
   pager_gives_ = pager_can_give(at);
   const bool evictor_gives = (state.cached > plan.window && at.evictor.can_evict) ||
                              (state.held > plan.keep_share && at.evictor.can_move);
-  const bool relief_is_coming = pager_gives_ || evictor_gives || state.company.movable >= kMiB;
+  const bool relief_is_coming =
+      pager_gives_ || evictor_gives || state.other_processes.movable >= kMiB;
   const bool exhausted = is_to_blame(state) && !relief_is_coming;
 
-  Orders orders{
+  Actions actions{
       .empty_pools = state.own_room() < at.usual_slack / 2,
       .ask_pager = state.own_room() < state.slack,
       .ask_evictor = state.has_files || state.held > plan.keep_share,
@@ -29,11 +30,11 @@ Orders Ladder::decide(const Situation& at) {
       .pause_hooks = (state.cached > plan.window + plan.lead / 2 && at.evictor.can_evict) ||
                      (state.held > plan.keep_share + plan.lead && at.evictor.can_move),
       .refuse = exhausted && state.own_held() > at.granted};
-  decide_ending(at, exhausted, orders);
-  return orders;
+  decide_ending(at, exhausted, actions);
+  return actions;
 }
 
-bool Ladder::pager_can_give(const Situation& at) {
+bool Escalation::pager_can_give(const Situation& at) {
   const bool shrank = at.state.chunks < chunks_, gave = shrank || at.pager_at_disk;
   chunks_ = at.state.chunks;
   if (gave || at.state.own_room() >= at.usual_slack / 2) pager_gave_at_ = at.now;
@@ -43,11 +44,11 @@ bool Ladder::pager_can_give(const Situation& at) {
   return at.state.chunks > 0 && at.now - pager_gave_at_ < kPagerPatience;
 }
 
-bool Ladder::should_pause(const Situation& at, const Plan& plan, bool relief_is_coming) {
+bool Escalation::should_pause(const Situation& at, const Plan& plan, bool relief_is_coming) {
   const State& state = at.state;
   const Bytes lead = paused_ ? plan.lead / 2 : plan.lead;
   // Another process that is behind with its moves needs more time than a pager.
-  const Bytes reserve = state.company.behind > 0 ? plan.braking : 0;
+  const Bytes reserve = state.other_processes.behind > 0 ? plan.braking : 0;
   const Bytes least_room = reserve + at.usual_slack * (paused_ ? 5 : 4) / 8;
   // If it is the pager that has used up the slack, to pause the program would not bring it back.
   const Bytes own = state.own_held() + state.cached;
@@ -58,13 +59,14 @@ bool Ladder::should_pause(const Situation& at, const Plan& plan, bool relief_is_
                        (eats_slack && relief_is_coming);
   // Their data may only be going to and fro.
   const bool awaits_others = eats_slack && at.now - waiting_for_disk_since_ < 3 * kPagerPatience;
-  const std::uint64_t progress = at.evictor.progress + (awaits_others ? state.company.progress : 0);
+  const std::uint64_t progress =
+      at.evictor.progress + (awaits_others ? state.other_processes.progress : 0);
   if (!paused_ || progress_ != progress) progress_at_ = at.now;
   progress_ = progress;
   return paused_ = outruns && at.now - progress_at_ < kLongestIdlePause;
 }
 
-bool Ladder::is_to_blame(const State& state) {
+bool Escalation::is_to_blame(const State& state) {
   const Bytes overdraft = excess(state.used(), state.limit), held = state.own_held();
   if (overdraft == 0 || held < held_within_limit_) held_within_limit_ = held;
   blame_ = held - held_within_limit_;
@@ -72,24 +74,25 @@ bool Ladder::is_to_blame(const State& state) {
 }
 
 // Of several processes, only the one that has grown most is ended, and one at a time.
-void Ladder::decide_ending(const Situation& at, bool exhausted, Orders& orders) {
+void Escalation::decide_ending(const Situation& at, bool exhausted, Actions& actions) {
   const State& state = at.state;
   const LastResorts& resorts = at.last_resorts;
   const bool is_dire = state.stuck() > resorts.end_at;
   const bool is_own = state.stuck() - state.others > resorts.signal_at;
-  const bool is_worst = blame_ >= state.company.blame && (is_dire || !state.company.is_ending);
+  const bool is_worst =
+      blame_ >= state.other_processes.blame && (is_dire || !state.other_processes.is_ending);
   if (!exhausted || state.stuck() <= resorts.signal_at || !(is_own || is_worst)) {
     tolerable_at_ = at.now;
   }
   const bool was_in_grace = in_grace();
   const bool is_sure = is_own || (is_dire && blame_ > excess(resorts.signal_at, state.limit));
   if (!was_in_grace && at.now - tolerable_at_ > (is_sure ? 0ms : kPatienceForOthers)) {
-    orders.signal = true;
+    actions.signal = true;
     deadline_ = at.now + resorts.grace_period;
   }
   // Saving its work takes memory too.
-  if (was_in_grace) orders.refuse = false;
-  orders.end = was_in_grace && (at.now >= deadline_ || (exhausted && is_dire));
+  if (was_in_grace) actions.refuse = false;
+  actions.end = was_in_grace && (at.now >= deadline_ || (exhausted && is_dire));
 }
 
 }  // namespace oversub::host

@@ -33,7 +33,7 @@ struct Situation {
   LastResorts last_resorts;
 };
 
-struct Orders {
+struct Actions {
   bool empty_pools = false;
   bool ask_pager = false;
   bool ask_evictor = false;
@@ -45,10 +45,10 @@ struct Orders {
   bool end = false;
 };
 
-// Decides which rung the process is on. Reads nothing and changes nothing outside itself.
-class Ladder {
+// Decides how far to escalate. Reads nothing and changes nothing outside itself.
+class Escalation {
  public:
-  Orders decide(const Situation&);
+  Actions decide(const Situation&);
 
   // As of the last decision.
   bool pager_gives() const { return pager_gives_; }
@@ -59,7 +59,7 @@ class Ladder {
   bool pager_can_give(const Situation&);
   bool should_pause(const Situation&, const Plan&, bool relief_is_coming);
   bool is_to_blame(const State&);
-  void decide_ending(const Situation&, bool exhausted, Orders&);
+  void decide_ending(const Situation&, bool exhausted, Actions&);
 
   bool pager_gives_ = false;
   Bytes blame_ = 0;

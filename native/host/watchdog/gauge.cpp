@@ -35,7 +35,7 @@ State read_state() {
               .has_files = in_files > 0};
   state.in_files_of_others = std::min<Bytes>(g_size_elsewhere, in_files);
   state.cached_by_others = std::min(excess(state.cached, g_cached_here), state.in_files_of_others);
-  exchange_with_company(footprint, state);
+  exchange_usage(footprint, state);
   const Plan plan = plan_for(state);
   const Bytes cached = state.cached - state.cached_by_others;
   const Bytes yielding = excess(cached, plan.streaming);
@@ -87,11 +87,11 @@ void reset_gauge_after_fork() {
   ledger.host_slack = g_usual_slack.load();
   ledger.host_cpu_mapped = ledger.host_managed = ledger.host_overflow = 0;
   g_meter.forget_driver_pages();
-  forget_standing_after_fork();
+  forget_usage_after_fork();
   const Footprint inherited = g_meter.read();
   set_surveyed(0, inherited.file_pages);
   set_counted_elsewhere(0, Arrays::instance().in_files);
-  leave_seat_to_parent(inherited.anonymous);
+  leave_slot_to_parent(inherited.anonymous);
 }
 
 }  // namespace oversub::host

@@ -25,13 +25,13 @@ struct State {
   bool has_files = false;
   bool is_busy = true;
 
-  Company company;
+  OtherProcesses other_processes;
   Bytes due = 0;       // the others' fair part of what the plan divides
   Bytes promised = 0;  // room that is free, but theirs
 
   Bytes own_held() const { return held - others; }
   Bytes stuck() const { return held + chunks; }
-  Bytes used() const { return stuck() + cached + company.cached; }
+  Bytes used() const { return stuck() + cached + other_processes.cached; }
   Bytes room() const { return excess(limit, used()); }
   Bytes own_room() const { return excess(room(), promised); }
 };
@@ -75,7 +75,7 @@ inline Bytes usable_part(const State& state) {
 // except that the window always has enough to stream through. Other processes get their due before
 // any of them, and nothing grows into room that they have yet to give up.
 inline Plan plan_for(const State& state) {
-  const Company& others = state.company;
+  const OtherProcesses& others = state.other_processes;
   const Bytes ways = 1 + others.streaming;
   const Bytes margin = margin_of(state.limit), streaming = margin / ways;
   const Bytes usable = usable_part(state);

@@ -29,28 +29,28 @@ bool has_children() {
 
 enum class Among { kAll, kVisible };
 
-bool is_first_to_answer(const BudgetRoster& budget, Among among) {
+bool is_first_to_answer(const BudgetTable& budget, Among among) {
   const Instant now = Clock::now();
-  for (const BudgetSeat& seat : budget.seats()) {
-    if (&seat == &budget.own()) return true;
-    if (among == Among::kVisible && !seat.is_visible()) continue;
-    if (seat.tenant != 0 && seat.is_responsive(now)) return false;
+  for (const BudgetSlot& slot : budget.slots()) {
+    if (&slot == &budget.own()) return true;
+    if (among == Among::kVisible && !slot.is_visible()) continue;
+    if (slot.owner != 0 && slot.is_responsive(now)) return false;
   }
   return false;
 }
 
-std::set<pid_t> visible_members(const BudgetRoster& budget) {
+std::set<pid_t> visible_members(const BudgetTable& budget) {
   std::set<pid_t> members;
-  for (const BudgetSeat& seat : budget.seats()) {
-    if (seat.tenant != 0 && seat.is_visible()) members.insert(seat.pid);
+  for (const BudgetSlot& slot : budget.slots()) {
+    if (slot.owner != 0 && slot.is_visible()) members.insert(slot.pid);
   }
   return members;
 }
 
 struct Count {
   ProcessId process;
-  BudgetSeat* seat = nullptr;  // null for a stranger
-  std::uint64_t tenant = 0;
+  BudgetSlot* slot = nullptr;  // null for an unmanaged child
+  std::uint64_t owner = 0;
   Bytes pinned = 0;
   std::optional<Resident> resident;
   Proportional share;
@@ -60,20 +60,20 @@ struct Count {
   // What it has let go of since it last looked, by exit or exec too, may already count in those
   // that were read after it.
   Bytes anonymous_elsewhere() const {
-    if (!resident) return seat->anonymous;
-    return std::max(share.anonymous_elsewhere, excess(seat->anonymous, share.anonymous));
+    if (!resident) return slot->anonymous;
+    return std::max(share.anonymous_elsewhere, excess(slot->anonymous, share.anonymous));
   }
-  Bytes shared() const { return resident ? resident->shared : seat->shared.load(); }
+  Bytes shared() const { return resident ? resident->shared : slot->shared.load(); }
   Bytes shared_elsewhere() const { return excess(shared(), resident ? share.shared : 0); }
-  bool is_seated() const { return seat && seat->tenant == tenant; }
+  bool has_slot() const { return slot && slot->owner == owner; }
 };
 
-class Census {
+class SharedPageScan {
  public:
   void run() {
     for (;;) {
-      BudgetRoster& budget = *shared_budget();
-      const auto ticket = budget.header().census.ticket();
+      BudgetTable& budget = *shared_budget();
+      const auto ticket = budget.header().scan.ticket();
       const auto start = thread_time();
       Duration rest = kLookForChildren;
       try {
@@ -85,7 +85,7 @@ class Census {
       // However often it is asked for.
       const Duration least_rest = std::min(4 * (thread_time() - start), rest);
       std::this_thread::sleep_for(least_rest);
-      budget.header().census.wait(ticket, rest - least_rest);
+      budget.header().scan.wait(ticket, rest - least_rest);
     }
   }
 
@@ -97,16 +97,16 @@ class Census {
   }
 
   // Returns whether there was anyone to count.
-  bool take(BudgetRoster& budget) {
+  bool take(BudgetTable& budget) {
     budget.sweep(true);
     std::vector<Count> counts;
-    for (BudgetSeat& seat : budget.seats()) {
-      if (seat.tenant == 0 || !seat.is_visible()) continue;
-      counts.push_back({{seat.pid}, &seat, seat.tenant, seat.pinned});
+    for (BudgetSlot& slot : budget.slots()) {
+      if (slot.owner == 0 || !slot.is_visible()) continue;
+      counts.push_back({{slot.pid}, &slot, slot.owner, slot.pinned});
     }
-    // Each PID namespace has its own census, but the file has room for the strangers of one.
-    counts_strangers_ = is_first_to_answer(budget, Among::kAll);
-    if (counts.size() > 1 || !strangers_.empty() || has_children()) {
+    // Each PID namespace has its own scan, but the file has room for the unmanaged children of one.
+    counts_unmanaged_ = is_first_to_answer(budget, Among::kAll);
+    if (counts.size() > 1 || !unmanaged_.empty() || has_children()) {
       for (ProcessId id : descendants_.find(visible_members(budget))) counts.push_back({id});
     }
     measure(counts);
@@ -116,12 +116,12 @@ class Census {
     }
     retries_ = 0;
     publish(budget, counts);
-    if (counts_strangers_) strangers_.end_one_if_to_blame(budget.header());
+    if (counts_unmanaged_) unmanaged_.end_one_if_to_blame(budget.header());
     return counts.size() > 1;
   }
 
   // A process that was forked meanwhile has lowered the others' shares, and its own is missing.
-  bool has_newcomer(const BudgetRoster& budget, const std::vector<Count>& counts) {
+  bool has_newcomer(const BudgetTable& budget, const std::vector<Count>& counts) {
     std::set<pid_t> now = visible_members(budget);
     for (const ProcessId id : descendants_.find(now)) now.insert(id.pid);
     for (const Count& count : counts) now.erase(count.process.pid);
@@ -144,7 +144,7 @@ class Census {
   // It still holds if the processes shared next to nothing, or have done next to nothing since.
   bool reuse_last_walk(std::vector<Count>& counts) const {
     const auto is_same = [](const Count& now, const Count& then) {
-      return now.process == then.process && now.tenant == then.tenant && now.resident &&
+      return now.process == then.process && now.owner == then.owner && now.resident &&
              then.resident && !then.is_in_doubt;
     };
     if (!std::ranges::equal(counts, walked_, is_same)) return false;
@@ -167,7 +167,7 @@ class Census {
   }
 
   // The processes are read one after another, so a page that changes hands meanwhile could count
-  // twice. What is in doubt is left to the next census.
+  // twice. What is in doubt is left to the next scan.
   void walk_page_tables(std::vector<Count>& counts) {
     bool has_closed_fork = false;
     for (Count& count : counts) {
@@ -210,37 +210,37 @@ class Census {
   }
 
   // All that lowers the total is written first, so that no reader sees too much.
-  void publish(BudgetRoster& budget, const std::vector<Count>& counts) {
+  void publish(BudgetTable& budget, const std::vector<Count>& counts) {
     BudgetHeader& header = budget.header();
     const std::set<pid_t> members = visible_members(budget);
     std::map<ProcessId, Bytes> held;
     for (const Count& count : counts) {
-      if (count.is_seated()) {
-        BudgetSeat& seat = *count.seat;
-        seat.anonymous_elsewhere =
-            std::max<Bytes>(seat.anonymous_elsewhere, count.anonymous_elsewhere());
-        seat.shared_elsewhere = std::max<Bytes>(seat.shared_elsewhere, count.shared_elsewhere());
-      } else if (!count.seat && count.resident && !members.contains(count.process.pid)) {
+      if (count.has_slot()) {
+        BudgetSlot& slot = *count.slot;
+        slot.anonymous_elsewhere =
+            std::max<Bytes>(slot.anonymous_elsewhere, count.anonymous_elsewhere());
+        slot.shared_elsewhere = std::max<Bytes>(slot.shared_elsewhere, count.shared_elsewhere());
+      } else if (!count.slot && count.resident && !members.contains(count.process.pid)) {
         held[count.process] = count.share.anonymous + count.share.shared + count.resident->tables;
       }
     }
-    strangers_moved_ = counts_strangers_ && strangers_.publish(held, header);
+    unmanaged_changed_ = counts_unmanaged_ && unmanaged_.publish(held, header);
     for (const Count& count : counts) {
-      if (count.is_seated()) count.seat->shared_at_census = count.shared();
+      if (count.has_slot()) count.slot->shared_at_scan = count.shared();
     }
     header.machine_shared = machine_shared_memory();
     for (const Count& count : counts) {
-      if (!count.is_seated()) continue;
-      count.seat->anonymous_elsewhere = count.anonymous_elsewhere();
-      count.seat->shared_elsewhere = count.shared_elsewhere();
-      count.seat->pinned_at_census = count.pinned;
+      if (!count.has_slot()) continue;
+      count.slot->anonymous_elsewhere = count.anonymous_elsewhere();
+      count.slot->shared_elsewhere = count.shared_elsewhere();
+      count.slot->pinned_at_scan = count.pinned;
     }
   }
 
   // Soon enough to see the budget fill, on 0.5% to 11% of a core.
   Duration rest_after(Duration cost) const {
     const State state = read_state();
-    const bool at_work = state.is_busy || state.company.busy > 0 || strangers_moved_;
+    const bool at_work = state.is_busy || state.other_processes.busy > 0 || unmanaged_changed_;
     const Bytes room = excess(state.limit, state.held);
     const Duration until_full = std::chrono::microseconds(room / kGrowthPerMicrosecond);
     const Duration unhurried = std::max(200 * cost, kLookForChildren);
@@ -250,18 +250,18 @@ class Census {
   }
 
   Descendants descendants_;
-  Strangers strangers_;
+  UnmanagedChildren unmanaged_;
   int retries_ = 0;
-  bool counts_strangers_ = false;
-  bool strangers_moved_ = false;
+  bool counts_unmanaged_ = false;
+  bool unmanaged_changed_ = false;
   std::vector<Count> walked_;
   std::map<pid_t, Bytes> inherited_;
 };
 
 }  // namespace
 
-bool start_census() {
-  return !shared_budget() || start_own_thread("oversub-census", [] { Census().run(); });
+bool start_shared_page_scan() {
+  return !shared_budget() || start_own_thread("oversub-scan", [] { SharedPageScan().run(); });
 }
 
 }  // namespace oversub::host

@@ -4,6 +4,6 @@
 // without oversub hold. Every member has one, and that of the first to answer does the work.
 namespace oversub::host {
 
-bool start_census();
+bool start_shared_page_scan();
 
 }  // namespace oversub::host

@@ -37,7 +37,7 @@ void set_host_limits(Bytes limit, const LastResorts& resorts, std::string_view c
   g_has_governor = true;
   const bool fell = limit + usual_slack() / 2 < Ledger::instance().host.limit();
   put_in_force(limit, resorts, lasting(cause));
-  BudgetRoster* budget = shared_budget();
+  BudgetTable* budget = shared_budget();
   if (!budget) return;
   BudgetHeader& header = budget->header();
   header.signal_at = resorts.signal_at;
@@ -53,7 +53,7 @@ void set_host_limits(Bytes limit, const LastResorts& resorts, std::string_view c
 void set_spill_limit(Bytes limit, std::string_view cause, bool pass_on) {
   Ledger::instance().spill.set_cause(lasting(cause));
   Ledger::instance().spill.set_limit(limit);
-  if (BudgetRoster* budget = shared_budget(); budget && pass_on) {
+  if (BudgetTable* budget = shared_budget(); budget && pass_on) {
     budget->header().spill_limit = limit;
   }
 }
@@ -61,7 +61,7 @@ void set_spill_limit(Bytes limit, std::string_view cause, bool pass_on) {
 LastResorts last_resorts() { return {g_signal_at, g_end_at, g_grace_period}; }
 
 void follow_limits_unless_governed() {
-  const BudgetRoster* budget = shared_budget();
+  const BudgetTable* budget = shared_budget();
   if (g_has_governor || !budget || budget->header().host_limit == 0) return;
   const BudgetHeader& header = budget->header();
   for (std::size_t at = 0; at < header.cause.size(); ++at) {

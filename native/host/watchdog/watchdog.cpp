@@ -76,7 +76,7 @@ class Watchdog {
       if (g_governed || malloc_is_hooked()) {
         bell.wait(ticket, tick());
       } else {
-        unleash_program();
+        stop_throttling();
         allow_until(Clock::time_point::max());
         carry_out({}, {});
         bell.wait(ticket, 1h);
@@ -85,43 +85,44 @@ class Watchdog {
   }
 
  private:
-  // Returns how long the program needs, at the least, to make the orders wrong.
+  // Returns how long the program needs, at the least, to make the actions wrong.
   Clock::duration tick() {
     follow_limits_unless_governed();
     notice_departures();
     const State state = read_state();
-    state.company.members > 0 ? activity_.sample() : Ledger::instance().note_busy();
+    state.other_processes.members > 0 ? activity_.sample() : Ledger::instance().note_busy();
     const LastResorts resorts = last_resorts();
     // A notebook's kernel has no grace period: its cell fails instead.
     const Bytes signal_at = runs_cells() ? ~Bytes{0} : resorts.signal_at;
-    Orders orders =
-        ladder_.decide({.now = Clock::now(),
-                        .state = state,
-                        .usual_slack = usual_slack(),
-                        .evictor = evictor_status(),
-                        .pager_at_disk = Ledger::instance().host_cpu_mapped > 0,
-                        .granted = granted_after_refusal(state),
-                        .last_resorts = {signal_at, resorts.end_at, resorts.grace_period}});
-    if (!g_governed) orders.ask_pager = orders.refuse = orders.signal = false;
-    report_rung(ladder_.pager_gives() && g_governed, ladder_.blame(), ladder_.in_grace());
-    if (runs_cells() && orders.refuse && ladder_.blame() >= state.company.blame) {
+    Actions actions =
+        escalation_.decide({.now = Clock::now(),
+                            .state = state,
+                            .usual_slack = usual_slack(),
+                            .evictor = evictor_status(),
+                            .pager_at_disk = Ledger::instance().host_cpu_mapped > 0,
+                            .granted = granted_after_refusal(state),
+                            .last_resorts = {signal_at, resorts.end_at, resorts.grace_period}});
+    if (!g_governed) actions.ask_pager = actions.refuse = actions.signal = false;
+    report_escalation(escalation_.pager_gives() && g_governed, escalation_.blame(),
+                      escalation_.in_grace());
+    if (runs_cells() && actions.refuse && escalation_.blame() >= state.other_processes.blame) {
       stop_growing_cell(state, resorts.signal_at, resorts.end_at);
     }
-    const Bytes writers = std::min<Bytes>(1 + state.company.busy, writers_);
+    const Bytes writers = std::min<Bytes>(1 + state.other_processes.busy, writers_);
     const Bytes speed = kBytesPerMicrosecond * (state.has_files ? writers_ : writers);
     const Clock::duration until_full =
         std::clamp<Clock::duration>(std::chrono::microseconds(room_to_fill(state) / speed),
                                     Ledger::instance().is_busy() ? 1ms : 10ms, 100ms);
-    const bool streaming = follow_streaming(state, orders, until_full);
+    const bool streaming = follow_streaming(state, actions, until_full);
     // The evictor's surveys follow these ticks, and it must find a pass early to read ahead of it.
     const auto rest = std::min<Clock::duration>(until_full, streaming         ? 2ms
                                                             : state.has_files ? 20ms
                                                                               : 100ms);
 
-    if (orders.pause) pause_program(orders.pause_hooks);
+    if (actions.pause) pause_program(actions.pause_hooks);
     allow_until(Clock::now() + until_full + 1ms);
-    carry_out(orders, state);
-    if (orders.pause) return 1ms;
+    carry_out(actions, state);
+    if (actions.pause) return 1ms;
     if (const auto start = Clock::now(); start > next_recount_) {
       recount_driver_pages(8 * kMiB);
       next_recount_ = start + 200 * (Clock::now() - start);
@@ -131,40 +132,40 @@ class Watchdog {
 
   // The pages that a process shared count in those that stay.
   void notice_departures() {
-    BudgetRoster& budget = *shared_budget();
-    if (budget.seats().size() < 2) return;
+    BudgetTable& budget = *shared_budget();
+    if (budget.slots().size() < 2) return;
     budget.sweep(false);
     const std::uint32_t departures = budget.header().departures;
-    if (std::exchange(departures_, departures) != departures) budget.header().census.notify();
+    if (std::exchange(departures_, departures) != departures) budget.header().scan.notify();
   }
 
-  // Keeps the program on a leash while pages of its arrays come and go, and says whether they do.
-  bool follow_streaming(const State& state, const Orders& orders, Duration until_full) {
+  // Throttles the program while pages of its arrays come and go, and says whether they do.
+  bool follow_streaming(const State& state, const Actions& actions, Duration until_full) {
     const auto now = Clock::now();
     // The pages of a file that a fork shares may be coming by the child's faults.
     const bool streaming =
-        orders.pause ||
-        (state.has_files && (state.file_pages != file_pages_ || state.company.streaming > 0));
+        actions.pause || (state.has_files &&
+                          (state.file_pages != file_pages_ || state.other_processes.streaming > 0));
     const bool may_overrun = Arrays::instance().untouched_zeros > state.room() && until_full < 20ms;
     if (state.has_files && state.file_pages > file_pages_ + kMiB) Ledger::instance().note_busy();
     file_pages_ = state.file_pages;
-    if ((streaming || may_overrun) && now > leashed_at_ + 50ms) {
-      leash_program();
-      leashed_at_ = now;
+    if ((streaming || may_overrun) && now > throttled_at_ + 50ms) {
+      throttle_program();
+      throttled_at_ = now;
     }
-    if (now > leashed_at_ + 5s) unleash_program();
+    if (now > throttled_at_ + 5s) stop_throttling();
     return streaming;
   }
 
-  void carry_out(const Orders& orders, const State& state) {
+  void carry_out(const Actions& actions, const State& state) {
     Ledger& ledger = Ledger::instance();
-    if (!orders.pause) resume_program();
-    if (orders.empty_pools) ++ledger.host_shortages;
-    if (auto ask = ledger.on_host_pressure.load(); ask && orders.ask_pager) ask();
-    if (orders.ask_evictor) wake_evictor();
-    set_refusing(orders.refuse);
-    if (orders.signal) begin_grace_period(state);
-    if (orders.end && was_asked_to_end()) {
+    if (!actions.pause) resume_program();
+    if (actions.empty_pools) ++ledger.host_shortages;
+    if (auto ask = ledger.on_host_pressure.load(); ask && actions.ask_pager) ask();
+    if (actions.ask_evictor) wake_evictor();
+    set_refusing(actions.refuse);
+    if (actions.signal) begin_grace_period(state);
+    if (actions.end && was_asked_to_end()) {
       end_program(Message("ending the program: %s, and it did not end when asked",
                           describe_use(state).c_str()),
                   kExitOutOfMemory);
@@ -186,17 +187,17 @@ class Watchdog {
     ask_program_to_end(signal);
   }
 
-  Ladder ladder_;
+  Escalation escalation_;
   Activity activity_;
   std::uint32_t departures_ = 0;
   Clock::time_point next_recount_;
-  Clock::time_point leashed_at_;
+  Clock::time_point throttled_at_;
   Bytes file_pages_ = 0;
   const Bytes writers_ = std::clamp(std::thread::hardware_concurrency(), 2U, 8U);
 };
 
 bool start_threads() {
-  return start_own_thread("oversub-watch", [] { Watchdog().run(); }) && start_census();
+  return start_own_thread("oversub-watch", [] { Watchdog().run(); }) && start_shared_page_scan();
 }
 
 void observe_host() {
@@ -231,12 +232,12 @@ bool follow_inherited_budget() {
   if (shared_budget()) return watch_this_fork(), true;
   const char* path = std::getenv(kBudgetVariable);
   try {
-    if (!path || !*path) throw RosterError("is not named in the environment");
-    auto* budget = new BudgetRoster(path, Opening::kExisting);
-    if (budget->header().host_limit == 0) throw RosterError("has no limits yet");
+    if (!path || !*path) throw ProcessTableError("is not named in the environment");
+    auto* budget = new BudgetTable(path, Opening::kExisting);
+    if (budget->header().host_limit == 0) throw ProcessTableError("has no limits yet");
     read_state();
     join_budget(*budget, true);
-  } catch (const RosterError& error) {
+  } catch (const ProcessTableError& error) {
     alert(Message("this process runs outside the budget, whose file %s", error.what()));
     return false;
   }
@@ -251,7 +252,7 @@ Message describe_use(const State& state) {
                format_bytes(state.limit).c_str(), Ledger::instance().host.cause());
   if (state.chunks)
     text = Message("%s, %s of it for the GPU", text.c_str(), format_bytes(state.chunks).c_str());
-  if (const Bytes others = state.company.total(); others > 0) {
+  if (const Bytes others = state.other_processes.total(); others > 0) {
     text = Message("%s, %s of it in other processes", text.c_str(), format_bytes(others).c_str());
     if (const Member other = largest_other_member(); other.pid != 0) {
       text = Message("%s (%s in process %d; this is process %d)", text.c_str(),
@@ -265,7 +266,7 @@ void forget_watchdog() { g_running = false; }
 
 void watch_this_fork() {
   if (g_running || !shared_budget() || g_running.exchange(true)) return;
-  take_seat_after_fork();
+  take_slot_after_fork();
   Ledger::instance().note_busy();
   read_state();
   if (malloc_is_hooked()) start_evictor();

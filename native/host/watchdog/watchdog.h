@@ -3,8 +3,8 @@
 #include "base/message.h"
 #include "host/watchdog/escalation.h"
 
-// The native thread that measures the process and carries out the ladder's orders. It runs while C
-// code holds the GIL, takes no lock and allocates nothing.
+// The native thread that measures the process and carries out what Escalation decides. It runs
+// while C code holds the GIL, takes no lock and allocates nothing.
 namespace oversub::host {
 
 // Join a budget first. False if the thread cannot be started.
@@ -20,7 +20,7 @@ bool follow_inherited_budget();
 // "the program holds 5.90 GiB of the 6.00 GiB that --host-budget allows"
 Message describe_use(const State&);
 
-// Gives a forked child its seat in the budget and our threads. Cheap if it has them.
+// Gives a forked child its slot in the budget and our threads. Cheap if it has them.
 void watch_this_fork();
 void forget_watchdog();
 

@@ -146,7 +146,7 @@ void Operands::copy_tables() const {
   }
 }
 
-void Operands::note_calm_use() const {
+void Operands::note_fast_use() const {
   // A block that its pool has declared dead is not so any more, if the call itself names it.
   const auto note = [&](std::uint64_t address) {
     if (pager_->table().is_pooled(address)) pager_->revive(address);

@@ -38,7 +38,7 @@ class Operands {
   void link_across_gpus();
   void copy_tables() const;
   // In place of `list`, while everything is on the GPU.
-  void note_calm_use() const;
+  void note_fast_use() const;
 
   // In allocations that these ranges touch, this thread's launches use only these ranges. With
   // `since`, the ranges are all the large operands that the operation had at that ticket.

@@ -11,7 +11,7 @@
 #include "observe/attribution/observers.h"
 #include "observe/attribution/out_of_memory.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 using Kind = Allocation::Kind;
@@ -174,4 +174,4 @@ void watch_allocations() {
   watch_pinned_memory();
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -8,7 +8,7 @@
 #include "observe/attribution/observers.h"
 #include "observe/trace/trace.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 constexpr std::size_t kHoldersInAReport = 5;
@@ -67,4 +67,4 @@ std::string closing_report() {
   return kept.empty() ? report_now() : kept;
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

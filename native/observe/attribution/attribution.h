@@ -3,7 +3,7 @@
 #include <string>
 
 // Explains the memory: who holds what, how it adds up, and why it ran out.
-namespace oversub::insight {
+namespace oversub::attribution {
 
 // Starts watching the program's driver calls. Call it before the hook attaches. It initialises no
 // CUDA and starts no thread; later calls do nothing, and a forked child needs no call.
@@ -13,4 +13,4 @@ void start();
 // what it had allocated. Empty if it never had a context.
 std::string closing_report();
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -3,7 +3,7 @@
 #include "base/exemption.h"
 #include "base/message.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 
 void Breakdown::add(std::string name, Bytes size, Part::Basis basis, std::string detail) {
   if (size == 0) return;
@@ -39,4 +39,4 @@ std::string as_text(const Breakdown& breakdown) {
   return text;
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -7,7 +7,7 @@
 #include "observe/attribution/registry.h"
 
 // Where the memory is just now. Thread-safe. It takes some milliseconds, and creates no context.
-namespace oversub::insight {
+namespace oversub::attribution {
 
 struct Part {
   enum class Basis : std::uint8_t { kMeasured, kEstimated, kRemainder };
@@ -45,4 +45,4 @@ std::string as_text(const Breakdown& breakdown);
 // Each line comes after a newline.
 std::string as_lines(const std::vector<Holder>& holders);
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

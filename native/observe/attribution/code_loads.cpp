@@ -14,7 +14,7 @@
 #include "observe/attribution/origin.h"
 #include "observe/attribution/symbols.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 // Readings may take this long at the start, and after that a share of the time.
@@ -161,4 +161,4 @@ void watch_code_loads() {
 #undef OVERSUB_AROUND
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -11,7 +11,7 @@
 #include "observe/attribution/host_registry.h"
 #include "observe/attribution/origin.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 // More than this in one call is somebody else's doing.
@@ -261,4 +261,4 @@ void note_load(CUdevice device, const ContextLimits& before, const ContextLimits
   costs.code = std::max<std::int64_t>(costs.code + code, 0);
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

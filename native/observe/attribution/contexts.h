@@ -10,7 +10,7 @@
 #include "observe/attribution/sites.h"
 
 // What the process's contexts take of each GPU, beside its allocations. Thread-safe.
-namespace oversub::insight {
+namespace oversub::attribution {
 
 struct ContextLimits {
   Bytes stack = 0;  // For each thread.
@@ -54,4 +54,4 @@ ContextLimits current_limits();
 void note_load(CUdevice device, const ContextLimits& before, const ContextLimits& after,
                const std::string& cause, std::optional<std::int64_t> growth, bool is_launch);
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -6,7 +6,7 @@
 #include "observe/attribution/contexts.h"
 #include "observe/attribution/origin.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 using enum Part::Basis;
@@ -195,4 +195,4 @@ std::vector<Breakdown> gpu_breakdowns() {
   return all;
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -8,7 +8,7 @@
 #include "base/clock.h"
 #include "base/own_memory.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 
 // An index into a table of 4096 shortcuts, which spare a hot path its search or its lock.
 constexpr std::size_t hash_to_12_bits(std::uint64_t key) { return key * 0x9e3779b97f4a7c15 >> 52; }
@@ -56,4 +56,4 @@ class Guarded {
   std::unique_lock<std::mutex> lock_;
 };
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

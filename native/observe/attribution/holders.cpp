@@ -7,7 +7,7 @@
 #include "observe/attribution/breakdown.h"
 #include "observe/attribution/host_registry.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 constexpr std::size_t kHoldersInAnError = 5;
@@ -66,4 +66,4 @@ std::string describe_gpu_holders(int device) {
          describe_caches(device);
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

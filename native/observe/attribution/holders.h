@@ -6,7 +6,7 @@
 #include "base/message.h"
 
 // Who holds memory, for out-of-memory errors. Thread-safe.
-namespace oversub::insight {
+namespace oversub::attribution {
 
 // For malloc and free, so neither throws. An address that is not known is ignored.
 void host_array_made(const void* start, Bytes size) noexcept;
@@ -17,4 +17,4 @@ Message describe_host_holders();
 // The same for the GPUs, or for one, and what lies unused in the pools.
 std::string describe_gpu_holders(int device = -1);
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -8,7 +8,7 @@
 #include "observe/attribution/holders.h"
 #include "observe/attribution/host_registry.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 struct Resident {
@@ -34,7 +34,7 @@ Bytes machine_memory() {
   return static_cast<Bytes>(sysconf(_SC_PHYS_PAGES)) * static_cast<Bytes>(getpagesize());
 }
 
-std::string describe_company() {
+std::string describe_others() {
   const Member largest = largest_other_member();
   if (largest.pid == 0) return "of the same budget";
   return "of the same budget; process " + std::to_string(largest.pid) + " has " +
@@ -92,10 +92,11 @@ Breakdown host_breakdown() {
            "the part of " + format_bytes(arrays.in_files) + " that is in RAM");
   const Bytes counted = resident.anonymous + resident.page_tables + resident.swapped;
   add_own_pages(host, resident, excess(state.held, state.others + counted));
-  host.add("other processes", state.others + state.company.cached, kMeasured, describe_company());
+  host.add("other processes", state.others + state.other_processes.cached, kMeasured,
+           describe_others());
   host.add_remainder(format_bytes(excess(state.file_pages, state.cached)) +
                      " of libraries and mapped files is in RSS too, and is not counted");
   return host;
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

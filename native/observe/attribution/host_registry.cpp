@@ -7,7 +7,7 @@
 #include "observe/attribution/holders.h"
 #include "observe/attribution/traced.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 // The lock's holder may be paused, and our own threads must not wait for that.
@@ -136,4 +136,4 @@ Message describe_host_holders() {
   return text;
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

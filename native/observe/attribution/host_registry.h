@@ -7,7 +7,7 @@
 #include "observe/attribution/registry.h"
 
 // Who holds what on the host: large arrays, and pinned buffers. Thread-safe.
-namespace oversub::insight {
+namespace oversub::attribution {
 
 // Makes the table, and so registers its fork handlers.
 void prepare_host_registry();
@@ -19,4 +19,4 @@ void remove_pinned_of(CUcontext context);
 std::map<std::string_view, Bytes> pinned_by_library();
 std::deque<Holder> host_holders();
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

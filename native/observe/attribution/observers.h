@@ -1,9 +1,9 @@
 #pragma once
 
 // Each adds the hook's observers for one family of driver calls.
-namespace oversub::insight {
+namespace oversub::attribution {
 
 void watch_allocations();
 void watch_code_loads();
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -14,7 +14,7 @@
 #include "observe/attribution/guarded.h"
 #include "observe/attribution/symbols.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 constexpr int kDeepestFrame = 40;
@@ -149,4 +149,4 @@ Origin find_origin() {
   return origin;
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

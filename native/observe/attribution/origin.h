@@ -4,7 +4,7 @@
 
 #include "observe/attribution/sites.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 
 inline constexpr std::string_view kCupyName = "CuPy";
 inline constexpr std::string_view kTorchName = "PyTorch";
@@ -20,4 +20,4 @@ struct Origin {
 // Of the calling thread. It unwinds the stack, which takes some microseconds.
 Origin find_origin();
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

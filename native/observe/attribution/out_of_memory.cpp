@@ -9,7 +9,7 @@
 #include "observe/attribution/registry.h"
 #include "observe/trace/trace.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 // A program may be probing for the largest size.
@@ -60,7 +60,7 @@ void alert_now_and_then(const std::string& text) {
 }  // namespace
 
 void explain_failure(const hook::ObservedCall& call, Bytes size, Scarce scarce) {
-  if (crossing().refused && !call.is_drivers_result) return;  // An adapter will try again.
+  if (overflow_guard().refused && !call.is_drivers_result) return;  // An adapter will try again.
   Session& session = Session::instance();
   const std::string reason = !call.is_drivers_result  ? session.take_refusal()
                              : scarce == Scarce::kGpu ? explain_full_gpu(size)
@@ -100,4 +100,4 @@ void trace_out_of_memory(const std::string& explanation) {
   trace::message(trace::Level::kOutOfMemory, explanation, find_origin().site->traced());
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

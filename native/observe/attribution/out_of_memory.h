@@ -5,7 +5,7 @@
 #include "base/bytes.h"
 #include "intercept/hook.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 
 enum class Scarce { kGpu, kPinned };
 
@@ -22,4 +22,4 @@ std::string describe_other_processes(CUdevice device);
 // For an error that is being raised.
 void trace_out_of_memory(const std::string& explanation);
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -11,7 +11,7 @@
 #include "observe/attribution/origin.h"
 #include "observe/attribution/traced.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 constexpr int kMostDevices = 64;
@@ -291,4 +291,4 @@ std::deque<Holder> gpu_holders() {
   return holders;
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -11,7 +11,7 @@
 
 // Who holds what on the GPUs: the driver's allocations, and the blocks that pools cut from them.
 // Thread-safe.
-namespace oversub::insight {
+namespace oversub::attribution {
 
 enum class Pool : std::uint8_t { kNone, kCupy, kTorch };
 
@@ -88,4 +88,4 @@ struct Holder {
 // One for each line and kind, in no order.
 std::deque<Holder> gpu_holders();
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -8,7 +8,7 @@
 #include "observe/attribution/guarded.h"
 #include "observe/trace/trace.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 constexpr std::size_t kLinesKept = 6;
@@ -181,4 +181,4 @@ LentSite::~LentSite() {
   sites->lent.erase(std::ranges::find(sites->lent, site_));
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -6,7 +6,7 @@
 #include <vector>
 
 // Where in the program something was allocated. Thread-safe; call it under an Exemption.
-namespace oversub::insight {
+namespace oversub::attribution {
 
 struct SourceLine {
   std::string file;  // In a compiled program, the binary; the line is then 0.
@@ -60,4 +60,4 @@ class LentSite {
 // With control characters replaced, and cut to about `longest` bytes.
 std::string printable(std::string_view text, std::size_t longest = 80);
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -12,7 +12,7 @@
 #include <optional>
 #include <utility>
 
-namespace oversub::insight {
+namespace oversub::attribution {
 namespace {
 
 // Reads rather than maps, so that a file which is cut short meanwhile cannot raise SIGBUS.
@@ -93,4 +93,4 @@ std::string demangled(const std::string& symbol) {
   return name.starts_with("void ") ? name.substr(5) : name;
 }
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

@@ -7,7 +7,7 @@
 #include "observe/attribution/sites.h"
 #include "observe/trace/trace.h"
 
-namespace oversub::insight {
+namespace oversub::attribution {
 
 // A block's place in the trace, which must see it freed only if it saw it allocated.
 class Traced {
@@ -39,4 +39,4 @@ class Traced {
   int process_ = 0;
 };
 
-}  // namespace oversub::insight
+}  // namespace oversub::attribution

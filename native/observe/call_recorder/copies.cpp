@@ -5,7 +5,7 @@
 #include "observe/call_recorder/records.h"
 #include "observe/call_recorder/timers.h"
 
-namespace oversub::tune {
+namespace oversub::call_recorder {
 namespace {
 
 using hook::ObservedCall;
@@ -136,4 +136,4 @@ void observe_copies_and_waits() {
   observe_waits();
 }
 
-}  // namespace oversub::tune
+}  // namespace oversub::call_recorder

@@ -9,7 +9,7 @@
 #include "observe/call_recorder/records.h"
 #include "observe/call_recorder/timers.h"
 
-namespace oversub::tune {
+namespace oversub::call_recorder {
 namespace {
 
 using hook::ObservedCall;
@@ -244,4 +244,4 @@ void observe_launches() {
   observe_graphs();
 }
 
-}  // namespace oversub::tune
+}  // namespace oversub::call_recorder

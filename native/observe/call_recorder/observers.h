@@ -6,7 +6,7 @@
 #include "intercept/hook.h"
 
 // What the recorder's files share.
-namespace oversub::tune {
+namespace oversub::call_recorder {
 
 void observe_launches();
 void observe_copies_and_waits();
@@ -25,4 +25,4 @@ bool is_captured(CUstream stream);
 // The context must be current.
 int device_of(CUcontext context);
 
-}  // namespace oversub::tune
+}  // namespace oversub::call_recorder

@@ -8,7 +8,7 @@
 #include "observe/call_recorder/timers.h"
 #include "observe/trace/trace.h"
 
-namespace oversub::tune {
+namespace oversub::call_recorder {
 namespace {
 
 using hook::ObservedCall;
@@ -86,4 +86,4 @@ void start_recording() {
   observe_copies_and_waits();
 }
 
-}  // namespace oversub::tune
+}  // namespace oversub::call_recorder

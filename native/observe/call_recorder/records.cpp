@@ -3,7 +3,7 @@
 #include "observe/trace/format.h"
 #include "observe/trace/trace.h"
 
-namespace oversub::tune {
+namespace oversub::call_recorder {
 namespace {
 
 constinit std::atomic<Bytes> g_written{0};
@@ -26,4 +26,4 @@ void write_record(std::uint8_t kind, std::span<const std::byte> head,
   }
 }
 
-}  // namespace oversub::tune
+}  // namespace oversub::call_recorder

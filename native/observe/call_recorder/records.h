@@ -5,7 +5,7 @@
 
 // The events that docs/tuning.md specifies, and oversub/tools/tune/records.py reads. Each is
 // written when its call returns. Times are in nanoseconds.
-namespace oversub::tune {
+namespace oversub::call_recorder {
 
 inline constexpr const char* kVersion = "1";
 
@@ -64,4 +64,4 @@ void write(const Record& record, std::span<const std::uint64_t> words = {}) {
   write_record(Record::kKind, std::as_bytes(std::span(&record, 1)), std::as_bytes(words));
 }
 
-}  // namespace oversub::tune
+}  // namespace oversub::call_recorder

@@ -6,7 +6,7 @@
 #include "base/bytes.h"
 #include "observe/call_recorder/records.h"
 
-namespace oversub::tune {
+namespace oversub::call_recorder {
 namespace {
 
 // On average one timer in this time, which costs about 0.3% of it, and so many at once.
@@ -141,4 +141,4 @@ void Timers::forget_events() {
   }
 }
 
-}  // namespace oversub::tune
+}  // namespace oversub::call_recorder

@@ -10,7 +10,7 @@
 #include "base/clock.h"
 #include "driver/driver.h"
 
-namespace oversub::tune {
+namespace oversub::call_recorder {
 
 // Times a sample of the program's launches on the GPU, with a pair of events that is read once it
 // has passed. It never waits. A pair costs about as much as two launches, so each kernel is timed
@@ -67,4 +67,4 @@ class Timers {
   Instant allowance_used_until_{};
 };
 
-}  // namespace oversub::tune
+}  // namespace oversub::call_recorder

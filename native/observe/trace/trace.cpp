@@ -95,7 +95,7 @@ void start(const std::string& path, Bytes limit) {
     message(is_alert ? Level::kAlert : Level::kNotice, text);
   });
   std::atexit(stop);
-  tune::start_recording();
+  call_recorder::start_recording();
 }
 
 void stop() {

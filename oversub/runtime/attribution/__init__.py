@@ -5,7 +5,7 @@ import functools
 import os
 from pathlib import Path
 
-from oversub._native import insight as native
+from oversub._native import attribution as native
 from oversub.config.settings import Settings
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from oversub._native import insight as native
+from oversub._native import attribution as native
 
 _MOST_HOLDERS = 100
 

@@ -2,7 +2,7 @@
 
 import os
 
-from oversub._native import insight as native
+from oversub._native import attribution as native
 
 
 def host_cure(enough: str) -> str:

@@ -1,4 +1,4 @@
-"""The bytes of a trace: its header, frames and records. native/observe/trace/format.h writes them."""
+"""The header, frames and records of a trace, as native/observe/trace/format.h writes them."""
 
 import zlib
 from collections.abc import Iterator

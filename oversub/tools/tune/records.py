@@ -1,4 +1,4 @@
-"""The events in which a trace has a program's calls. native/observe/call_recorder/records.h writes them."""
+"""The events for a program's calls, as native/observe/call_recorder/records.h writes them."""
 
 from enum import IntEnum, IntFlag
 from struct import Struct

@@ -6,20 +6,20 @@ using namespace std::chrono_literals;
 
 // Up to a minute.
 extern "C" int milliseconds_of_first_pause(bool is_anothers) {
-  host::Ladder ladder;
+  host::Escalation escalation;
   host::Situation at{};
   at.state.limit = 1024 * kMiB;
   at.state.slack = at.usual_slack = 32 * kMiB;
   at.state.chunks = at.state.held = 256 * kMiB;
   at.pager_at_disk = !is_anothers;
-  at.state.company.movable = is_anothers ? 64 * kMiB : 0;
+  at.state.other_processes.movable = is_anothers ? 64 * kMiB : 0;
   at.last_resorts = {2048 * kMiB, 2048 * kMiB, 10s};
-  ladder.decide(at);
+  escalation.decide(at);
   at.state.held = 760 * kMiB;
   int paused = 0;
-  for (; paused < 60'000 && ladder.decide(at).pause; at.now += 1ms) {
+  for (; paused < 60'000 && escalation.decide(at).pause; at.now += 1ms) {
     ++paused;
-    at.state.company.progress += is_anothers;
+    at.state.other_processes.progress += is_anothers;
   }
   return paused;
 }

@@ -27,7 +27,7 @@ bool ends_while_arrays_are_locked(void (*work)()) {
 extern "C" bool free_under_a_table_lock() {
   struct Table {};
   return ends_while_arrays_are_locked([] {
-    const insight::Guarded<Table> table;
+    const attribution::Guarded<Table> table;
     std::free(std::aligned_alloc(4096, 64));
   });
 }

@@ -18,7 +18,7 @@ namespace oversub::python {
 namespace {
 
 namespace nb = nanobind;
-using namespace insight;
+using namespace attribution;
 
 // It may hold a path.
 nb::object text_of(const std::string& bytes) {
@@ -83,12 +83,12 @@ PyObject* call_lending_site(PyObject* function, PyObject* arguments, PyObject* k
 
 }  // namespace
 
-void bind_insight(nb::module_ module) {
+void bind_attribution(nb::module_ module) {
   module.def("start", [](const std::vector<nb::bytes>& plumbing) {
     std::vector<std::string> folders;
     for (const nb::bytes& folder : plumbing) folders.emplace_back(folder.c_str(), folder.size());
     read_python_stacks_with(own_stack_reader(), std::move(folders));
-    insight::start();
+    attribution::start();
   });
   module.def("set_host_patience", [](double seconds) {
     host::set_host_patience(std::chrono::duration_cast<Duration>(std::min(seconds, 1e7) * 1s));

@@ -10,19 +10,19 @@ namespace oversub::python {
 
 namespace nb = nanobind;
 
-void bind_family(nb::module_ module) {
-  using family::Tally;
+void bind_launch_group(nb::module_ module) {
+  using launch_group::Tally;
   nb::class_<Tally>(module, "Tally")
       .def_ro("gpu_users", &Tally::gpu_users)
       .def_ro("spilled", &Tally::spilled)
       .def_ro("device_peak", &Tally::device_peak)
       .def_ro("device_limit", &Tally::device_limit)
       .def_ro("stalled_seconds", &Tally::stalled_seconds);
-  module.def("join_or_found", &family::join_or_found);
-  module.def("is_head", &family::is_head);
-  module.def("head_is_alive", &family::head_is_alive);
-  module.def("report", &family::report, nb::call_guard<nb::gil_scoped_release>());
-  module.def("tally", &family::tally);
+  module.def("join_or_found", &launch_group::join_or_found);
+  module.def("is_head", &launch_group::is_head);
+  module.def("head_is_alive", &launch_group::head_is_alive);
+  module.def("report", &launch_group::report, nb::call_guard<nb::gil_scoped_release>());
+  module.def("tally", &launch_group::tally);
   module.def("observe", [](const nb::bytes& cupti_path) { runtime::observe(cupti_path.c_str()); });
   module.def("was_asked_to_end", &host::was_asked_to_end);
 }
