@@ -14,7 +14,7 @@ import subprocess
 import sys
 
 import pytest
-from support import managed, processes, simulator
+from support import libraries, managed, processes, simulator
 
 MARKERS = [
     "alone: measures the whole GPU or machine, and so is skipped under xdist",
@@ -86,6 +86,18 @@ def ledger_is_left_alone():
 def sim_folder():
     """Holds the simulated libcuda.so.1 and libcupti.so.13."""
     return simulator.build()
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """`stand_in(source, file, *flags)` builds support/stand_ins/SOURCE.cpp into that library."""
+
+    @functools.cache
+    def build(source, file, *flags):
+        target = tmp_path_factory.mktemp("stand_in") / file
+        return libraries.build(libraries.STAND_INS / f"{source}.cpp", target, *flags)
+
+    return build
 
 
 @pytest.fixture

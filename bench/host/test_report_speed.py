@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).resolve().parents[2] / "tests"
-sys.path[:0] = [str(TESTS), str(TESTS / "trace")]
+sys.path[:0] = [str(TESTS), str(TESTS / "tools/trace")]
 
 import recording  # noqa: E402
 import scripted  # noqa: E402

@@ -1,6 +1,9 @@
 """Compiles the small shared libraries that stand in for other people's."""
 
 import subprocess
+from pathlib import Path
+
+STAND_INS = Path(__file__).with_name("stand_ins")
 
 
 def build(source, target, *flags):

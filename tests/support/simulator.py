@@ -35,7 +35,7 @@ def cmake(*arguments):
 @functools.cache
 def build(sanitize="", target="all", project="sim", extra=()):
     """The folder that tests/`project` is built in, up to date. Concurrent runs take turns."""
-    folder = ROOT / "build" / "-".join(filter(None, [project, sanitize]))
+    folder = ROOT / "build" / "-".join(filter(None, [Path(project).name, sanitize]))
     folder.mkdir(parents=True, exist_ok=True)
     settings = [
         f"-DPython_EXECUTABLE={sys.executable}",

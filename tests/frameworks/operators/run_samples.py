@@ -134,9 +134,8 @@ def past_the_budgets():
 
 @contextlib.contextmanager
 def on_the_cpu(tiled):
-    sys.path.append(str(Path(__file__).parents[1] / "tiling"))
-    from cpu_tiler import CpuTiler
-    from model_pager import ModelPager
+    from support.cpu_tiler import CpuTiler
+    from support.model_pager import ModelPager
 
     from oversub.frameworks.torch.dispatch import Interceptor, prepare_for_interception
 

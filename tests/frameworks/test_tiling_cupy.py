@@ -9,17 +9,16 @@ import sys
 import types
 from unittest import mock
 
-import model_hook
 import numpy as np
 import pytest
-from support import paging, processes, simulator
+from support import model_hook, paging, processes, simulator
 from support.cuda import MiB
 from support.fake_cupy import OutOfMemoryError, device
 
 from oversub._native import gpu
 
 ROWS, COLUMNS = 240, 272  # 255 KiB of float32: a thousandth of the GPU cases' size
-GPU_CASES = simulator.ROOT / "tests/gpu/cases"
+GPU_CASES = simulator.ROOT / "tests/hardware/cases"
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": 1}
 
 

@@ -3,12 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from model_pager import ModelPager
+from support.model_pager import ModelPager
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-from cpu_tiler import CpuTiler  # noqa: E402
+from support.cpu_tiler import CpuTiler  # noqa: E402
 
 from oversub.frameworks.torch import dispatch  # noqa: E402
 

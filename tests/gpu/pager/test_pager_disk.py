@@ -13,7 +13,7 @@ from support.paging import Array, Background, said, settle, spill_files, start, 
 
 from oversub._native import gpu
 
-# In the order of native/failing_disk.cpp.
+# In the order of support/stand_ins/failing_disk.cpp.
 FAULTS = [
     "none",
     "full",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from model_pager import ModelPager
+from support.model_pager import ModelPager
 
 from oversub.outofcore import elementwise, indexing, printing, products, reductions
 from oversub.outofcore.call import Call

@@ -3,10 +3,10 @@
 cmake_minimum_required(VERSION 3.20)
 project(oversub_stress LANGUAGES CXX)
 
-include(../../native/Common.cmake)
+include(../../../native/Common.cmake)
 add_compile_options(-O1)
 if(NOT CORE_LIBRARY)
-  include(../../native/Core.cmake)
+  include(../../../native/Core.cmake)
   set(CORE_LIBRARY oversub)
 endif()
 

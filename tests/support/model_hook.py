@@ -5,12 +5,12 @@ import weakref
 from unittest import mock
 
 import numpy as np
-from model_pager import ModelPager
+
+from oversub._native import gpu
 from support import paging
 from support.cuda import MiB
 from support.fake_cupy import api, random
-
-from oversub._native import gpu
+from support.model_pager import ModelPager
 
 KIB = 1024
 PAST_THE_BUDGETS = 256 * MiB  # The real ones. The gates tile only while the data exceeds them.

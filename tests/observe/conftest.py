@@ -29,5 +29,5 @@ def nvml(tmp_path_factory, sim_folder):
 
 @pytest.fixture(scope="session")
 def torch_library(build_library):
-    imports = build_library("../pager/native/torch_imports.cpp", "libcudart.so.13")
+    imports = build_library(libraries.STAND_INS / "torch_imports.cpp", "libcudart.so.13")
     return build_library("native/torch_pool.cpp", "libc10_cuda.so", imports)

@@ -15,7 +15,7 @@ from oversub.config.sizes import GIB, Budget
 from oversub.errors import SettingError
 from oversub.profiles import reference
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 CLEAN = """\
 # For the café's workstation

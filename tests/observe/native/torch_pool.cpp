@@ -1,5 +1,5 @@
 // Stands in for libc10_cuda.so. Its imports are in the pager's tests.
-#include "../../pager/native/torch_stand_in.h"
+#include "../../support/stand_ins/torch_stand_in.h"
 
 #include <thread>
 
