@@ -134,6 +134,7 @@ def past_the_budgets():
 
 @contextlib.contextmanager
 def on_the_cpu(tiled):
+    sys.path.append(str(Path(__file__).parents[2]))
     from support.cpu_tiler import CpuTiler
     from support.model_pager import ModelPager
 
