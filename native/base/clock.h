@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <chrono>
 
 namespace oversub {
@@ -11,5 +13,8 @@ using namespace std::chrono_literals;
 
 inline Duration since(Instant then) { return Clock::now() - then; }
 inline double seconds(Duration span) { return std::chrono::duration<double>(span).count(); }
+
+// The kernel's encoding, for a thread that is known by its number and not its pthread_t.
+inline clockid_t cpu_clock_of(pid_t thread) { return (~static_cast<unsigned>(thread) << 3) | 6; }
 
 }  // namespace oversub

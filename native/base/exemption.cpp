@@ -8,6 +8,7 @@
 #include <atomic>
 #include <ctime>
 
+#include "base/clock.h"
 #include "base/own_memory.h"
 
 namespace oversub {
@@ -77,8 +78,7 @@ bool is_own_thread(pid_t thread) {
 std::chrono::nanoseconds time_in_own_threads() {
   std::chrono::nanoseconds total{};
   for (const pid_t thread : g_own_threads) {
-    const clockid_t cpu_time_of_thread = (~static_cast<unsigned>(thread) << 3) | 6;
-    if (timespec time; thread != 0 && clock_gettime(cpu_time_of_thread, &time) == 0) {
+    if (timespec time; thread != 0 && clock_gettime(cpu_clock_of(thread), &time) == 0) {
       total += std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
     }
   }

@@ -12,6 +12,7 @@
 
 #include "base/directory.h"
 #include "base/own_memory.h"
+#include "base/signals_blocked.h"
 #include "base/soft_limit.h"
 #include "base/task_queue.h"
 
@@ -63,12 +64,9 @@ bool start_thread(const char* name, void (*run)()) {
   pthread_attr_init(&attributes);
   pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
   if (least_stack) pthread_attr_setstacksize(&attributes, least_stack(&attributes) + kStackSize);
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const SignalsBlocked blocked;
   pthread_t thread;
   const int error = pthread_create(&thread, &attributes, begin, &start);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
   pthread_attr_destroy(&attributes);
   return error == 0;
 }

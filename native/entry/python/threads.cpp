@@ -13,6 +13,7 @@
 #include "base/bytes.h"
 #include "base/exemption.h"
 #include "base/own_threads.h"
+#include "base/signals_blocked.h"
 #include "base/wakeup.h"
 #include "entry/python/bindings.h"
 #include "entry/python/builtin_hook.h"
@@ -106,15 +107,12 @@ class PeriodicThread {
   }
 
   bool create_thread() {
-    sigset_t blocked, before;
-    sigfillset(&blocked);
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, kStackSize);
     const Exemption exemption;
-    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    const SignalsBlocked blocked;
     const int error = pthread_create(&thread_, &attributes, run, &state_);
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
     pthread_attr_destroy(&attributes);
     return error == 0;
   }

@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include "base/clock.h"
 #include "base/directory.h"
 #include "base/exemption.h"
 #include "base/message.h"
@@ -80,9 +81,8 @@ void CpuTimers::add(pid_t thread) {
   if (has(thread)) return;
   sigevent event{.sigev_signo = kPauseSignal, .sigev_notify = SIGEV_THREAD_ID};
   event._sigev_un._tid = thread;
-  const clockid_t cpu_time_of_thread = (~static_cast<unsigned>(thread) << 3) | 6;
   int id;
-  if (syscall(SYS_timer_create, cpu_time_of_thread, &event, &id) != 0) return;
+  if (syscall(SYS_timer_create, cpu_clock_of(thread), &event, &id) != 0) return;
   // The first is due at the thread's next tick.
   constexpr itimerspec schedule{.it_interval = {0, 1'000'000}, .it_value = {0, 1}};
   syscall(SYS_timer_settime, id, 0, &schedule, nullptr);

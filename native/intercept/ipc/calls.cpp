@@ -37,11 +37,11 @@ class Received {
 
  private:
   void map_frames(const Handle& handle) {
-    const File sender = connect_to(handle.sender);
+    const Descriptor sender = connect_to(handle.sender);
     send(sender, &handle, sizeof handle);
     do {
       FrameMessage message;
-      const File file = receive(sender, &message, sizeof message);
+      const Descriptor file = receive(sender, &message, sizeof message);
       if (message.status == CUDA_ERROR_NOT_FOUND) throw std::runtime_error("it has been freed");
       check(static_cast<CUresult>(message.status), "the sender's cuMemExportToShareableHandle");
       if (whole_.size == 0) {
@@ -59,7 +59,7 @@ class Received {
     }
   }
 
-  void map_frame(const File& file, Bytes size) {
+  void map_frame(const Descriptor& file, Bytes size) {
     Gpu::Handle frame;
     OVERSUB_CU(cuMemImportFromShareableHandle, &frame,
                reinterpret_cast<void*>(std::intptr_t{file.get()}),

@@ -63,13 +63,13 @@ class Address {
   const char* path() const { return path_.c_str(); }
 
  private:
-  File folder_;
+  Descriptor folder_;
   std::string path_;
   sockaddr_un name_{.sun_family = AF_UNIX};
 };
 
-File new_socket(int flags = 0) {
-  return File(uninterrupted("socket", [&] {
+Descriptor new_socket(int flags = 0) {
+  return Descriptor(uninterrupted("socket", [&] {
     return renumbered_high(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0));
   }));
 }
@@ -80,20 +80,20 @@ void remove_abandoned_sockets() {
   for (const auto& entry : std::filesystem::directory_iterator(folder_for_sockets(), unreadable)) {
     if (entry.path().extension() != kSuffix) continue;
     const Address address(entry.path().filename(), false);
-    const File socket = new_socket(SOCK_NONBLOCK);
+    const Descriptor socket = new_socket(SOCK_NONBLOCK);
     if (connect(socket.get(), address.get(), address.length()) != 0 && errno == ECONNREFUSED) {
       unlink(entry.path().c_str());
     }
   }
 }
 
-void limit_waits(const File& socket) {
+void limit_waits(const Descriptor& socket) {
   for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
     setsockopt(socket.get(), SOL_SOCKET, option, &kTimeout, sizeof kTimeout);
   }
 }
 
-bool is_same_user(const File& socket) {
+bool is_same_user(const Descriptor& socket) {
   ucred other{};
   socklen_t size = sizeof other;
   return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &other, &size) == 0 &&
@@ -129,8 +129,8 @@ Endpoint new_endpoint() {
   return {std::uniform_int_distribution<std::uint64_t>()(random), folder_for_sockets().empty()};
 }
 
-File listen_at(Endpoint endpoint) {
-  File socket = new_socket();
+Descriptor listen_at(Endpoint endpoint) {
+  Descriptor socket = new_socket();
   // A file gets its name last, since one that nobody listens at is taken for abandoned.
   const Address address(file_name(endpoint), endpoint.is_abstract);
   const Address draft(file_name(endpoint) + (endpoint.is_abstract ? "" : "~"),
@@ -151,16 +151,16 @@ void remove(Endpoint endpoint) {
   if (!endpoint.is_abstract) unlink(path_of(endpoint).c_str());
 }
 
-std::optional<File> accept(int listener) {
-  File socket(
+std::optional<Descriptor> accept(int listener) {
+  Descriptor socket(
       uninterrupted("accept", [&] { return accept4(listener, nullptr, nullptr, SOCK_CLOEXEC); }));
   if (!is_same_user(socket)) return std::nullopt;
   limit_waits(socket);
   return socket;
 }
 
-File connect_to(Endpoint endpoint) {
-  File socket = new_socket();
+Descriptor connect_to(Endpoint endpoint) {
+  Descriptor socket = new_socket();
   const Address address(file_name(endpoint), endpoint.is_abstract);
   limit_waits(socket);
   uninterrupted("connect", [&] { return connect(socket.get(), address.get(), address.length()); });
@@ -168,7 +168,7 @@ File connect_to(Endpoint endpoint) {
   return socket;
 }
 
-void send(const File& socket, const void* message, std::size_t size, int file) {
+void send(const Descriptor& socket, const void* message, std::size_t size, int file) {
   Packet packet(message, size);
   cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
   *rights = {.cmsg_len = CMSG_LEN(sizeof file), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
@@ -177,7 +177,7 @@ void send(const File& socket, const void* message, std::size_t size, int file) {
   uninterrupted("send", [&] { return sendmsg(socket.get(), &packet.header, MSG_NOSIGNAL); });
 }
 
-File receive(const File& socket, void* message, std::size_t size) {
+Descriptor receive(const Descriptor& socket, void* message, std::size_t size) {
   Packet packet(message, size);
   const std::size_t received = uninterrupted(
       "receive", [&] { return recvmsg(socket.get(), &packet.header, MSG_CMSG_CLOEXEC); });
@@ -186,7 +186,7 @@ File receive(const File& socket, void* message, std::size_t size) {
       rights && rights->cmsg_type == SCM_RIGHTS) {
     std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
   }
-  File file(descriptor);
+  Descriptor file(descriptor);
   if (packet.header.msg_flags & MSG_CTRUNC) fail("receive", EMFILE);
   if (received != size) fail("receive", ECONNRESET);
   return file;

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <cstdint>
 #include <optional>
 #include <utility>
 
 #include "base/bytes.h"
+#include "base/descriptor.h"
 #include "driver/driver.h"
 
 // CUDA's IPC handles cannot stand for mapped memory, so paged memory gets a handle of ours. Whoever
@@ -44,31 +43,16 @@ struct FrameMessage {
   Bytes frame_size;
 };
 
-class File {
- public:
-  explicit File(int descriptor = -1) : descriptor_(descriptor) {}
-  File(File&& other) noexcept : descriptor_(other.release()) {}
-  ~File() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-
-  int get() const { return descriptor_; }
-  int release() { return std::exchange(descriptor_, -1); }
-
- private:
-  int descriptor_;
-};
-
 // Each end refuses any user but its own. All of these throw std::system_error, and none but
 // `accept` waits for ever.
 Endpoint new_endpoint();
-File listen_at(Endpoint);
+Descriptor listen_at(Endpoint);
 // Nothing if the caller is another user.
-std::optional<File> accept(int listener);
-File connect_to(Endpoint);
-void send(const File& socket, const void* message, std::size_t size, int file = -1);
+std::optional<Descriptor> accept(int listener);
+Descriptor connect_to(Endpoint);
+void send(const Descriptor& socket, const void* message, std::size_t size, int file = -1);
 // Gives the file that came with the message, if any.
-File receive(const File& socket, void* message, std::size_t size);
+Descriptor receive(const Descriptor& socket, void* message, std::size_t size);
 
 // False once its file has been removed, as systemd does at a logout.
 bool can_be_reached(Endpoint);

@@ -15,12 +15,12 @@ Sender& Sender::instance() {
 void Sender::start() {
   // A child that kept the socket open would leave receivers waiting, once we had gone.
   [[maybe_unused]] static const int at_fork = pthread_atfork(
-      nullptr, nullptr, [] { const File inherited(instance().listener_.exchange(-1)); });
+      nullptr, nullptr, [] { const Descriptor inherited(instance().listener_.exchange(-1)); });
   [[maybe_unused]] static const int at_exit = std::atexit([] {
     if (instance().listener_ >= 0) remove(instance().endpoint_);
   });
   const Endpoint endpoint = new_endpoint();
-  File listener = listen_at(endpoint);
+  Descriptor listener = listen_at(endpoint);
   start_thread("oversub-ipc", nullptr, [this, socket = listener.get()] {
     listen(socket);
   }).detach();
@@ -56,8 +56,8 @@ void Sender::withdraw(Extent range) {
 void Sender::listen(int listener) {
   while (true) {
     try {
-      if (std::optional<File> caller = accept(listener)) {
-        const auto receiver = std::make_shared<File>(std::move(*caller));
+      if (std::optional<Descriptor> caller = accept(listener)) {
+        const auto receiver = std::make_shared<Descriptor>(std::move(*caller));
         start_thread("oversub-ipc", nullptr, [this, receiver] { serve(*receiver); }).detach();
       }
     } catch (const std::system_error& error) {
@@ -69,7 +69,7 @@ void Sender::listen(int listener) {
   }
 }
 
-void Sender::serve(const File& receiver) try {
+void Sender::serve(const Descriptor& receiver) try {
   Handle wanted;
   receive(receiver, &wanted, sizeof wanted);
   send_frames(receiver, wanted.array);
@@ -77,7 +77,7 @@ void Sender::serve(const File& receiver) try {
   // It is the receiver that reports a failure.
 }
 
-void Sender::send_frames(const File& receiver, std::uint64_t array) {
+void Sender::send_frames(const Descriptor& receiver, std::uint64_t array) {
   for (Bytes index = 0, sent = 0;; ++index) {
     const auto [message, file] = export_frame(array, index);
     send(receiver, &message, sizeof message, file.get());
@@ -86,18 +86,18 @@ void Sender::send_frames(const File& receiver, std::uint64_t array) {
   }
 }
 
-std::pair<FrameMessage, File> Sender::export_frame(std::uint64_t array, std::size_t index) {
+std::pair<FrameMessage, Descriptor> Sender::export_frame(std::uint64_t array, std::size_t index) {
   std::lock_guard lock(mutex_);
   const auto found = by_array_.find(array);
   if (found == by_array_.end() || index >= found->second->frames.size()) {
-    return {FrameMessage{CUDA_ERROR_NOT_FOUND, 0, 0}, File()};
+    return {FrameMessage{CUDA_ERROR_NOT_FOUND, 0, 0}, Descriptor()};
   }
   const SharedFrame& frame = found->second->frames[index];
   int file = -1;
   const CUresult status = driver().cuMemExportToShareableHandle(
       &file, frame.handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
   return {FrameMessage{status, found->second->size, frame.size},
-          File(status == CUDA_SUCCESS ? file : -1)};
+          Descriptor(status == CUDA_SUCCESS ? file : -1)};
 }
 
 }  // namespace oversub::ipc

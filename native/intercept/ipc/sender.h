@@ -28,9 +28,9 @@ class Sender {
 
   void start();
   void listen(int listener);
-  void serve(const File& receiver);
-  void send_frames(const File& receiver, std::uint64_t array);
-  std::pair<FrameMessage, File> export_frame(std::uint64_t array, std::size_t index);
+  void serve(const Descriptor& receiver);
+  void send_frames(const Descriptor& receiver, std::uint64_t array);
+  std::pair<FrameMessage, Descriptor> export_frame(std::uint64_t array, std::size_t index);
 
   std::mutex offering_;  // Held while an array is paged in, which `mutex_` never is.
   Endpoint endpoint_;

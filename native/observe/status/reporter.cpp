@@ -1,6 +1,5 @@
 #include "observe/status/reporter.h"
 
-#include <dirent.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -84,23 +83,6 @@ std::string read_command() {
 
 double seconds_of(timeval time) { return time.tv_sec + time.tv_usec / 1e6; }
 
-// Near a limit they poll, which must not pass for the program's work.
-double own_threads_cpu_seconds() {
-  DIR* threads = opendir("/proc/self/task");
-  if (!threads) return 0;
-  double total = 0;
-  while (const dirent* entry = readdir(threads)) {
-    const pid_t thread = std::atoi(entry->d_name);
-    const clockid_t cpu_time_of_thread = (~static_cast<unsigned>(thread) << 3) | 6;
-    timespec used;
-    if (thread > 0 && is_own_thread(thread) && clock_gettime(cpu_time_of_thread, &used) == 0) {
-      total += used.tv_sec + used.tv_nsec / 1e9;
-    }
-  }
-  closedir(threads);
-  return total;
-}
-
 Bytes total_of(const Traffic& moved) {
   return moved.to_device + moved.to_host + moved.to_spill + moved.from_spill;
 }
@@ -115,7 +97,8 @@ void Reporter::sample_host() {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   cpu_seconds_ = seconds_of(usage.ru_utime) + seconds_of(usage.ru_stime);
-  const double programs = cpu_seconds_ - own_threads_cpu_seconds();
+  // Near a limit our threads poll, which must not pass for the program's work.
+  const double programs = cpu_seconds_ - seconds(time_in_own_threads());
   const double worked = programs - std::exchange(programs_cpu_seconds_, programs);
   if (worked > kBusyShare * seconds(host_at_ - before)) busy_at_ = host_at_;
   disk_read_ = usage.ru_inblock * kBlockOfRusage;

@@ -15,6 +15,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/descriptor.h"
 #include "base/notice.h"
 #include "base/own_threads.h"
 
@@ -31,40 +32,31 @@ constexpr Bytes kCacheStep = 4 * kMiB;
   throw std::runtime_error("cannot write a trace to " + path + ": " + reason);
 }
 
-class Descriptor {
+class OpenFile : public Descriptor {
  public:
-  Descriptor(const std::string& path, int flags)
-      : number_(open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0666)) {}
-  Descriptor(Descriptor&& other) : number_(other.release()) {}
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
+  OpenFile(const std::string& path, int flags)
+      : Descriptor(open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0666)) {}
 
-  int get() const { return number_; }
-  int release() { return std::exchange(number_, -1); }
   // Where the filesystem has no locks, nobody is taken to be writing.
-  bool lock() const { return flock(number_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
+  bool lock() const { return flock(get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
 
   // The run that wrote it, if it is a trace.
   std::optional<std::uint64_t> run() const {
     format::Header header{};
-    if (pread(number_, &header, sizeof header, 0) < std::ssize(format::kMagic) ||
+    if (pread(get(), &header, sizeof header, 0) < std::ssize(format::kMagic) ||
         !std::ranges::equal(header.magic, format::kMagic)) {
       return std::nullopt;
     }
     return header.run;
   }
-
- private:
-  int number_;
 };
 
-Descriptor open_first(const std::string& path) {
+OpenFile open_first(const std::string& path) {
   struct stat status;
   if (stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
     refuse(path, S_ISDIR(status.st_mode) ? "it is a folder" : "it is not an ordinary file");
   }
-  Descriptor file(path, O_RDWR | O_CREAT);
+  OpenFile file(path, O_RDWR | O_CREAT);
   if (file.get() < 0 || fstat(file.get(), &status) != 0) refuse(path, std::strerror(errno));
   if (status.st_size > 0 && !file.run()) {
     refuse(path, "the file exists and is not a trace; remove it, or choose another name");
@@ -72,11 +64,11 @@ Descriptor open_first(const std::string& path) {
   return file;
 }
 
-Descriptor open_beside(const std::string& path) {
+OpenFile open_beside(const std::string& path) {
   const std::string stem = path + "." + std::to_string(getpid());
   for (int attempt = 0;; ++attempt) {
     const std::string name = attempt ? stem + "-" + std::to_string(attempt) : stem;
-    Descriptor file(name, O_RDWR | O_CREAT | O_EXCL);
+    OpenFile file(name, O_RDWR | O_CREAT | O_EXCL);
     if (file.get() >= 0) return file;
     if (errno != EEXIST) refuse(name, std::strerror(errno));
   }
@@ -101,7 +93,7 @@ std::uint64_t new_run() {
 }
 
 // The files of the run's other processes go with it, unless they are still being written.
-void erase_run(const Descriptor& first, const std::string& path) {
+void erase_run(const OpenFile& first, const std::string& path) {
   namespace fs = std::filesystem;
   if (const auto run = first.run()) {
     std::error_code error;
@@ -112,7 +104,7 @@ void erase_run(const Descriptor& first, const std::string& path) {
       if (!name.starts_with(stem) ||
           name.find_first_not_of("0123456789-", stem.size()) != name.npos)
         continue;
-      const Descriptor other(entry->path(), O_RDWR | O_NOFOLLOW);
+      const OpenFile other(entry->path(), O_RDWR | O_NOFOLLOW);
       format::Header header{};
       // A copy that the user has numbered is not named after its process.
       if (other.run() == run && pread(other.get(), &header, sizeof header, 0) > 0 &&
@@ -124,9 +116,9 @@ void erase_run(const Descriptor& first, const std::string& path) {
   if (ftruncate(first.get(), 0) != 0) refuse(path, std::strerror(errno));
 }
 
-std::pair<Descriptor, std::uint64_t> claim(const std::string& path) {
+std::pair<OpenFile, std::uint64_t> claim(const std::string& path) {
   const auto inherited = inherited_run(path);
-  Descriptor first = open_first(path);
+  OpenFile first = open_first(path);
   for (int attempt = 0; attempt < 500; ++attempt) {
     if (first.lock()) {
       if (inherited && first.run()) return {open_beside(path), *inherited};
@@ -152,7 +144,7 @@ std::uint64_t nanoseconds_of(auto instant) {
 }  // namespace
 
 void File::begin_run(const std::string& path) {
-  const Descriptor first = open_first(path);
+  const OpenFile first = open_first(path);
   if (inherited_run(path) || !first.lock()) return;
   erase_run(first, path);
   pass_on(new_run(), path);
