@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     group = parser.getgroup("oversub benchmarks")
     group.addoption("--report", type=Path, metavar="FILE", help="write every measurement as JSON")
     group.addoption("--publish", type=Path, metavar="DIR", help="write the tables and plot there")
+    group.addoption("--build", metavar="COMMIT", help="what is measured; by default, git tells")
     group.addoption(
         "--reuse-plain",
         type=Path,
@@ -43,7 +44,8 @@ def pytest_configure(config):
         if not equals:
             raise pytest.UsageError(f"--set takes NAME=VALUE, not {setting!r}")
         settings["OVERSUB_" + name.upper().removeprefix("OVERSUB_")] = value
-    config.stash[REPORT] = Report(watch.gpu_name(), settings, watch.machine())
+    build = config.getoption("build") or watch.commit()
+    config.stash[REPORT] = Report(watch.gpu_name(), settings, watch.machine(), build)
 
 
 def pytest_unconfigure(config):

@@ -14,7 +14,7 @@ from links import Links
 from runs import Record
 from workloads import GIB, NO_CLIFF, WORKLOADS, Workload
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BUDGET_SLACK = 1.02  # the outside view also holds page tables and the rest of the machine
 SPEEDUP_TARGET = 5  # of a tool under oversub, over its own spilling
 NUMBER = re.compile(r"(-?\d+(?:\.\d*)?(?:e[-+]?\d+)?)")
@@ -218,6 +218,7 @@ class Report:
     gpu: str | None = None
     settings: dict[str, str] = field(default_factory=dict)
     machine: str = ""
+    build: str = ""
     links: Links | None = None
     results: list[Result] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
@@ -243,7 +244,7 @@ class Report:
             ("overheads", Overhead),
             ("peers", PeerResult),
         ):
-            saved[key] = [kind(**_revive(entry)) for entry in saved.get(key, [])]
+            saved[key] = [kind(**_revive(entry)) for entry in saved[key]]
         return cls(**saved)
 
 
@@ -254,8 +255,6 @@ def _revive(entry: dict[str, Any]) -> dict[str, Any]:
         targets = {today.name: today.target for today in WORKLOADS + NO_CLIFF}
         workload["target"] = targets.get(workload["name"], workload["target"])
         entry["workload"] = Workload(**workload | {"arguments": tuple(workload["arguments"])})
-    # Some reports list a miss, against the target of their day.
-    entry["problems"] = [text for text in entry["problems"] if not text.startswith("too slow")]
     return entry
 
 

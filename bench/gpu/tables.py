@@ -31,14 +31,15 @@ def details(report: Report) -> list[str]:
 
 
 def results(reports: list[Report]) -> list[str]:
-    """The tables, and the hardware that their rows came from."""
+    """The tables, and the builds and hardware that their rows came from."""
     merged = merge(reports)
     workloads = {result.name: result for result in merged.results}
     return [
         *_table(
             "Against the floor",
             "Time is the median step, or from start to exit for the `large` workloads. The floor "
-            "is the slowest of the plain run on the whole GPU, the bus and the disk.",
+            "is the slowest of the plain run on the whole GPU, the bus and the disk. The limits "
+            "are the device budget, then the host budget.",
             "work | limits | time | plain | floor | ratio | target | GPU peak | RAM peak | verdict",
             map(_result_row, merged.results),
         ),
@@ -62,9 +63,9 @@ def results(reports: list[Report]) -> list[str]:
             "what | from | cost | target | verdict",
             map(_overhead_row, merged.overheads),
         ),
-        "## Hardware",
+        "### Builds and hardware",
         "",
-        *_hardware(reports, merged),
+        *_sources(reports, merged),
     ]
 
 
@@ -81,7 +82,7 @@ def _headline(problem: str) -> str:
 def _table(title: str, lead: str, head: str, rows: Iterable[list[str]]) -> list[str]:
     body = [f"| {' | '.join(row)} |" for row in rows]
     rule = "|---|---|" + "--:|" * (head.count("|") - 2) + "---|"
-    return [f"## {title}", "", lead, "", f"| {head} |", rule, *body, ""] if body else []
+    return [f"### {title}", "", lead, "", f"| {head} |", rule, *body, ""] if body else []
 
 
 def _result_row(result: Result) -> list[str]:
@@ -146,23 +147,31 @@ def _overhead_row(overhead: Overhead) -> list[str]:
     return [overhead.name, overhead.basis, cost, target, verdict(overhead)]
 
 
-def _hardware(reports: list[Report], merged: Report) -> list[str]:
+def _sources(reports: list[Report], merged: Report) -> list[str]:
+    """A row for each run, with the largest last, so that its many rows need no list."""
     shown = {id(outcome) for outcome in merged.outcomes()}
-    sources: dict[str, list[str]] = {}
+    runs: dict[tuple[str, str, str], list[str]] = {}
     for report in reports:
         if names := [outcome.name for outcome in report.outcomes() if id(outcome) in shown]:
-            sources.setdefault(_description(report), []).extend(names)
-    if len(sources) == 1:
-        return list(sources)
-    return [f"- {source} Rows: {'; '.join(names)}." for source, names in sources.items()]
+            runs.setdefault(_description(report), []).extend(names)
+    if runs:
+        largest = max(runs, key=lambda run: len(runs[run]))
+        del runs[largest]
+        runs[largest] = ["all others" if runs else "all"]
+    lines = ["| rows | build | links in GB/s | machine |", "|---|---|---|---|"]
+    above = None
+    for (build, links, machine), names in runs.items():
+        where = "the same" if machine == above else machine
+        lines.append(f"| {'; '.join(names)} | {build} | {links} | {where} |")
+        above = machine
+    return lines
 
 
-def _description(report: Report) -> str:
-    parts = [report.gpu, report.machine, *map("=".join, report.settings.items())]
-    if report.links:
-        speeds = (f"{name} {speed / 1e9:.1f}" for name, speed in asdict(report.links).items())
-        parts.append("Links in GB/s: " + ", ".join(speeds).replace("_", " "))
-    return ". ".join(filter(None, parts)) + "."
+def _description(report: Report) -> tuple[str, str, str]:
+    speeds = asdict(report.links) if report.links else {}
+    links = ", ".join(f"{name} {speed / 1e9:.1f}" for name, speed in speeds.items())
+    machine = [report.gpu, report.machine, *map("=".join, report.settings.items())]
+    return report.build or "not recorded", links.replace("_", " "), ". ".join(filter(None, machine))
 
 
 def duration(seconds: float | None) -> str:

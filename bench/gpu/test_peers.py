@@ -15,7 +15,10 @@ from workloads import PROGRAMS, WORKLOADS
 
 @dataclass(frozen=True)
 class Peer:
-    """A program that prints once after its set-up and warm-up, and then once a step."""
+    """A program that prints once after its set-up and warm-up, and then once a step.
+
+    Its step is the whole of the workload's, so that no time is extrapolated.
+    """
 
     key: str
     tool: str
@@ -23,7 +26,6 @@ class Peer:
     needs: str
     command: str
     steps: int
-    parts: int = 1  # how many of its steps make one of the workload's
     note: str = ""
     counts_cache: bool = False
     ends_with_checksum: bool = False
@@ -38,25 +40,14 @@ PINNED = "peers/all_pinned.py {programs}/"
 DASK = "peers/dask_cuda_arrays.py %d %s {device} {host} {folder}"
 PEERS = [
     Peer("pinned", "all pinned", "update", "cupy", PINNED + "update_in_place.py 4", steps=3),
-    Peer(
-        "pinned",
-        "all pinned",
-        "matmul",
-        "cupy",
-        PINNED + "matmul_chain.py 2 1",
-        steps=1,
-        parts=24,
-        note="one product of the 24, its time x 24; the peaks are that product's",
-    ),
+    Peer("pinned", "all pinned", "matmul", "cupy", PINNED + "matmul_chain.py 2", steps=1),
     Peer(
         "accelerate",
         "Accelerate",
         "llama",
         "accelerate",
-        "llama_generate.py 3 --tokens 2 --offload {device} {host}",
+        "llama_generate.py 3 --offload {device} {host}",
         steps=2,
-        parts=4,
-        note="two tokens of the eight, their time x 4",
     ),
     Peer(
         "memmap",
@@ -97,11 +88,12 @@ def test_peer(peer, report, spill_dir, time_limit, conclude):
     workload = next(workload for workload in WORKLOADS if workload.name == peer.workload)
     # The whole cluster is under `oversub run`, so that its client and scheduler count too.
     oversub = (workload.flags(spill_dir), report.settings) if peer.rival else ()
+    limit = 3 * time_limit  # some peers are far slower than oversub
     peaks = watch.Peaks(cache=peer.counts_cache)
     try:
         with (
             tempfile.TemporaryDirectory(dir=spill_dir, ignore_cleanup_errors=True) as folder,
-            Run(command_of(peer, workload, folder), result.record, time_limit, *oversub) as run,
+            Run(command_of(peer, workload, folder), result.record, limit, *oversub) as run,
         ):
             run.step()
             with peaks:  # only now: what a peer takes to set up is not held against it
@@ -110,7 +102,7 @@ def test_peer(peer, report, spill_dir, time_limit, conclude):
             if peer.ends_with_checksum:
                 run.allow(time_limit)
                 run.step()
-        result.seconds = peer.parts * statistics.median(result.record.seconds[1:][: peer.steps])
+        result.seconds = statistics.median(result.record.seconds[1:][: peer.steps])
         result.device_peak, result.host_peak = peaks.device, peaks.host
         if peer.rival:
             result.judge(workload, report, f"{peer.rival}-{workload.name}")

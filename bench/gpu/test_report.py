@@ -1,5 +1,6 @@
 """The harness's own verdicts, which need no GPU."""
 
+import publish
 import pytest
 import tables
 from links import Links
@@ -65,7 +66,7 @@ def test_one_slow_step_counts_against_static():
 def test_a_later_report_overrides_and_completes_an_earlier_one(tmp_path):
     peer = PeerResult("tool-name", "Tool", "name", seconds=0.8, device_peak=4 * GIB, host_peak=GIB)
     parts = [
-        Report("GPU A", links=LINKS, results=[judged(seconds=0.2)], peers=[peer]),
+        Report("GPU A", build="abc1234", links=LINKS, results=[judged(seconds=0.2)], peers=[peer]),
         Report("GPU B", results=[judged()], overheads=[Overhead("start-up", 0.3, "s", 0.1)]),
     ]
     for index, part in enumerate(parts):
@@ -75,4 +76,18 @@ def test_a_later_report_overrides_and_completes_an_earlier_one(tmp_path):
     assert merge(loaded).results == parts[1].results
     lines = tables.results(loaded)
     assert "| `name` | Tool | 800.0 ms | 10.0 | **3.00 GiB** | 1.00 GiB |  |" in lines
-    assert "- GPU B. Rows: name; start-up." in lines
+    links = "to device 53.7, to host 53.7, both ways 42.9, disk write 1.1, disk read 2.1"
+    assert lines[-2:] == [
+        f"| tool-name | abc1234 | {links} | GPU A |",
+        "| all others | not recorded |  | GPU B |",
+    ]
+
+
+def test_publishing_replaces_only_the_marked_part_of_the_page():
+    page, reports = publish.PAGE.read_text("utf-8"), [Report("GPU", results=[judged()])]
+    written = publish.with_results(page, reports)
+    assert written.startswith(page.partition(publish.BEGIN)[0])
+    assert written.endswith(page.partition(publish.END)[2])
+    marked = written.partition(publish.BEGIN)[2].partition(publish.END)[0]
+    assert "| `name` | 2G, 6G | 80.0 ms |" in marked and "tiny_operations" not in marked
+    assert publish.with_results(written, reports) == written

@@ -8,6 +8,7 @@ import mmap
 import os
 import platform
 import re
+import subprocess
 import threading
 import time
 from importlib import metadata
@@ -50,6 +51,13 @@ def machine() -> str:
         with contextlib.suppress(metadata.PackageNotFoundError):
             parts.append(f"{package} {metadata.version(package)}")
     return ", ".join(parts)
+
+
+def commit() -> str:
+    """The checkout's, or nothing in a copy that git does not know."""
+    command = "git describe --always --dirty"
+    done = subprocess.run(command, shell=True, cwd=Path(__file__).parent, capture_output=True)
+    return done.stdout.decode().strip()
 
 
 def device_use() -> int:

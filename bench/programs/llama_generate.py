@@ -5,9 +5,10 @@ import argparse
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+TOKENS = 8
+
 parser = argparse.ArgumentParser()
 parser.add_argument("steps", type=int)
-parser.add_argument("--tokens", type=int, default=8)
 parser.add_argument("--offload", type=int, nargs=2, metavar=("GPU_BYTES", "CPU_BYTES"))
 options = parser.parse_args()
 
@@ -37,12 +38,12 @@ for step in range(options.steps):
     output = model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        min_new_tokens=options.tokens,
-        max_new_tokens=options.tokens,
+        min_new_tokens=TOKENS,
+        max_new_tokens=TOKENS,
         do_sample=False,
         pad_token_id=0,
         return_dict_in_generate=True,
         output_logits=True,
     )
-    print("step", step, *output.sequences[0, -options.tokens :].tolist())
+    print("step", step, *output.sequences[0, -TOKENS:].tolist())
 print("checksum", *(logits.abs().sum().item() for logits in output.logits))

@@ -1,11 +1,11 @@
-"""Multiplies a matrix through a chain of others, of 256 MiB each: 24, or the second argument."""
+"""Multiplies a matrix through a chain of 24 others, of 256 MiB each."""
 
 import sys
 
 import cupy as cp
 
 SIDE = 8192
-LENGTH = int(sys.argv[2]) if sys.argv[2:] else 24
+LENGTH = 24
 
 random = cp.random.default_rng(0)
 
