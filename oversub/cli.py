@@ -6,11 +6,12 @@ and a general parser would look past `-mpytest` into the program's own arguments
 
 import sys
 
-from oversub import bootstrap, launcher, python_command, settings
+from oversub.config import settings
+from oversub.config.setting_types import Switch
+from oversub.config.wording import closest, quoted
 from oversub.errors import OversubError, SettingError
-from oversub.python_command import PythonCommand
-from oversub.setting_types import Switch
-from oversub.wording import closest, quoted
+from oversub.launch import bootstrap, launcher, python_command
+from oversub.launch.python_command import PythonCommand
 
 
 def main(as_module: bool = False) -> None:
@@ -25,7 +26,7 @@ def main(as_module: bool = False) -> None:
                 launcher.run(command, flags)
             words = ["run", "--help"]
 
-        from oversub.commands import app
+        from oversub.tools.commands import app
 
         app(words, prog_name="oversub")
     except OversubError as error:
@@ -64,8 +65,7 @@ def _read_flag(words: list[str]) -> tuple[str, str, int]:
 
 
 def _declaration(flag: str) -> settings.Declaration:
-    declared = {each.flag: each for each in settings.DECLARED.values()}
-    declared[settings.PROFILE.flag] = settings.PROFILE
+    declared = {each.flag: each for each in settings.OPTIONS.values()}
     each = declared.get(flag)
     if each is None or not each.has_flag:
         each = declared.get(closest(flag.lower(), declared, likeness=0.7) or "")

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from oversub import profiles
+from oversub.config import profiles
+from oversub.config.profiles.document import LARGEST_FILE
+from oversub.config.resolution import explain, resolve
+from oversub.config.settings import DECLARED, PROFILE, Settings
+from oversub.config.sizes import GIB, Budget
 from oversub.errors import SettingError
 from oversub.profiles import reference
-from oversub.profiles.document import LARGEST_FILE
-from oversub.settings import DECLARED, PROFILE, Settings, explain, resolve
-from oversub.sizes import GIB, Budget
 
 ROOT = Path(__file__).parent.parent
 
@@ -131,13 +132,13 @@ def test_paths(written, folder, monkeypatch):
         ("colour: red", 1, "use version, description, extends, host_budget"),
         ("profile: desktop", 1, "write extends"),
         ("host_budget: 1G\n\nhost-budget: 2G", 3, "already set on line 1"),
-        ("host_budget:12G", 1, "write 'host_budget: 12G'"),
-        ("# note\nhost_budget:12G\nquiet: on", 2, "write 'host_budget: 12G'"),
-        ("quiet: on\nhost_budget:12G", 2, "write 'host_budget: 12G'"),
-        ("quiet: on\nhost_budget:12G # note\nprefetch: on", 2, "write 'host_budget: 12G'"),
-        ("host_budget:12G\nquiet:on", 1, "write 'host_budget: 12G'"),
-        ("host_budget:12G # note\nquiet: on", 1, "write 'host_budget: 12G'"),
-        ("host_budget = 12G\nquiet = on", 1, "write 'host_budget: 12G'"),
+        ("host_budget:12G", 1, "a space after the colon"),
+        ("# note\nhost_budget:12G\nquiet: on", 2, "a space after the colon"),
+        ("quiet: on\nhost_budget:12G", 2, "a space after the colon"),
+        ("quiet: on\nhost_budget:12G # note\nprefetch: on", 2, "a space after the colon"),
+        ("host_budget:12G\nquiet:on", 1, "a space after the colon"),
+        ("host_budget:12G # note\nquiet: on", 1, "a space after the colon"),
+        ("host_budget = 12G\nquiet = on", 1, "a space after the colon"),
         ("host_budget: -4G", 1, "leave out the minus sign"),
         ("host_budget: 12", 1, "did you mean 12G?"),
         ("", 1, "the file is empty"),
@@ -257,7 +258,7 @@ def oversub_profile(*words):
 
 
 def test_list_and_show(own_profiles, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(profiles.__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(profiles.__file__).parents[3]))
     monkeypatch.setenv("OVERSUB_QUIET", "1")
     (own_profiles / "mine.yaml").write_text('description: "Mine\\e[2J"\nhost_budget: 1.5 GiB')
     (own_profiles / "broken.yaml").write_text("host_budget: 12")
