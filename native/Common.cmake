@@ -31,7 +31,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^1
 endif()
 target_link_libraries(oversub_options INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 if(OVERSUB_SANITIZE)
-  target_compile_options(oversub_options INTERFACE -fsanitize=${OVERSUB_SANITIZE} -g
+  target_compile_options(oversub_options INTERFACE -fsanitize=${OVERSUB_SANITIZE} -g1
                                                    -fno-omit-frame-pointer)
   # With a sanitizer, GCC takes an empty std::optional for uninitialised. Other builds check it.
   target_compile_options(oversub_options INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

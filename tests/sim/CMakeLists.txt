@@ -30,5 +30,5 @@ endforeach()
 
 # The kernels loop over private buffers, which ThreadSanitizer would slow tenfold for nothing.
 add_library(kernel_options INTERFACE)
-target_compile_options(kernel_options INTERFACE -O2 -fno-sanitize=thread)
+target_compile_options(kernel_options INTERFACE -O3 -fno-sanitize=thread)
 target_link_libraries(sim_kernels PRIVATE kernel_options)

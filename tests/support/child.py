@@ -1,8 +1,10 @@
 """The child's side of support.processes: calls functions of test files as the parent asks."""
 
+import gc
 import sys
 
 if __name__ == "__main__":
+    gc.disable()  # Searching pytest's objects would take a fifth of a short test.
     del sys.path[0]  # This folder's cuda.py would hide NVIDIA's package.
 
 import ast
@@ -50,6 +52,8 @@ def call(path, name, arguments, keywords, fixtures):
 
 
 def serve(parent):
+    gc.freeze()
+    gc.enable()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
     while request := parent.recv():

@@ -7,8 +7,8 @@
 
 namespace oversub {
 
-struct HostTierShare::Tier {
-  explicit Tier(const std::string& spill_dir) : spill(spill_dir, Ledger::instance().spill) {}
+struct HostTierShare::HostTier {
+  explicit HostTier(const std::string& spill_dir) : spill(spill_dir, Ledger::instance().spill) {}
 
   // Raises each allowance towards `goal(need)`, by equal amounts where `left` is not enough.
   template <class Goal>
@@ -60,10 +60,10 @@ struct HostTierShare::Tier {
 HostTierShare::HostTierShare(const std::string& spill_dir, std::function<void()> wake)
     : wake_(std::move(wake)) {
   static std::mutex& joining = *new std::mutex;
-  static auto& current = *new std::weak_ptr<Tier>;
+  static auto& current = *new std::weak_ptr<HostTier>;
   std::lock_guard one_at_a_time(joining);
   tier_ = current.lock();
-  if (!tier_) current = tier_ = std::make_shared<Tier>(spill_dir);
+  if (!tier_) current = tier_ = std::make_shared<HostTier>(spill_dir);
   std::lock_guard lock(tier_->mutex);
   tier_->shares.push_back(this);
   ++tier_->count;

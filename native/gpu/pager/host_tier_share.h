@@ -50,9 +50,9 @@ class HostTierShare {
   Bytes ceiling(const HostLocations& locations) const;
 
  private:
-  struct Tier;
+  struct HostTier;
 
-  std::shared_ptr<Tier> tier_;
+  std::shared_ptr<HostTier> tier_;
   // Guarded by the tier's lock.
   std::function<void()> wake_;
   HostNeed need_;

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-// The events that docs/tuning.md specifies, and oversub/tools/tune/records.py reads. Each is
+// The events that docs/traces.md specifies, and oversub/tools/tune/records.py reads. Each is
 // written when its call returns. Times are in nanoseconds.
 namespace oversub::call_recorder {
 

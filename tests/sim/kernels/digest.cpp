@@ -12,22 +12,27 @@ SIM_KERNEL(oversub_digest) {
   std::vector<uint64_t> keys(2 * kThreads + 8 * steps);
   memory.read(launch.argument<CUdeviceptr>(2), keys.data(), keys.size() * 8);
 
-  std::vector<__uint128_t> totals(2 * kBlocks * kThreads);
-  std::vector<uint32_t> words(kBytesPerStep / 4);
-  for (uint32_t step = 0; step < steps; ++step) {
-    memory.read(data + uint64_t{step} * kBytesPerStep, words.data(), kBytesPerStep);
-    const uint64_t* key = &keys[2 * kThreads + 8 * step];
-    for (size_t index = 0; index < words.size(); ++index) {
-      totals[index / 4 * 2] += __uint128_t{key[index % 4 * 2]} * words[index];
-      totals[index / 4 * 2 + 1] += __uint128_t{key[index % 4 * 2 + 1]} * words[index];
+  // A few blocks at a time, since our buffers count against the host budget of the test.
+  constexpr size_t kGroup = 8, kGroupBytes = kBytesPerStep / kBlocks * kGroup;
+  std::vector<uint32_t> sums(kBlocks * kSumsPerBlock), words(kGroupBytes / 4);
+  for (size_t first = 0; first < kBlocks; first += kGroup) {
+    std::vector<__uint128_t> totals(2 * kGroup * kThreads);
+    for (uint64_t step = 0; step < steps; ++step) {
+      memory.read(data + step * kBytesPerStep + first / kGroup * kGroupBytes, words.data(),
+                  kGroupBytes);
+      const uint64_t* key = &keys[2 * kThreads + 8 * step];
+      for (size_t index = 0; index < totals.size(); ++index) {
+        const uint32_t* word = &words[index / 2 * 4];
+        const uint64_t* half = key + index % 2;
+        totals[index] += __uint128_t{half[0]} * word[0] + __uint128_t{half[2]} * word[1] +
+                         __uint128_t{half[4]} * word[2] + __uint128_t{half[6]} * word[3];
+      }
     }
-  }
-
-  std::vector<uint32_t> sums(kBlocks * kSumsPerBlock);
-  for (size_t index = 0; index < totals.size(); ++index) {
-    const uint64_t value = totals[index] % kPrime * keys[index % (2 * kThreads)] % kPrime;
-    uint32_t* limbs = &sums[index / (2 * kThreads) * kSumsPerBlock + index % 2 * 4];
-    for (int limb = 0; limb < 4; ++limb) limbs[limb] += value >> 16 * limb & 0xffff;
+    for (size_t index = 0; index < totals.size(); ++index) {
+      const uint64_t value = totals[index] % kPrime * keys[index % (2 * kThreads)] % kPrime;
+      uint32_t* limbs = &sums[(first + index / (2 * kThreads)) * kSumsPerBlock + index % 2 * 4];
+      for (int limb = 0; limb < 4; ++limb) limbs[limb] += value >> 16 * limb & 0xffff;
+    }
   }
   memory.write(launch.argument<CUdeviceptr>(3), sums.data(), sums.size() * 4);
 }
