@@ -278,3 +278,8 @@ def test_a_child_that_was_forked_from_a_thread_ends_with_it(hosted):
         forker.join()
         assert os.wait()[1] == 0
     """)
+
+
+def test_the_cpp_library_may_read_the_clock_with_a_bare_system_call(hosted, library):
+    code = "x = array(24, 5); squeeze(); assert is_in_file(x) and is_all(x, 5)"
+    hosted(code, env={"LD_PRELOAD": library("old_clock")})

@@ -47,6 +47,11 @@ Instant std::chrono::steady_clock::now() noexcept {
   return fibers::now();
 }
 
+// Built for glibc before 2.30, as the wheel is, the C++ library turns a timeout into a time of day.
+std::chrono::system_clock::time_point std::chrono::system_clock::now() noexcept {
+  return time_point(fibers::now().time_since_epoch());
+}
+
 extern "C" {
 
 int nanosleep(const timespec* span, timespec*) {
@@ -93,14 +98,9 @@ int pthread_cond_clockwait(pthread_cond_t* condition, pthread_mutex_t* mutex, cl
   return wait_for_signal(condition, mutex, Instant(duration_of(*deadline))) ? 0 : ETIMEDOUT;
 }
 
-// Before glibc 2.30, the C++ library turns a timeout into a time of day.
 int pthread_cond_timedwait(pthread_cond_t* condition, pthread_mutex_t* mutex,
                            const timespec* deadline) {
-  const Duration left =
-      duration_of(*deadline) - std::chrono::system_clock::now().time_since_epoch();
-  return wait_for_signal(condition, mutex, fibers::now() + std::max<Duration>(left, 1us))
-             ? 0
-             : ETIMEDOUT;
+  return wait_for_signal(condition, mutex, Instant(duration_of(*deadline))) ? 0 : ETIMEDOUT;
 }
 
 int pthread_cond_signal(pthread_cond_t* condition) noexcept {

@@ -174,6 +174,7 @@ long on_syscall(long number, long a, long b, long c, long d, long e, long f) {
   const auto call = [&] { return syscall(number, a, b, c, d, e, f); };
   switch (number) {
     case SYS_gettid:
+    case SYS_clock_gettime:  // BlockingCall reads the clock, which older C++ libraries do this way.
       return call();
     case SYS_madvise:
       return on_madvise(reinterpret_cast<void*>(a), b, c);
