@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "base/bytes.h"
+#include "base/stopwatch.h"
 #include "budget/host_claim.h"
 
 namespace oversub {
@@ -131,6 +132,9 @@ struct Ledger {
   // Charged bytes that the CPU has mapped just now, and that RSS may therefore count a second time.
   // Add before mapping, and subtract after unmapping.
   std::atomic<Bytes> host_cpu_mapped{0};
+
+  // Runs while the evictor of host arrays waits for the disk.
+  Stopwatch evictor_at_disk;
 
   // The part of `host.charged()` that is managed memory. Unlike chunks, its pages are charged to
   // the cgroup, and are in RSS whenever the CPU maps them.

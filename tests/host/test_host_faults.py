@@ -9,7 +9,7 @@ import pytest
 
 from oversub.runtime import spill_dir
 
-FULL, WRITE_BACK_FAILS, WRITE_FAILS, SHORT_WRITES, SLOW = range(1, 6)
+FULL, WRITE_BACK_FAILS, WRITE_FAILS, SHORT_WRITES, SLOW, STALLS_ONCE = range(1, 7)
 
 REFUSED = """
     x = array(32, 5)
@@ -69,6 +69,18 @@ def test_a_slow_disk_holds_back_even_a_copy_inside_a_driver_call(on_bad_disk, li
     assert x[0] == x[-1] == 1 and usage().paused_seconds > 0
     """
     assert on_bad_disk(SLOW, code).peak_rss_mib < 1.05 * 256
+
+
+def test_a_request_for_room_outlasts_a_disk_that_stalls(on_bad_disk):
+    code = f"""
+    fault = ctypes.c_int.in_dll(ctypes.CDLL(None), 'disk_fault')
+    x = array(96)
+    assert not is_in_file(x)
+    fault.value = {STALLS_ONCE}
+    assert make_room(200 * MIB) and is_all(x, 1)
+    assert fault.value == 0
+    """
+    on_bad_disk(0, code)
 
 
 def test_a_failed_write_back_is_reported_as_lost_data(on_bad_disk):

@@ -23,7 +23,6 @@ constexpr Bytes kMostKeptDirty = 1 * kGiB;
 constinit Wakeup g_wakeup;
 constinit std::atomic<bool> g_can_evict{false};
 constinit std::atomic<bool> g_can_move{false};
-constinit std::atomic<bool> g_at_disk{false};
 constinit std::atomic<std::uint64_t> g_progress{0};
 
 class Evictor {
@@ -113,7 +112,7 @@ class Evictor {
 }  // namespace
 
 bool start_evictor() {
-  g_at_disk = false;
+  Ledger::instance().evictor_at_disk.stop();
   page_map::open();
   const bool started =
       start_read_ahead() && start_own_thread("oversub-evictor", [] { Evictor().run(); });
@@ -127,13 +126,14 @@ EvictorStatus evictor_status() {
   const Arrays& arrays = Arrays::instance();
   return {.can_evict = g_can_evict,
           .can_move = g_can_move && (arrays.ordinary > 0 || arrays.any_private),
-          .progress = g_at_disk ? ++g_progress : g_progress.load()};
+          .progress =
+              Ledger::instance().evictor_at_disk.is_running() ? ++g_progress : g_progress.load()};
 }
 
-DiskWork::DiskWork() { g_at_disk = true; }
+DiskWork::DiskWork() { Ledger::instance().evictor_at_disk.start(); }
 
 DiskWork::~DiskWork() {
-  g_at_disk = false;
+  Ledger::instance().evictor_at_disk.stop();
   ++g_progress;
 }
 

@@ -71,15 +71,15 @@ class Watchdog {
   void run() {
     prefer_short_turns();
     for (;;) {
-      SharedWakeup& bell = shared_budget()->header().watchdogs;
-      const auto ticket = bell.ticket();
+      SharedWakeup& wakeup = shared_budget()->header().watchdogs;
+      const auto ticket = wakeup.ticket();
       if (g_governed || malloc_is_hooked()) {
-        bell.wait(ticket, tick());
+        wakeup.wait(ticket, tick());
       } else {
         stop_throttling();
         allow_until(Clock::time_point::max());
         carry_out({}, {});
-        bell.wait(ticket, 1h);
+        wakeup.wait(ticket, 1h);
       }
     }
   }

@@ -6,7 +6,7 @@
 
 #include <cerrno>
 
-enum Fault { kNone, kFull, kWriteBackFails, kWriteFails, kShortWrites, kSlow };
+enum Fault { kNone, kFull, kWriteBackFails, kWriteFails, kShortWrites, kSlow, kStallsOnce };
 
 extern "C" {
 
@@ -38,6 +38,10 @@ int msync(void* start, size_t size, int flags) {
 
 ssize_t pwrite(int fd, const void* bytes, size_t size, off_t offset) {
   if (disk_fault == kWriteFails) return fail(EIO);
+  if (disk_fault == kStallsOnce) {
+    disk_fault = kNone;
+    usleep(1'000'000);
+  }
   if (disk_fault == kShortWrites && size > 100'003) size = 100'003;
   return REAL(pwrite)(fd, bytes, size, offset);
 }
