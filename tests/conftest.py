@@ -17,7 +17,7 @@ import pytest
 from support import libraries, managed, processes, simulator
 
 MARKERS = [
-    "alone: measures the whole GPU or machine, and so is skipped under xdist",
+    "alone: measures the whole GPU or machine, or needs its cores, and so is skipped under xdist",
     "both_drivers: runs once on the simulated driver and once, marked gpu, on the real one",
     "environment(**variables): set in the test's child processes",
     "own_process: has its body run in a fresh child, like a test that takes `cuda`",
@@ -56,6 +56,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         elif item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
             item.add_marker(pytest.mark.skip(reason="needs the machine to itself"))
+
+
+def pytest_collection_finish(session):
+    """Builds the simulated driver now, so that no test's time limit has to cover that."""
+    needed = (item for item in session.items if not item.get_closest_marker("gpu"))
+    if not session.config.option.collectonly and any("run" in item.fixturenames for item in needed):
+        simulator.environment()
 
 
 @pytest.fixture(scope="session", autouse=True)

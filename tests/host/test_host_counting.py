@@ -5,6 +5,7 @@ import pytest
 SMALL_PAGES = {"NUMPY_MADVISE_HUGEPAGE": 0}
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(("count", "mib"), [(1, 2048), (3, 150), (1000, 1)])
 def test_untouched_zeros_cost_no_disk_and_take_no_room_from_other_arrays(hosted, count, mib):
     code = f"""
@@ -30,6 +31,7 @@ def test_a_sparse_table_stays_in_ram_while_full_arrays_move(hosted):
     assert hosted(code, env=SMALL_PAGES).written_mib < 400
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(("count", "mib"), [(1, 1024), (8, 100), (600, 1)])
 def test_zeros_that_are_then_filled_keep_the_budget(hosted, count, mib):
     outcome = hosted(f"""
