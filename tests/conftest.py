@@ -60,8 +60,8 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish(session):
     """Builds the simulated driver now, so that no test's time limit has to cover that."""
-    needed = (item for item in session.items if not item.get_closest_marker("gpu"))
-    if not session.config.option.collectonly and any("run" in item.fixturenames for item in needed):
+    on_gpu = all(item.get_closest_marker("gpu") for item in session.items)
+    if not on_gpu and not session.config.option.collectonly:
         simulator.environment()
 
 

@@ -67,19 +67,21 @@ bool wait_until(Ledger& ledger, const std::function<bool()>& take) {
   const Duration longest_in_vain = has_others ? kLongestInVainWithOthers : kLongestWait;
   Bytes least_used = ledger.host.used(), least_but_for_pins = used_but_for_pins(ledger);
   std::uint64_t progress = effort_of_others().progress;
-  // Patience does not run out while our own arrays wait for the disk, however slow that is.
+  // Patience does not run out while our own arrays wait for the disk.
   const auto time_off_disk = [&] { return Clock::now() - ledger.evictor_at_disk.total(); };
   const Instant start = Clock::now();
-  for (Instant gained_at = time_off_disk(), worked_at = gained_at; !take();) {
+  for (Instant gained_at = start, worked_at = time_off_disk(); !take();) {
     if (auto ask_pager = ledger.on_host_pressure.load()) ask_pager();
-    const Instant now = time_off_disk();
-    if (is_new_low(least_used, ledger.host.used())) gained_at = worked_at = now;
-    if (is_new_low(least_but_for_pins, used_but_for_pins(ledger))) gained_at = worked_at = now;
+    const Instant now = Clock::now(), off_disk = time_off_disk();
+    if (is_new_low(least_used, ledger.host.used())) gained_at = now;
+    if (is_new_low(least_but_for_pins, used_but_for_pins(ledger))) gained_at = now;
     const Effort others = effort_of_others();
     const bool others_moved = std::exchange(progress, others.progress) != others.progress;
-    if (ledger.host_cpu_mapped > 0 || (others_moved && others.is_owed)) worked_at = now;
-    if (now > std::min(worked_at + patience, gained_at + longest_in_vain) ||
-        since(start) > kLongestWait) {
+    if (gained_at == now || ledger.host_cpu_mapped > 0 || (others_moved && others.is_owed)) {
+      worked_at = off_disk;
+    }
+    if (off_disk > worked_at + patience ||
+        now > std::min(gained_at + longest_in_vain, start + kLongestWait)) {
       return false;
     }
     std::this_thread::sleep_for(1ms);

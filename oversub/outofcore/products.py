@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from oversub.outofcore import planner
 from oversub.outofcore.call import Array
@@ -26,12 +27,14 @@ def matmul(
     a: Array,
     b: Array,
     out: Array,
+    dtype: Any,
     finish: Callable[[Array, Box], Array] = lambda block, _: block,
     widen: bool = False,
 ) -> None:
     """Writes `a @ b` to `out`. Each block passes through `finish`, with its box in `out`.
 
-    With `widen`, blocks always have the type that sums are kept in.
+    `dtype` is the product's own type, which is cast to that of `out` last. With `widen`,
+    blocks always have the type that sums are kept in.
     """
     a, b = apart(tiler, a, out), apart(tiler, b, out)
     has_rows, has_columns = a.ndim > 1, b.ndim > 1
@@ -44,10 +47,10 @@ def matmul(
     depth = a.shape[-1]
     shape = (*matrix.shape, depth)
     spread = [a[..., :, None, :], b.swapaxes(-1, -2)[..., None, :, :], matrix[..., None]]
-    wide = tiler.widened(out.dtype)
+    wide = tiler.widened(dtype)
     # Every element is read many times, so tiles must stay on the GPU, and larger ones move less.
     extents = tiler.plan(
-        shape, spread, scratch=2 * max(4, out.itemsize), limit=5 * tiler.tile_size()
+        shape, spread, scratch=2 * max(4, out.itemsize, dtype.itemsize), limit=5 * tiler.tile_size()
     )
 
     for box in planner.boxes(shape[:-1], extents[:-1]):

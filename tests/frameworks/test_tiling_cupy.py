@@ -140,6 +140,10 @@ TILED = [
     "out = xp.empty((240, 240)); xp.matmul(x, x.T, out=out) is out, out",
     "xp.matmul(x[:, :240], x[:, 32:], out=x[:, 10:250])",
     "xp.matmul(x, x[:9].T, dtype='d')",
+    # With the depth cut, sums are still in the operands' type and not in that of `out`.
+    "y = x.reshape(1, -1).astype('d'); z = y * 0 + 1; y += 2**30; y[:, ::2] -= 2**31; "
+    "xp.matmul(y, z.T, out=xp.empty((1, 1), 'f'))",
+    "y = xp.concatenate([x.reshape(1, -1) > 0] * 4, 1); xp.matmul(y, y.T, out=xp.empty((1, 1)))",
     "x.reshape(4, 60, -1) @ x[:9].T.astype('d')",
     "out = xp.empty(240, 'f'); x.dot(x[0], out) is out, out",
     "x[:, :1] @ x[:1], x.dot(x[0, 0]), x[:2].dot(x[:4].reshape(2, 272, 2))",

@@ -164,14 +164,14 @@ def test_matmul(data, pair):
     expected = np.asarray(a @ b)
     assert products.product_shape(a, b) == expected.shape
     out = data.draw(arrays(expected.shape, ["float32"]))
-    products.matmul(TILER, a, b, out)
+    products.matmul(TILER, a, b, out, out.dtype)
     assert_same(out, expected)
 
 
 def test_matmul_into_its_own_operand():
     x = np.arange(90.0 * 90).reshape(90, 90) % 7
     expected = x @ x
-    products.matmul(TILER, x, x, x)
+    products.matmul(TILER, x, x, x, x.dtype)
     assert_same(x, expected)
 
 

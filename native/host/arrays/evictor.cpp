@@ -112,7 +112,6 @@ class Evictor {
 }  // namespace
 
 bool start_evictor() {
-  Ledger::instance().evictor_at_disk.stop();
   page_map::open();
   const bool started =
       start_read_ahead() && start_own_thread("oversub-evictor", [] { Evictor().run(); });

@@ -86,6 +86,7 @@ void reset_gauge_after_fork() {
   ledger.spill.start_over();
   ledger.host_slack = g_usual_slack.load();
   ledger.host_cpu_mapped = ledger.host_managed = ledger.host_overflow = 0;
+  ledger.evictor_at_disk.stop();
   g_meter.forget_driver_pages();
   forget_usage_after_fork();
   const Footprint inherited = g_meter.read();

@@ -34,7 +34,7 @@ def _product(tiler: Tiler, a: Array, b: Array, out: Array | None) -> Any:
     if not tiler.must_tile(arrays, (math.prod(shape) + copies) * dtype.itemsize):
         return NotImplemented
     out = cupy.empty(shape, dtype) if out is None else out
-    products.matmul(tiler, a, b, out)
+    products.matmul(tiler, a, b, out, dtype)
     return out
 
 

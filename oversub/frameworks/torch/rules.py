@@ -196,7 +196,8 @@ def _product(tiler: Tiler, call: Call) -> Any:
         return block
 
     # In half precision, a product may overflow before alpha has scaled it down.
-    products.matmul(tiler, a.conj() if family == "vdot" else a, b, out, finish, widen=alpha != 1)
+    left = a.conj() if family == "vdot" else a
+    products.matmul(tiler, left, b, out, out.dtype, finish, widen=alpha != 1)
     return out
 
 
