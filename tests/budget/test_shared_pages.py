@@ -3,6 +3,9 @@
 import pytest
 from support.puppets import MIB, resident_mib
 
+# Between scans, new shared pages are told from old ones by the whole machine's total.
+pytestmark = pytest.mark.alone
+
 UNDISTURBED = "(usage().spill.peak, usage().paused_seconds, usage().shortages)"
 
 
