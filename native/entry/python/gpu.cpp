@@ -194,7 +194,7 @@ void bind_operands(nb::module_& gpu) {
       "declare",
       [](const Ranges& ranges, bool guarded) {
         Call& call = Call::current();
-        const auto ticket = Pager::latest_ticket();
+        const auto ticket = Blocks::tickets.load();
         call.operands.declare(extents_from(ranges), guarded ? std::optional(ticket) : std::nullopt);
         call.guarded = guarded;
         return std::exchange(call.refused_bytes, 0);

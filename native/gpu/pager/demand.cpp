@@ -53,4 +53,22 @@ Bytes Demand::required_bytes() const {
   return total;
 }
 
+std::optional<Timeout> Demand::timeout(Duration waited, bool at_rest,
+                                       const PagerOptions& options) const {
+  if (!fits && waited > options.patience() / 8) return Timeout::kOversized;
+  if (at_rest && over_the_bus && waited > options.patience() / 4) return Timeout::kImmovable;
+  if (waited > options.stall_timeout) return Timeout::kStalled;
+  return std::nullopt;
+}
+
+void DemandQueue::push(Demand& demand) {
+  if (empty()) waiting_since_ = Clock::now();
+  queue_.push_back(&demand);
+}
+
+void DemandQueue::remove(Demand& demand) {
+  std::erase(queue_, &demand);
+  if (empty()) stalled_ += since(waiting_since_);
+}
+
 }  // namespace oversub

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <deque>
 #include <vector>
 
 #include "gpu/pager/chunk.h"
+#include "gpu/pager/options.h"
 
 namespace oversub {
 
@@ -20,6 +22,10 @@ struct Want {
     return chunk->reachable() && (goal == Tier::kHost || chunk->home == Tier::kDevice);
   }
 };
+
+// Why a call stops waiting: its operands cannot fit, nothing can make way, or earlier work is
+// stuck.
+enum class Timeout { kOversized, kImmovable, kStalled };
 
 // A call that waits for its operands.
 struct Demand {
@@ -41,6 +47,29 @@ struct Demand {
   void forget_freed();
   bool met() const;
   Bytes required_bytes() const;
+  // After so long with no progress. `at_rest` is with nothing running, moving or owed to us.
+  std::optional<Timeout> timeout(Duration waited, bool at_rest, const PagerOptions& options) const;
+};
+
+// The waiting calls, and the time for which there have been any.
+class DemandQueue {
+ public:
+  void push(Demand& demand);
+  void remove(Demand& demand);
+  // Gives the next one its turn.
+  void rotate() { std::ranges::rotate(queue_, queue_.begin() + 1); }
+
+  bool empty() const { return queue_.empty(); }
+  std::size_t size() const { return queue_.size(); }
+  // The one that is being served, or null.
+  Demand* front() const { return empty() ? nullptr : queue_.front(); }
+  Instant waiting_since() const { return waiting_since_; }
+  Duration stalled() const { return stalled_ + (empty() ? Duration{} : since(waiting_since_)); }
+
+ private:
+  std::deque<Demand*> queue_;
+  Instant waiting_since_{};
+  Duration stalled_{};
 };
 
 }  // namespace oversub

@@ -46,6 +46,9 @@ struct PagerOptions {
   Ipc ipc = Ipc::kPaged;
   // `device_budget` is what managed memory leaves of it, whatever other processes have agreed on.
   bool beside_managed = false;
+
+  // How long a wait goes on with no progress, before another way is tried.
+  Duration patience() const { return stall_timeout / 12; }
 };
 
 }  // namespace oversub

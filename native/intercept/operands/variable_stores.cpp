@@ -21,7 +21,7 @@ void VariableStores::note_launch(const KernelTraits& kernel, std::span<const std
   auto store = std::ranges::find(stores, kernel.id, &Store::kernel);
   if (store == stores.end()) store = stores.insert(store, {kernel.id});
   store->addresses.assign(words.begin(), words.end());
-  store->ticket = Pager::latest_ticket();
+  store->ticket = Blocks::tickets.load();
   empty_ = false;
 }
 

@@ -1,10 +1,5 @@
-// Finding the pointer tables that kernels build.
-//
-// A kernel that is given an address may store it in any other of its operands, and a later kernel
-// may be given only that one. So a chunk that a launch has named stays mapped until the memory that
-// launches have named since has been searched for pointers to it. The search is made when the chunk
-// is about to be unmapped, and serves all chunks whose launches have finished by then.
-#include "gpu/pager/pager.h"
+#include "gpu/pager/table_search.h"
+
 #include "gpu/pager/unpaged_memory.h"
 
 namespace oversub {
@@ -22,20 +17,32 @@ bool overlaps_any(std::span<const Extent> ranges, Extent extent) {
 }  // namespace
 
 // One reading of the places in the log.
-struct Pager::Scan {
+struct TableSearch::Scan {
   std::vector<Scanner::Range> paged, unpaged;
   std::vector<Extent> settled;  // Read whole, with no work left that could change them.
   std::vector<Extent> gone;     // Freed, perhaps with work still queued that reads them.
   std::vector<StoredPointer> found;
 };
 
-void Pager::log_writes(const Lease& lease, Fence fence) {
+void TableSearch::open(Lease& lease) {
+  lease.open = true;
+  open_leases_.push_back(&lease);
+}
+
+void TableSearch::close(Lease& lease, std::optional<Fence> fence) {
+  lease.open = false;
+  std::erase(open_leases_, &lease);
+  if (fence) log_writes(lease, *fence);
+}
+
+void TableSearch::log_writes(const Lease& lease, Fence fence) {
   FenceSet users;
   users.add(fence);
   bool several = false;
   for (const Place& place : lease.places) {
     several |= place.address != lease.places.front().address;
-    if (!place.is_paged || table_.covers(place.address)) log_.add(place, users, scans_begun_);
+    if (!place.is_paged || chunks_.table.covers(place.address))
+      log_.add(place, users, scans_begun_);
   }
   if (!several) return;
   for (const Want& want : lease.wants) want.chunk->awaits_scan = Chunk::kLaterScan;
@@ -47,9 +54,8 @@ void Pager::log_writes(const Lease& lease, Fence fence) {
   }
 }
 
-// Calls were not followed while everything was on the GPU, so any of it may hold a pointer.
-void Pager::log_everything(const FenceSet& work) {
-  table_.for_each_allocation([&](Allocation& allocation) {
+void TableSearch::log_everything(const FenceSet& work) {
+  chunks_.table.for_each_allocation([&](Allocation& allocation) {
     const Extent whole{allocation.base, allocation.size};
     log_.add({whole.address, whole, whole, true, false, true}, work, scans_begun_);
   });
@@ -62,7 +68,7 @@ void Pager::log_everything(const FenceSet& work) {
 // A kernel that builds a table touches none of what it names, which is therefore left on the host.
 // The kernel that is given the table would read it over the bus, perhaps a thousand times. So each
 // kernel that leaves an operand there is found out once, when its output is next named.
-void Pager::examine_suspects(Lock& lock, const Lease& lease) {
+void TableSearch::examine_suspects(const Lease& lease) {
   const auto found = std::ranges::find_if(suspects_, [&](const Suspect& suspect) {
     return suspect.kernel != lease.kernel && std::ranges::any_of(lease.places, [&](auto& place) {
              return overlaps_any(suspect.blocks, place.block);
@@ -73,45 +79,47 @@ void Pager::examine_suspects(Lock& lock, const Lease& lease) {
   suspects_.erase(found);
 
   const OwnCalls own;
-  const InContext current(gpu_.context());
+  const InContext current(tiers_.gpu.context());
   for (const Instant start = Clock::now(); !suspect.fence.passed() || is_scanning();) {
-    if (since(start) > kWaitForBuilder || stopping_) return;
-    changed_.wait_for(lock, 50us);
-    poll_fences(lock);
+    if (since(start) > kWaitForBuilder || monitor_.stopping) return;
+    monitor_.changed.wait_for(50us);
+    poll_fences_();
   }
-  if (!scan(lock).empty()) return;
+  if (!scan().empty()) return;
   builders_[suspect.kernel] = std::ranges::any_of(
       suspect.blocks, [](Extent block) { return BuiltTables::instance().has_table_in(block); });
 }
 
-void Pager::carry_out(Lock& lock, Move& move, int slot) {
+bool TableSearch::builds_tables(const void* kernel) const {
+  const auto known = builders_.find(kernel);
+  return known != builders_.end() && known->second;
+}
+
+bool TableSearch::clear(Move& move) {
   Chunk& chunk = *move.chunk;
   while (true) {
     if (move.action == Action::kDrop || chunk.owner->freed) chunk.awaits_scan = 0;
     if (is_scanning() && (is_exposed(chunk) || is_being_read(chunk))) {
-      scan_ended_.wait(lock);
+      scan_ended_.wait();
       continue;
     }
-    if (!is_exposed(chunk)) break;
+    if (!is_exposed(chunk)) return true;
     // A table has turned up, and work that uses it is still to finish.
     move.cancelled = chunk.pins > 0 || !chunk.fences.passed();
-    if (!move.cancelled) move.error = scan(lock);
+    if (!move.cancelled) move.error = scan();
     if (move.cancelled || !move.error.empty()) {
       move.mapped = chunk.mapped;
-      return;
+      return false;
     }
   }
-  lock.unlock();
-  mover_.run(move, slot);
-  lock.lock();
 }
 
 // Gives the error, if the driver fails.
-std::string Pager::scan(Lock& lock) {
+std::string TableSearch::scan() {
   BuiltTables& tables = BuiltTables::instance();
   const std::uint64_t number = ++scans_begun_;
   const std::uint64_t version = tables.version();
-  const FenceSet earlier_work = fences_.everything_issued();
+  const FenceSet earlier_work = tiers_.fences.everything_issued();
   const std::vector<Extent> sought = begin_scan();
 
   std::string error;
@@ -121,20 +129,19 @@ std::string Pager::scan(Lock& lock) {
       entry.finished = entry.users.passed();
       add_to_scan(first, entry);
     });
-    read(lock, first, sought);
+    read(first, sought);
     // Launches that came meanwhile may have moved a pointer on before it was read. Behind earlier
     // work, they have not run yet.
     bool has_news = false;
     log_.for_each([&](WriteLog::Entry& entry) { has_news |= entry.added_in == number; });
-    if (has_news) poll_fences(lock);
+    if (has_news) poll_fences_();
     if (has_news && earlier_work.passed()) {
       log_.for_each([&](WriteLog::Entry& entry) {
         if (entry.added_in == number) add_to_scan(second, entry);
       });
-      read(lock, second, sought);
+      read(second, sought);
     }
   } catch (const std::exception& failure) {
-    if (!lock) lock.lock();
     error = failure.what();
   }
 
@@ -148,7 +155,7 @@ std::string Pager::scan(Lock& lock) {
   }
   const bool awaits_users = !grown.empty() && await_users_of(grown);
   if (!error.empty() || found_table_ || awaits_users) {
-    table_.for_each_chunk([&](Chunk& chunk) {
+    chunks_.table.for_each_chunk([&](Chunk& chunk) {
       if (is_exposed(chunk)) chunk.awaits_scan = Chunk::kLaterScan;
     });
   } else {
@@ -160,9 +167,9 @@ std::string Pager::scan(Lock& lock) {
 }
 
 // Gives the allocations that a new pointer could lead to.
-std::vector<Extent> Pager::begin_scan() {
+std::vector<Extent> TableSearch::begin_scan() {
   std::vector<Extent> sought;
-  table_.for_each_allocation([&](Allocation& allocation) {
+  chunks_.table.for_each_allocation([&](Allocation& allocation) {
     bool exposed = false;
     for (Chunk& chunk : allocation.chunks) {
       if (!is_exposed(chunk)) continue;
@@ -177,7 +184,7 @@ std::vector<Extent> Pager::begin_scan() {
   return sought;
 }
 
-void Pager::add_to_scan(Scan& scan, WriteLog::Entry& entry) {
+void TableSearch::add_to_scan(Scan& scan, WriteLog::Entry& entry) {
   const Place& place = entry.place;
   const bool is_table = BuiltTables::instance().has_table_in(place.block);
   // Where there is a new table, there may be copies of it, whatever kernel made them.
@@ -192,9 +199,10 @@ void Pager::add_to_scan(Scan& scan, WriteLog::Entry& entry) {
   }
 
   const Extent range = whole ? place.block : window;
-  if (table_.extent_of(range.address) != place.allocation) return scan.gone.push_back(place.block);
+  if (chunks_.table.extent_of(range.address) != place.allocation)
+    return scan.gone.push_back(place.block);
   bool complete = entry.finished;
-  for (Chunk& chunk : chunks_of(range)) {
+  for (Chunk& chunk : chunks_.of(range)) {
     // Reading all of an operand over the bus would cost as much as the launch did.
     const bool cheap = is_table || chunk.home == Tier::kDevice;
     const Extent part = overlap(cheap ? range : window, {chunk.address, chunk.size});
@@ -208,27 +216,27 @@ void Pager::add_to_scan(Scan& scan, WriteLog::Entry& entry) {
   if (complete && is_table) scan.settled.push_back(range);
 }
 
-void Pager::read(Lock& lock, Scan& scan, std::span<const Extent> sought) {
-  lock.unlock();
-  // Entries for one block overlap.
-  for (std::vector<Scanner::Range>* ranges : {&scan.paged, &scan.unpaged}) {
-    std::ranges::sort(*ranges, {}, &Scanner::Range::extent);
-    CUdeviceptr covered = 0;
-    for (Scanner::Range& range : *ranges) {
-      const CUdeviceptr start = std::max(range.extent.address, covered);
-      covered = std::max(start, range.extent.end());
-      range.extent = {start, covered - start};
+void TableSearch::read(Scan& scan, std::span<const Extent> sought) {
+  monitor_.unlocked([&] {
+    // Entries for one block overlap.
+    for (std::vector<Scanner::Range>* ranges : {&scan.paged, &scan.unpaged}) {
+      std::ranges::sort(*ranges, {}, &Scanner::Range::extent);
+      CUdeviceptr covered = 0;
+      for (Scanner::Range& range : *ranges) {
+        const CUdeviceptr start = std::max(range.extent.address, covered);
+        covered = std::max(start, range.extent.end());
+        range.extent = {start, covered - start};
+      }
     }
-  }
-  scanner_.seek(sought);
-  const std::vector<Extent> gone = scanner_.scan(scan.paged, scan.unpaged, scan.found);
-  scan.gone.insert(scan.gone.end(), gone.begin(), gone.end());
-  lock.lock();
+    scanner_.seek(sought);
+    const std::vector<Extent> gone = scanner_.scan(scan.paged, scan.unpaged, scan.found);
+    scan.gone.insert(scan.gone.end(), gone.begin(), gone.end());
+  });
 }
 
 // Calls that were given these blocks did not name what they point to, so nothing that it could be
 // moves before they have finished. False if they have.
-bool Pager::await_users_of(std::span<const Extent> blocks) {
+bool TableSearch::await_users_of(std::span<const Extent> blocks) {
   FenceSet users;
   log_.for_each([&](const WriteLog::Entry& entry) {
     if (overlaps_any(blocks, entry.place.block)) users.add(entry.users);
@@ -239,7 +247,7 @@ bool Pager::await_users_of(std::span<const Extent> blocks) {
     if (std::ranges::any_of(lease->places, is_among)) in_driver.push_back(lease);
   }
   if (users.passed() && in_driver.empty()) return false;
-  table_.for_each_chunk([&](Chunk& chunk) {
+  chunks_.table.for_each_chunk([&](Chunk& chunk) {
     if (!is_exposed(chunk)) return;
     chunk.fences.add(users);
     for (Lease* lease : in_driver) {

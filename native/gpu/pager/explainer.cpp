@@ -1,4 +1,5 @@
-// What the user is told when memory runs out or thrashes: the limit, who holds it, and the cure.
+#include "gpu/pager/explainer.h"
+
 #include <sys/resource.h>
 #include <sys/statvfs.h>
 
@@ -8,7 +9,6 @@
 #include "base/notice.h"
 #include "base/observers.h"
 #include "budget/limit_cause.h"
-#include "gpu/pager/pager.h"
 
 namespace oversub {
 namespace {
@@ -39,62 +39,66 @@ Bytes reach_of(const SpillFile& file) {
 
 }  // namespace
 
-std::string Pager::describe_tiers() const {
+std::string Explainer::describe_tiers() const {
   const auto use = [](const Account& account) {
     return format_bytes(account.used()) + " of " + format_bytes(account.limit());
   };
   const Ledger& ledger = Ledger::instance();
-  const Bytes kept = kept_on_device_ + kept_on_host_;
-  const bool has_file = !spill_.folder().empty();
-  const std::string others =
-      is_at_device_budget_ ? "" : observers().describe_other_processes(gpu_.device());
-  return format_bytes(allocated_) + " is allocated" +
+  const Bytes kept = chunks_.kept_on_device + chunks_.kept_on_host;
+  const bool has_file = !tiers_.spill.folder().empty();
+  const std::string others = limits_.is_at_device_budget()
+                                 ? ""
+                                 : observers().describe_other_processes(tiers_.gpu.device());
+  return format_bytes(chunks_.allocated) + " is allocated" +
          (kept > 0 ? ", " + format_bytes(kept) + " of it kept in place" : "") + "; GPU " +
-         use(device_account_) + ", host " + use(ledger.host) + " (" +
+         use(tiers_.device_account) + ", host " + use(ledger.host) + " (" +
          format_bytes(ledger.host.observed()) + " is the program's own" +
          (ledger.host.others() > 0 ? ", " + format_bytes(ledger.host.others()) + " other processes'"
                                    : "") +
          "), spill file " + (has_file ? use(ledger.spill) : "off") + ". The limits are " +
-         (is_at_device_budget_ ? "--device-budget" : "the GPU's free memory") +
+         (limits_.is_at_device_budget() ? "--device-budget" : "the GPU's free memory") +
          (others.empty() ? "" : " (" + others + ")") + (has_file ? ", " : " and ") +
          host_limit_name() + (has_file ? std::string(" and ") + ledger.spill.cause() : "");
 }
 
 // Only what would raise a limit that is in force.
-std::string Pager::cure_for(Lack lack) const {
-  const std::string host = residence_.pool(Tier::kHost).is_held_to_ceiling()
+std::string Explainer::cure_for(Lack lack) const {
+  const std::string host = chunks_.residence.pool(Tier::kHost).is_held_to_ceiling()
                                ? "let the driver pin more RAM (see `oversub doctor`)"
                                : host_cure();
   if (lack == Lack::kHost) return either({host});
   if (lack == Lack::kAddresses) return "Free some arrays, or raise `ulimit -v`";
-  const std::string device = is_at_device_budget_ ? "raise --device-budget"
-                             : observers().describe_other_processes(gpu_.device()).empty()
+  const std::string device = limits_.is_at_device_budget() ? "raise --device-budget"
+                             : observers().describe_other_processes(tiers_.gpu.device()).empty()
                                  ? ""
                                  : "end the other processes on the GPU";
   if (lack == Lack::kMemory) return either({host, device});
   if (!options_.moves) return "Static placement uses no disk. " + either({host, device});
-  return either({spill_.folder().empty() ? "give a --spill-dir on a local disk"
+  return either({tiers_.spill.folder().empty() ? "give a --spill-dir on a local disk"
                  : lack == Lack::kSpill && is_at_spill_budget()
                      ? "raise --spill-budget"
                      : "give a --spill-dir with more space",
                  host, device});
 }
 
-// The tests of `reserve_room`, turned round. With kDisk, the file cannot grow.
-Bytes Pager::largest_request(Lack lack) const {
-  const Bytes disk = lack == Lack::kDisk
-                         ? spill_.reserved()
-                         : std::min(spill_.used() + spill_.room(), reach_of(spill_));
-  const Bytes on_gpu = excess(capacity(Tier::kDevice), allocated_);
-  Bytes most = table_.largest_room();
-  if (lack == Lack::kHost) most = std::min(most, excess(capacity(Tier::kDevice), live_bytes()));
+// The tests of `Allocator::reserve_room`, turned round. With kDisk, the file cannot grow.
+Bytes Explainer::largest_request(Lack lack) const {
+  const Bytes disk = lack == Lack::kDisk ? tiers_.spill.reserved()
+                                         : std::min(tiers_.spill.used() + tiers_.spill.room(),
+                                                    reach_of(tiers_.spill));
+  const Bytes on_gpu = excess(limits_.capacity(Tier::kDevice), chunks_.allocated);
+  Bytes most = chunks_.table.largest_room();
+  if (lack == Lack::kHost)
+    most = std::min(most, excess(limits_.capacity(Tier::kDevice), chunks_.live()));
   if (!options_.allow_oversized) {
-    most = std::min(most, std::max(excess(room_for_operands(), kJitter + chunk_size_),
-                                   movable_capacity(Tier::kDevice)));
+    most =
+        std::min(most, std::max(excess(limits_.operand_capacity(), kJitter + limits_.chunk_size()),
+                                limits_.movable_capacity(Tier::kDevice)));
   }
   const auto fits = [&](Bytes granules) {
     const Bytes size = granules * kGranule;
-    return size <= on_gpu || spill_needed(allocated_ + size + kJitter, &HostNeed::promised) <= disk;
+    return size <= on_gpu ||
+           limits_.spill_needed(chunks_.allocated + size + kJitter, &HostNeed::promised) <= disk;
   };
   Bytes low = 0;
   for (Bytes high = most / kGranule; low < high;) {
@@ -104,13 +108,13 @@ Bytes Pager::largest_request(Lack lack) const {
   return low * kGranule;
 }
 
-PagingError Pager::no_room(const std::string& problem, const std::string& cure) const {
+PagingError Explainer::no_room(const std::string& problem, const std::string& cure) const {
   return {
       problem + ". " + describe_tiers() + ". " + cure + "." + observers().describe_gpu_holders(),
       CUDA_ERROR_OUT_OF_MEMORY};
 }
 
-PagingError Pager::cannot_allocate(Bytes size, Lack lack, const std::string& why) const {
+PagingError Explainer::cannot_allocate(Bytes size, Lack lack, const std::string& why) const {
   Bytes largest = largest_request(lack == Lack::kDisk ? Lack::kSpill : lack);
   if (largest >= size) largest = std::min(largest_request(Lack::kDisk), excess(size, kGranule));
   return no_room("cannot allocate " + format_bytes(size) + (why.empty() ? "" : ": " + why),
@@ -119,37 +123,39 @@ PagingError Pager::cannot_allocate(Bytes size, Lack lack, const std::string& why
                      cure_for(lack));
 }
 
-void Pager::watch_for_thrashing() {
+PagingError Explainer::cannot_run(Bytes operands, const std::string& why) const {
+  return no_room(
+      "cannot make room for the " + format_bytes(operands) + " that one GPU operation uses: " + why,
+      "Up to " + format_at_most(limits_.operand_capacity()) + " would fit. " +
+          cure_for(Lack::kMemory) + "; or work on smaller pieces");
+}
+
+void Explainer::watch_for_thrashing(Duration stalled) {
   if (options_.torture) return;
-  const Traffic& moved = residence_.traffic();
-  const PagingTotals now{Clock::now(),
-                         stalled_ + (demands_.empty() ? Duration{} : since(stalled_since_)),
-                         forecaster_.now(), moved.to_device, moved.from_spill};
-  const auto verdict =
-      thrash_meter_.judge(now, live_bytes(), residence_.bytes_in(Tier::kSpill), patience());
+  const Traffic& moved = chunks_.residence.traffic();
+  const PagingTotals now{Clock::now(), stalled, chunks_.forecaster.now(), moved.to_device,
+                         moved.from_spill};
+  const auto verdict = thrash_meter_.judge(
+      now, chunks_.live(), chunks_.residence.bytes_in(Tier::kSpill), options_.patience());
   if (!verdict || !claim_thrash_warning()) return;
 
   const PagingTotals& then = verdict->since;
   const double span = seconds(now.at - then.at);
   const Bytes fetched =
       verdict->on_disk ? now.from_spill - then.from_spill : now.to_device - then.to_device;
-  const Bytes room = capacity(Tier::kDevice) + (verdict->on_disk ? capacity(Tier::kHost) : 0);
+  const Bytes room =
+      limits_.capacity(Tier::kDevice) + (verdict->on_disk ? limits_.capacity(Tier::kHost) : 0);
   notice("the job is thrashing: it waited for " +
          std::to_string(std::lround(100 * seconds(now.stalled - then.stalled) / span)) +
          "% of the last " + std::to_string(std::lround(std::ceil(span))) + " s, fetching " +
          format_bytes(fetched) + (verdict->on_disk ? " from the disk" : " to the GPU") +
          (verdict->is_wasteful ? " to use about " + format_bytes(now.used - then.used) : "") +
-         ". Its " + format_bytes(live_bytes()) + " of data needs " +
-         format_bytes(excess(live_bytes(), room)) + " more " +
+         ". Its " + format_bytes(chunks_.live()) + " of data needs " +
+         format_bytes(excess(chunks_.live(), room)) + " more " +
          (verdict->on_disk ? "memory" : "GPU memory") + ". " +
          either({verdict->on_disk ? host_cure() : "",
-                 is_at_device_budget_ ? "raise --device-budget" : "",
+                 limits_.is_at_device_budget() ? "raise --device-budget" : "",
                  "do more work on each array before turning to the next"}));
-}
-
-std::string Pager::cure_for_operation() const {
-  return "Up to " + format_at_most(room_for_operands()) + " would fit. " + cure_for(Lack::kMemory) +
-         "; or work on smaller pieces";
 }
 
 }  // namespace oversub

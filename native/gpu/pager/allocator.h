@@ -1,0 +1,62 @@
+#pragma once
+
+#include "gpu/pager/blocks.h"
+#include "gpu/pager/explainer.h"
+
+namespace oversub {
+
+// Promises room in some tier at allocation, so that running out is an error there and not in a
+// kernel. Takes freed memory back once nothing uses it.
+class Allocator {
+ public:
+  Allocator(Monitor& monitor, const PagerOptions& options, Tiers& tiers, Chunks& chunks,
+            const DemandQueue& demands, Limits& limits, const Explainer& explainer,
+            TableSearch& search, MoveEngine& engine, Blocks& blocks)
+      : monitor_(monitor),
+        options_(options),
+        tiers_(tiers),
+        chunks_(chunks),
+        demands_(demands),
+        limits_(limits),
+        explainer_(explainer),
+        search_(search),
+        engine_(engine),
+        blocks_(blocks) {}
+  // Unmaps everything, with no wait.
+  ~Allocator();
+
+  CUdeviceptr allocate(Bytes size);
+  // False if no allocation starts there. With `after`, it is freed in stream order, with no wait.
+  // Otherwise all earlier work has finished, or `Fences::failure` says why it never will.
+  bool free(CUdeviceptr address, std::optional<Fence> after);
+  // Returns the memory of freed allocations that nothing uses any more.
+  void reap();
+
+  // Those that wait for their last users, apart from any that are being reaped.
+  std::span<const std::shared_ptr<Allocation>> freed() const { return freed_; }
+  bool is_reaping() const { return reaping_ > 0; }
+  Bytes largest_allocation() const { return largest_allocation_; }  // Takes no lock.
+
+ private:
+  void reserve_room(Bytes size);
+  void back(Allocation& allocation, Tier tier, std::vector<FramePtr>& frames);
+  void await_work(const FenceSet& work);
+  void await_reaping(const Allocation* only);
+
+  Monitor& monitor_;
+  const PagerOptions& options_;
+  Tiers& tiers_;
+  Chunks& chunks_;
+  const DemandQueue& demands_;
+  Limits& limits_;
+  const Explainer& explainer_;
+  TableSearch& search_;
+  MoveEngine& engine_;
+  Blocks& blocks_;
+
+  std::vector<std::shared_ptr<Allocation>> freed_;
+  int reaping_ = 0;
+  std::atomic<Bytes> largest_allocation_{0};
+};
+
+}  // namespace oversub

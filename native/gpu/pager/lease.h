@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+
+#include "gpu/pager/demand.h"
+#include "gpu/pager/write_log.h"
+
+namespace oversub {
+
+// A range of addresses that a call may touch.
+struct Operand {
+  enum class Use : std::uint8_t {
+    kDense,     // Wanted on the GPU.
+    kStreamed,  // Gone through once: as cheap over the bus, unless it is used again soon.
+    kSparse,    // Only about `touched` bytes of it: cheaper over the bus, until that adds up.
+    kListed,    // Named by a pointer table that may be out of date.
+  };
+
+  Extent extent;
+  Use use = Use::kDense;
+  Bytes touched = 0;
+};
+
+// The operands of a call that is inside the driver. Reused from call to call.
+struct Lease {
+  // Set by the caller.
+  Timeline* stream = nullptr;
+  std::span<const Place> places;
+  const void* kernel = nullptr;
+  // That of BuiltTables before the operands were worked out, if they depend on it.
+  std::optional<std::uint64_t> tables_version;
+
+  std::vector<Want> wants;
+  std::vector<std::size_t> streams;  // The wants that are streamed.
+  Bytes bytes = 0;
+  bool is_fast = false;         // It covers everything.
+  bool open = false;            // The table search has it in its list.
+  bool leaves_on_host = false;  // An operand, for being used sparsely.
+};
+
+}  // namespace oversub
