@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -17,6 +16,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/fork_handlers.h"
 #include "base/own_threads.h"
 
 namespace oversub {
@@ -108,8 +108,10 @@ bool TableSlot::is_visible() const { return pid_namespace == g_pid_namespace; }
 
 ProcessTableFile::ProcessTableFile(std::string path, Layout layout, Opening opening)
     : path_(std::move(path)), layout_(layout) {
-  [[maybe_unused]] static const int registered = pthread_atfork(
-      [] { g_no_forks.lock(); }, [] { g_no_forks.unlock(); }, [] { g_no_forks.unlock(); });
+  const auto allow_forks = [] { g_no_forks.unlock(); };
+  static std::once_flag registered;
+  std::call_once(registered, on_fork, ForkStage::kProcessTables,
+                 ForkHandlers{[] { g_no_forks.lock(); }, allow_forks, allow_forks});
   g_pid_namespace = own_pid_namespace();
   if (is_private()) {
     void* memory =

@@ -19,7 +19,7 @@ class KeepAlive {
 };
 
 // The process's pagers, one for each GPU on which the program has allocated. Reading takes no lock,
-// but needs a KeepAlive; Session makes the changes, one at a time.
+// but needs a KeepAlive; GpuRegistry makes the changes, one at a time.
 class Pagers {
  public:
   // Null if there is none.
@@ -32,7 +32,7 @@ class Pagers {
     find([&](Pager& pager) { return visit(pager), false; });
   }
   // Waits until no other thread can still be using what has been taken out, of here or of the
-  // session. False if one still may be.
+  // registry. False if one still may be.
   bool await_users(Duration patience);
   template <class Matches>
   Pager* find(Matches matches) const {

@@ -1,9 +1,8 @@
 #include "host/fork.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 
+#include "base/fork_handlers.h"
 #include "base/own_threads.h"
 #include "budget/ledger.h"
 #include "host/arrays/arrays.h"
@@ -52,7 +51,7 @@ void after_fork_in_child() {
 
 void handle_forks() {
   g_process = getpid();
-  pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+  on_fork(ForkStage::kHost, {before_fork, after_fork_in_parent, after_fork_in_child});
 }
 
 void after_bare_fork_in_child() {

@@ -65,13 +65,12 @@ bool Call::is_capturing(CUstream handle) const {
 }
 
 bool Call::use(CUstream handle) {
-  Session& session = Session::instance();
   overflow_guard().launched = true;
   if (refused_bytes > 0) {
     answer(CUDA_SUCCESS);
     return false;
   }
-  if (session.poisoned() == CUDA_SUCCESS) {
+  if (failure::poisoned() == CUDA_SUCCESS) {
     // Captured work does not run now. Its graph names the operands when it is launched.
     if (is_capturing(handle)) {
       for (const Operand& operand : operands.list()) {
@@ -95,10 +94,10 @@ bool Call::use(CUstream handle) {
         return false;
       }
       if (error.status == CUDA_ERROR_ILLEGAL_ADDRESS) hook::explain_fault();
-      session.poison(error.what(), error.status);
+      failure::poison(error.what(), error.status);
     }
   }
-  answer(session.poisoned());
+  answer(failure::poisoned());
   return false;
 }
 
@@ -155,7 +154,7 @@ bool Call::keep_operands() try {
   }
   return true;
 } catch (const PagingError& error) {
-  Session::instance().poison(error.what(), error.status);
+  failure::poison(error.what(), error.status);
   answer(error.status);
   return false;
 }

@@ -7,7 +7,8 @@
 
 #include "budget/host_claim.h"
 #include "driver/newer_calls.h"
-#include "gpu/session.h"
+#include "gpu/failure.h"
+#include "gpu/registry.h"
 #include "intercept/operands/operands.h"
 
 namespace oversub {

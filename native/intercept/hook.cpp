@@ -103,7 +103,7 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
   const Handlers::Entry& entry = state().handlers.entries()[id];
   const Watcher* watchers = g_watchers[id].load(std::memory_order_acquire);
   Call& call = Call::current();
-  Session& session = Session::instance();
+  GpuRegistry& gpus = GpuRegistry::instance();
   const KeepAlive alive;
   if (data.site == CallbackData::kEnter) {
     if (++call.depth > 1) return;
@@ -113,7 +113,7 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
       call.name = data.function_name;
       call.enter(data.context, entry.per_thread_default);
       if (call.pager || entry.always) entry.enter(call, data.params);
-      if (entry.steer && (call.managed = session.managed())) entry.steer(call, data.params);
+      if (entry.steer && (call.managed = gpus.managed())) entry.steer(call, data.params);
     }
     if (watchers) show_ready(watchers);
     call.hand_over();
@@ -131,7 +131,7 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
   call.leave(*data.result);
   if (entry.is_work && call.pager) {
     if (*data.result == CUDA_ERROR_ILLEGAL_ADDRESS) explain_fault();
-    if (const CUresult poison = session.poisoned(); poison != CUDA_SUCCESS) *data.result = poison;
+    if (const CUresult poison = failure::poisoned(); poison != CUDA_SUCCESS) *data.result = poison;
   }
   if (watchers) show_exit(data, of_driver);
 }
@@ -143,9 +143,8 @@ void on_driver_call(void*, int, std::uint32_t id, const CallbackData* data) noex
   try {
     dispatch(id, *data);
   } catch (const std::exception& error) {
-    Session::instance().poison(
-        std::string(data->function_name) + " failed in oversub: " + error.what() + ".",
-        CUDA_ERROR_UNKNOWN);
+    failure::poison(std::string(data->function_name) + " failed in oversub: " + error.what() + ".",
+                    CUDA_ERROR_UNKNOWN);
   }
 }
 
@@ -203,7 +202,7 @@ void attach(const std::string& cupti_path) {
 }
 
 void explain_fault() {
-  if (!Session::instance().claim_fault()) return;
+  if (!failure::claim_fault()) return;
   std::lock_guard lock(state().mutex);
   alert(
       "a GPU kernel touched unmapped memory. If the program runs without oversub, it keeps a "

@@ -2,7 +2,7 @@
 
 #include "entry/frameworks/jump_slots.h"
 #include "entry/runtime/pools.h"
-#include "gpu/session.h"
+#include "gpu/registry.h"
 #include "observe/attribution/registry.h"
 
 namespace oversub {

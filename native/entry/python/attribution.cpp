@@ -8,7 +8,7 @@
 #include "entry/python/bindings.h"
 #include "entry/python/cupy_blocks.h"
 #include "entry/python/python_stack.h"
-#include "gpu/session.h"
+#include "gpu/registry.h"
 #include "host/arrays/thrash_warning.h"
 #include "observe/attribution/breakdown.h"
 #include "observe/attribution/holders.h"
@@ -66,7 +66,7 @@ using DeviceUse = std::tuple<int, Bytes, Bytes, Bytes>;
 
 std::vector<DeviceUse> read_devices() {
   std::vector<DeviceUse> devices;
-  Session::instance().for_each_pager([&](Pager& pager) {
+  GpuRegistry::instance().for_each_pager([&](Pager& pager) {
     const PagerStats stats = pager.stats();
     devices.emplace_back(pager.gpu().device(), stats.device_used, stats.device_peak,
                          stats.device_limit);

@@ -62,14 +62,14 @@ Bytes footprint(const Ranges& ranges, std::optional<Tier> only) {
 
 std::string audit() {
   std::string broken;
-  Session::instance().for_each_pager([&](Pager& pager) { broken += pager.audit(); });
+  GpuRegistry::instance().for_each_pager([&](Pager& pager) { broken += pager.audit(); });
   return broken;
 }
 
 template <void (Pager::*Hint)(Extent), void (ManagedMemory::*ManagedHint)(Extent)>
 void hint(CUdeviceptr address, Bytes size) {
   const KeepAlive alive;
-  if (ManagedMemory* memory = Session::instance().managed()) {
+  if (ManagedMemory* memory = GpuRegistry::instance().managed()) {
     const Exemption exemption;
     const OwnCalls own;
     (memory->*ManagedHint)({address, size});
@@ -100,7 +100,7 @@ void bind_start(nb::module_& gpu) {
   gpu.def(
       "use_managed",
       [](bool overflows, bool asked_for) {
-        Session::instance().use_managed({overflows, asked_for});
+        GpuRegistry::instance().use_managed({overflows, asked_for});
       },
       "overflows"_a, "asked_for"_a, WithoutGil());
   gpu.def("trust_host_limit", [] { managed::Charges::instance().trust_limit(); });
@@ -145,10 +145,10 @@ void bind_reports(nb::module_& gpu) {
       .def_ro("moved", &PagerStats::moved)
       .def_ro("spilled", &PagerStats::spilled)
       .def_ro("stalled_seconds", &PagerStats::stalled_seconds);
-  gpu.def("stats", [] { return Session::instance().stats(); }, WithoutGil());
+  gpu.def("stats", [] { return GpuRegistry::instance().stats(); }, WithoutGil());
   gpu.def("audit", &audit, WithoutGil());
   gpu.def("take_refusal", [] {
-    const std::string reason = Session::instance().take_refusal();
+    const std::string reason = failure::take_refusal();
     attribution::trace_out_of_memory(reason);
     return nb::steal(PyUnicode_DecodeFSDefault(reason.c_str()));  // It may hold a path.
   });
@@ -166,7 +166,7 @@ void bind_adapters(nb::module_& gpu) {
   });
   gpu.def("allocation_size", [](CUdeviceptr address) {
     const KeepAlive alive;
-    if (ManagedMemory* memory = Session::instance().managed()) {
+    if (ManagedMemory* memory = GpuRegistry::instance().managed()) {
       const Exemption exemption;
       if (const auto whole = memory->allocation_at(address)) return whole->size;
     }
@@ -176,7 +176,7 @@ void bind_adapters(nb::module_& gpu) {
 
 // For operations on arrays that do not fit in memory whole.
 void bind_operands(nb::module_& gpu) {
-  gpu.def("allow_oversized", [](bool allow) { Session::instance().allow_oversized(allow); });
+  gpu.def("allow_oversized", [](bool allow) { GpuRegistry::instance().allow_oversized(allow); });
   // An operation may run on any of the GPUs, whichever is current.
   gpu.def("operand_capacity",
           [] { return over_pagers(&Pager::operand_capacity, std::ranges::min); });

@@ -2,14 +2,13 @@
 // thread can read its stack without the GIL, as long as it makes no object and counts no reference.
 #include "entry/python/python_stack.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <cstring>
 #include <optional>
 #include <string_view>
 #include <thread>
 
+#include "base/fork_handlers.h"
 #include "entry/python/hidden_api.h"
 
 namespace oversub::python {
@@ -199,7 +198,7 @@ bool choose_layout() {
 attribution::PythonStack own_stack_reader() {
   static const bool readable = choose_layout();
   if (!readable) stop_reading_stacks();
-  pthread_atfork(nullptr, nullptr, [] { g_readers = 0; });
+  on_fork(ForkStage::kAttribution, {.in_child = [] { g_readers = 0; }});
   return {fingerprint, read};
 }
 

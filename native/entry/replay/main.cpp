@@ -59,9 +59,9 @@ Pager& open_pager(const Numbers& given, const char* spill_folder) {
                        .moves = size("moves") != 0,
                        .prefetch = size("prefetch") != 0};
   if (size("chunk_size") > 0) options.chunk_size = size("chunk_size");
-  Session::instance().configure(options, nullptr);
-  Session::instance().allow_oversized(true);
-  Pager* pager = Session::instance().open(kContext);
+  GpuRegistry::instance().configure(options, nullptr);
+  GpuRegistry::instance().allow_oversized(true);
+  Pager* pager = GpuRegistry::instance().open(kContext);
   if (!pager) throw std::runtime_error("the pager did not start");
   return *pager;
 }

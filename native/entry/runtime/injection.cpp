@@ -13,7 +13,7 @@
 #include "base/notice.h"
 #include "entry/runtime/launch_group.h"
 #include "entry/runtime/runtime.h"
-#include "gpu/session.h"
+#include "gpu/registry.h"
 #include "host/watchdog/watchdog.h"
 #include "observe/attribution/attribution.h"
 #include "observe/status/status.h"
@@ -108,7 +108,7 @@ void start_paging(const InheritedSettings& settings) {
   }
   if (!host::follow_inherited_budget()) return;
   if (settings.has("managed")) {
-    Session::instance().use_managed(
+    GpuRegistry::instance().use_managed(
         {settings.has("overflows"), settings.text("memory") == "managed"});
   }
   start(options, settings.text("cupti"), Moment::kInsideCuInit);

@@ -13,7 +13,7 @@
 #include "base/notice.h"
 #include "base/own_threads.h"
 #include "budget/ledger.h"
-#include "gpu/session.h"
+#include "gpu/registry.h"
 
 namespace oversub::launch_group {
 namespace {
@@ -131,7 +131,7 @@ void report() {
   Membership* member = g_membership;
   if (!member) return;
   Page& page = *member->page;
-  const PagerStats stats = Session::instance().stats();
+  const PagerStats stats = GpuRegistry::instance().stats();
   if (stats.device_limit > 0 && member->counted.exchange(getpid()) != getpid()) ++page.gpu_users;
   if (stats.spilled || Ledger::instance().spill.own_peak() > 0) page.spilled = true;
   keep_larger(page.device_peak, stats.device_peak);

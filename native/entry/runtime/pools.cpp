@@ -1,7 +1,7 @@
 #include "entry/runtime/pools.h"
 
 #include "base/exemption.h"
-#include "gpu/session.h"
+#include "gpu/registry.h"
 #include "intercept/operands/pointer_tables.h"
 
 namespace oversub::runtime {
@@ -25,37 +25,38 @@ Pager* pager_that_follows(Extent block) {
 
 bool needs_adapters() {
   const KeepAlive alive;
-  Session& session = Session::instance();
-  if ((session.pager() || session.managed()) && session.hooked()) return false;
-  if (session.ipc() == Ipc::kDriver) return false;
+  GpuRegistry& gpus = GpuRegistry::instance();
+  if ((pagers().first() || gpus.managed()) && gpus.hooked()) return false;
+  if (gpus.ipc() == Ipc::kDriver) return false;
   const Exemption exemption;
   const OwnCalls own;
   const CUcontext context = current_context();
-  return (session.open_managed(context) || session.open(context)) && !session.hooked();
+  return (gpus.open_managed(context) || gpus.open(context)) && !gpus.hooked();
 }
 
 CUdeviceptr allocate_unhooked(Bytes size) {
   const KeepAlive alive;
   const Exemption exemption;
   const OwnCalls own;
-  Session& session = Session::instance();
-  if (ManagedMemory* memory = session.managed()) {
-    if (const auto address = session.allocate(*memory, size)) return *address;
+  GpuRegistry& gpus = GpuRegistry::instance();
+  if (ManagedMemory* memory = gpus.managed()) {
+    if (const auto address = gpus.allocate(*memory, size)) return *address;
   }
-  Pager* pager = session.open(current_context());
-  return pager ? session.allocate(*pager, size) : 0;
+  Pager* pager = gpus.open(current_context());
+  return pager ? gpus.allocate(*pager, size) : 0;
 }
 
 bool free_unhooked(CUdeviceptr address) {
   const KeepAlive alive;
-  if (ManagedMemory* memory = Session::instance().managed();
-      memory && !Session::instance().hooked()) {
+  if (ManagedMemory* memory = GpuRegistry::instance().managed();
+      memory && !GpuRegistry::instance().hooked()) {
     const Exemption exemption;
     const OwnCalls own;
     if (memory->free(address)) return true;
   }
   Pager* pager = pagers().at(address);
-  if (!pager || Session::instance().hooked() || !pager->table().extent_of(address)) return false;
+  if (!pager || GpuRegistry::instance().hooked() || !pager->table().extent_of(address))
+    return false;
   const Exemption exemption;
   const OwnCalls own;
   // With no hook there are no fences, so wait as the driver's own free would.

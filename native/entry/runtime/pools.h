@@ -10,7 +10,7 @@ namespace oversub::runtime {
 // Whether the hook is out of action, so that adapters must allocate through the two calls below.
 // Needs a current context.
 bool needs_adapters();
-// 0 if no tier can hold it; Session::take_refusal then says why.
+// 0 if no tier can hold it; failure::take_refusal then says why.
 CUdeviceptr allocate_unhooked(Bytes size);
 // False if it is not ours.
 bool free_unhooked(CUdeviceptr address);

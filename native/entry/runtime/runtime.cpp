@@ -6,7 +6,7 @@
 
 #include "driver/call_params.h"
 #include "entry/runtime/launch_group.h"
-#include "gpu/session.h"
+#include "gpu/registry.h"
 #include "intercept/hook.h"
 #include "observe/attribution/attribution.h"
 
@@ -52,11 +52,11 @@ int driver_version() {
 }
 
 void start(const PagerOptions& options, const std::string& cupti_path, Moment moment) {
-  if (has_started()) return Session::instance().configure(options, nullptr);
+  if (has_started()) return GpuRegistry::instance().configure(options, nullptr);
   g_cupti_path = new std::string(cupti_path);
   attribution::start();
   report_before_contexts_go();
-  Session::instance().configure(options, [] {
+  GpuRegistry::instance().configure(options, [] {
     hook::attach(*g_cupti_path);
     std::string problem = hook::problem();
     Ledger::instance().host_pins_reported = problem.empty();
@@ -77,7 +77,7 @@ bool has_started() { return g_cupti_path != nullptr; }
 
 void attach_as_cuda_starts() {
   hook::attach(*g_cupti_path);
-  Session::instance().note_hook_saw_cuda_start();
+  GpuRegistry::instance().peers().note_hook_saw_cuda_start();
 }
 
 }  // namespace oversub::runtime

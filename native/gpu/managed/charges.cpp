@@ -1,10 +1,9 @@
 #include "gpu/managed/charges.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <utility>
 
+#include "base/fork_handlers.h"
 #include "budget/host_room.h"
 #include "budget/ledger.h"
 #include "budget/limit_cause.h"
@@ -26,10 +25,11 @@ Charges& Charges::instance() {
 
 // A child that is forked once CUDA is in use cannot use it, and our lock may be held there.
 Charges::Charges() {
-  pthread_atfork(nullptr, nullptr, [] {
+  const auto in_child = [] {
     instance().forked_ = instance().total_ > 0;
     if (!instance().forked_) new (&instance().mutex_) std::mutex;
-  });
+  };
+  on_fork(ForkStage::kGpu, {.in_child = in_child});
 }
 
 Bytes Charges::cost_of(Bytes size) {

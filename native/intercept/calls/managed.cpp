@@ -31,7 +31,7 @@ void charge_for_program(Call& call, cuMemAllocManaged_params& params) {
   }
   const std::string reason = charges.explain_refusal(params.bytesize) +
                              ", or have the program allocate ordinary GPU memory.";
-  Session::instance().refuse(reason);
+  failure::refuse(reason);
   explain_now_and_then(reason);
   params.bytesize = 0;
   call.answer(CUDA_ERROR_OUT_OF_MEMORY);

@@ -25,7 +25,7 @@ std::string explain_refusal_to_pin(Bytes size) {
          observers().describe_host_holders().c_str();
 }
 
-// `Session::refuse` adds the holders.
+// `failure::refuse` adds the holders.
 std::string explain_refusal_unpaged(Bytes size, Bytes free, Bytes budget) {
   return "cannot allocate " + format_bytes(size) + ": the device budget is " +
          format_bytes(budget) + ", and with OVERSUB_IPC=driver nothing is paged. Up to " +
@@ -88,7 +88,7 @@ void leave_to_driver(Call& call, CUdeviceptr* output, Bytes size, std::function<
 }
 
 bool is_for_driver(Bytes size) {
-  return size < kSmallestPaged || Session::instance().ipc() == Ipc::kDriver ||
+  return size < kSmallestPaged || GpuRegistry::instance().ipc() == Ipc::kDriver ||
          called_from_communication_library();
 }
 
@@ -102,23 +102,23 @@ bool answer_allocation(Call& call, CUdeviceptr* output, CUdeviceptr address) {
 bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry,
               std::optional<CUstream> stream = std::nullopt) {
   const OwnCalls own;
-  Session& session = Session::instance();
-  if (ManagedMemory* memory = session.open_managed(call.context)) {
-    if (!session.hooked() || !output || (stream && call.asks_if_capturing(*stream))) return false;
+  GpuRegistry& gpus = GpuRegistry::instance();
+  if (ManagedMemory* memory = gpus.open_managed(call.context)) {
+    if (!gpus.hooked() || !output || (stream && call.asks_if_capturing(*stream))) return false;
     if (!is_for_driver(size)) {
       const auto order = stream ? std::optional(call.stream(*stream)) : std::nullopt;
-      const auto address = session.allocate(*memory, size, order);
+      const auto address = gpus.allocate(*memory, size, order);
       if (address) return answer_allocation(call, output, *address);
     } else if (!call.pager) {
       return false;
     }
   }
-  Pager* pager = session.open(call.context);
-  if (!pager || !session.hooked() || !output) return false;
+  Pager* pager = gpus.open(call.context);
+  if (!pager || !gpus.hooked() || !output) return false;
   call.pager = pager;
-  if (session.ipc() == Ipc::kDriver && size >= kSmallestPaged) {
+  if (gpus.ipc() == Ipc::kDriver && size >= kSmallestPaged) {
     if (const MemoryInfo budget = pager->memory_info(MemGetInfo::kBudget); size > budget.free) {
-      session.refuse(explain_refusal_unpaged(size, budget.free, budget.total));
+      failure::refuse(explain_refusal_unpaged(size, budget.free, budget.total));
       return answer_allocation(call, output, 0);
     }
   }
@@ -126,7 +126,7 @@ bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresul
     leave_to_driver(call, output, size, std::move(retry), stream.has_value());
     return false;
   }
-  return answer_allocation(call, output, session.allocate(*pager, size));
+  return answer_allocation(call, output, gpus.allocate(*pager, size));
 }
 
 // The driver does the freeing, and the budget is refunded once it has.
@@ -134,14 +134,14 @@ void refund_managed(Call& call, CUdeviceptr address) {
   managed::Charges& charges = managed::Charges::instance();
   const auto charge = charges.detach(address);
   if (!charge) return;
-  if (ManagedMemory* memory = Session::instance().managed()) memory->forget(address);
+  if (ManagedMemory* memory = GpuRegistry::instance().managed()) memory->forget(address);
   call.at_exit = [&charges, address, entry = *charge](CUresult& result) {
     result == CUDA_SUCCESS ? charges.refund(entry.cost) : charges.attach(address, entry);
   };
 }
 
 bool free_managed_in_order(Call& call, CUdeviceptr address, CUstream stream) {
-  ManagedMemory* memory = Session::instance().managed();
+  ManagedMemory* memory = GpuRegistry::instance().managed();
   if (!memory || call.asks_if_capturing(stream)) return false;
   const OwnCalls own;
   if (!memory->free_in_order(address, call.stream(stream))) return false;
@@ -265,7 +265,7 @@ void add_device_memory(Handlers& handlers) {
 
 template <class Params>
 void refuse_to_pin(Call& call, Params& params) {
-  Session::instance().refuse(explain_refusal_to_pin(params.bytesize));
+  failure::refuse(explain_refusal_to_pin(params.bytesize));
   params.bytesize = 0;
   call.answer(CUDA_ERROR_OUT_OF_MEMORY);
 }
@@ -311,15 +311,15 @@ void add_pinned_memory(Handlers& handlers) {
 
 void add_memory_info(Handlers& handlers) {
   const auto answer = [](Call& call, auto& params) {
-    Session& session = Session::instance();
-    const MemGetInfo scope = session.mem_get_info();
+    GpuRegistry& gpus = GpuRegistry::instance();
+    const MemGetInfo scope = gpus.mem_get_info();
     if (scope == MemGetInfo::kReal) return;
     const OwnCalls own;
     // Frameworks ask before they allocate. The device budget does not bind managed memory.
-    Pager* pager = session.open_managed(call.context) ? nullptr : session.open(call.context);
+    Pager* pager = gpus.open_managed(call.context) ? nullptr : gpus.open(call.context);
     if (!pager) return;
     const MemoryInfo info =
-        pager->memory_info(session.ipc() == Ipc::kDriver ? MemGetInfo::kBudget : scope);
+        pager->memory_info(gpus.ipc() == Ipc::kDriver ? MemGetInfo::kBudget : scope);
     call.at_exit = [&params, info](CUresult& result) {
       if (result != CUDA_SUCCESS) return;
       if (params.free) *params.free = info.free;

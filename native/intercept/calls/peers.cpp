@@ -40,7 +40,7 @@ CUdevice device_of_stream(CUstream stream) {
 // The program's call has succeeded by now, for the driver's own memory.
 void change_access(CUdevice owner, CUdevice peer, bool enabled, CUresult& result) {
   if (result != CUDA_SUCCESS) return;
-  result = Session::instance().set_peer_access(owner, peer, enabled);
+  result = GpuRegistry::instance().peers().set_access(owner, peer, enabled);
   if (result == CUDA_SUCCESS) return;
   alert("cannot give GPU " + std::to_string(peer) + " access to the paged memory of GPU " +
         std::to_string(owner) + ": " + DriverError("cuMemSetAccess", result).what());

@@ -53,10 +53,10 @@ bool hold_until_freed(Call& call, CUdeviceptr address) try {
   if (Pager* pager = pagers().at(address)) pager->hold(address);
   return true;
 } catch (const PagingError& error) {
-  Session::instance().poison(std::string("an array that a communication library or a device uses "
-                                         "must stay in memory until it is freed, but oversub ") +
-                                 error.what(),
-                             error.status);
+  failure::poison(std::string("an array that a communication library or a device uses "
+                              "must stay in memory until it is freed, but oversub ") +
+                      error.what(),
+                  error.status);
   call.answer(error.status);
   return false;
 }

@@ -13,7 +13,7 @@ void add_captures(Handlers& handlers) {
   const auto begin = [](Call& call, auto&) {
     const OwnCalls own;
     // A capture may hold the program's first allocation, and is no place to make a pager in.
-    Session::instance().open(call.context);
+    GpuRegistry::instance().open(call.context);
     Fences::begin_capture();
     pagers().for_each([](Pager& pager) { pager.fences().mark_all(); });
     call.at_exit = [](CUresult& result) {
@@ -111,14 +111,14 @@ void close_context(Call& call, CUcontext context) {
   pagers().for_each([&](Pager& pager) {
     if (pager.gpu().context() != context) pager.fences().retire_all(context);
   });
-  if (!Session::instance().serves(context)) return;
+  if (!GpuRegistry::instance().serves(context)) return;
   const Pager* closing = pagers().of_context(context);
   // Other GPUs' tables stay, and what is left of this one's is overwritten before it is used.
   const Extent gone =
       closing && pagers().several() ? closing->table().arena() : Extent{0, ~Bytes{0}};
   if (closing) ipc::Sender::instance().withdraw(closing->table().arena());
   const InContext current(context);
-  Session::instance().close(context);
+  GpuRegistry::instance().close(context);
   call.pager = nullptr;
   PointerTables::instance().release(gone);
 }

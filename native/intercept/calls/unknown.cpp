@@ -58,7 +58,7 @@ void run_alone(Call& call, void* params) {
   call.at_exit = [allocations](CUresult& result) {
     const OwnCalls own;
     CUresult status = driver().cuCtxSynchronize();
-    if (status == CUDA_SUCCESS) status = Session::instance().poisoned();
+    if (status == CUDA_SUCCESS) status = failure::poisoned();
     if (result == CUDA_SUCCESS) result = status;
     for (const Extent& whole : allocations) {
       if (Pager* pager = pagers().at(whole.address)) pager->unkeep(whole);

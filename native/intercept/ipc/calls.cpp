@@ -54,7 +54,7 @@ class Received {
     const CUdevice device = device_of(context_);
     check(set_access(whole_.address, whole_.size, only(device)), "cuMemSetAccess");
     // These may not be peers of the GPU that it is on, and then the program cannot expect access.
-    if (const GpuSet peers = Session::instance().peers_of(device)) {
+    if (const GpuSet peers = GpuRegistry::instance().peers().of(device)) {
       set_access(whole_.address, whole_.size, peers);
     }
   }
@@ -119,7 +119,7 @@ class Receiver {
 
 // The driver shares no managed memory, and the program does not know that it was given any.
 void explain_if_managed(Call& call, CUdeviceptr address) {
-  ManagedMemory* memory = Session::instance().managed();
+  ManagedMemory* memory = GpuRegistry::instance().managed();
   if (!memory || !memory->allocation_at(address)) return;
   call.at_exit = [](CUresult& result) {
     if (result == CUDA_SUCCESS) return;

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <system_error>
 
+#include "base/fork_handlers.h"
 #include "gpu/pager/threads.h"
 
 namespace oversub::ipc {
@@ -14,8 +15,9 @@ Sender& Sender::instance() {
 
 void Sender::start() {
   // A child that kept the socket open would leave receivers waiting, once we had gone.
-  [[maybe_unused]] static const int at_fork = pthread_atfork(
-      nullptr, nullptr, [] { const Descriptor inherited(instance().listener_.exchange(-1)); });
+  const auto in_child = [] { const Descriptor inherited(instance().listener_.exchange(-1)); };
+  static std::once_flag registered;
+  std::call_once(registered, on_fork, ForkStage::kGpu, ForkHandlers{.in_child = in_child});
   [[maybe_unused]] static const int at_exit = std::atexit([] {
     if (instance().listener_ >= 0) remove(instance().endpoint_);
   });

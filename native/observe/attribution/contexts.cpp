@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "base/fork_handlers.h"
 #include "driver/call_params.h"
 #include "driver/driver.h"
 #include "intercept/hook.h"
@@ -190,10 +191,11 @@ void read_from_driver(CUcontext context, CUdevice device, ContextState& state) {
 }  // namespace
 
 void watch_contexts() {
-  pthread_atfork(nullptr, nullptr, [] {
+  const auto in_child = [] {
     new (&g_visiting) std::mutex;
     g_nvml_pid = 0;
-  });
+  };
+  on_fork(ForkStage::kAttribution, {.in_child = in_child});
   watch_primary_contexts();
   watch_own_contexts();
 }

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <map>
 
-#include "gpu/session.h"
+#include "gpu/registry.h"
 #include "observe/attribution/breakdown.h"
 #include "observe/attribution/contexts.h"
 #include "observe/attribution/origin.h"
@@ -41,8 +41,8 @@ Shares shares_of(CUdevice device) {
   std::deque<Holding> all = holdings();
   std::erase_if(all, [&](const Holding& each) { return each.device != device || each.size == 0; });
   Shares shares;
-  Session& session = Session::instance();
-  session.for_each_pager([&](Pager& pager) {
+  GpuRegistry& gpus = GpuRegistry::instance();
+  gpus.for_each_pager([&](Pager& pager) {
     if (pager.gpu().device() != device) return;
     Bytes placed = 0;
     std::erase_if(all, [&](const Holding& each) {
@@ -55,13 +55,13 @@ Shares shares_of(CUdevice device) {
     });
     const Pager::Frames frames = pager.frames();
     // Without the hook, allocations go unseen.
-    if (!session.hooked()) shares.live += excess(frames.homes_on_device, placed);
+    if (!gpus.hooked()) shares.live += excess(frames.homes_on_device, placed);
     shares.spare_frames = frames.spare_on_device;
     shares.own_buffers = kGranule;
   });
 
   const KeepAlive alive;
-  ManagedMemory* memory = session.managed();
+  ManagedMemory* memory = gpus.managed();
   bool has_managed = false;
   for (const Holding& each : all) {
     if (each.kind == Allocation::Kind::kManaged) continue;  // Only the driver knows where it is.

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <pthread.h>
-
 #include <mutex>
 #include <thread>
 
 #include "base/clock.h"
+#include "base/fork_handlers.h"
 #include "base/own_memory.h"
 
 namespace oversub::attribution {
@@ -36,12 +35,12 @@ class Guarded {
  private:
   struct Shared {
     Shared() {
-      pthread_atfork([] { shared().mutex.lock(); }, [] { shared().mutex.unlock(); },
-                     [] {
-                       if constexpr (std::is_base_of_v<EmptyAfterFork, Table>)
-                         new (&shared().table) Table;
-                       shared().mutex.unlock();
-                     });
+      const auto in_child = [] {
+        if constexpr (std::is_base_of_v<EmptyAfterFork, Table>) new (&shared().table) Table;
+        shared().mutex.unlock();
+      };
+      on_fork(ForkStage::kAttribution,
+              {[] { shared().mutex.lock(); }, [] { shared().mutex.unlock(); }, in_child});
     }
     std::mutex mutex;
     Table table;

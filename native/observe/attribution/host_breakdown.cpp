@@ -1,7 +1,7 @@
 #include "base/proc_file.h"
 #include "budget/limit_cause.h"
 #include "budget/members.h"
-#include "gpu/session.h"
+#include "gpu/registry.h"
 #include "host/arrays/arrays.h"
 #include "host/watchdog/gauge.h"
 #include "observe/attribution/breakdown.h"
@@ -82,7 +82,8 @@ Breakdown host_breakdown() {
   Breakdown host{"Host", -1, state.used(), has_budget ? state.limit : machine_memory(),
                  has_budget ? std::string("the count for ") + host_limit_name() : "/proc"};
   Bytes chunks = state.chunks, spare = 0;
-  Session::instance().for_each_pager([&](Pager& pager) { spare += pager.frames().spare_on_host; });
+  GpuRegistry::instance().for_each_pager(
+      [&](Pager& pager) { spare += pager.frames().spare_on_host; });
   host.add("managed memory", take_from(chunks, ledger.host_managed), kMeasured,
            "at its whole size, wherever it is");
   spare = take_from(chunks, spare);

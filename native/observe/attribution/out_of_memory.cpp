@@ -1,8 +1,8 @@
 #include "observe/attribution/out_of_memory.h"
 
 #include "base/notice.h"
+#include "gpu/failure.h"
 #include "gpu/overflow_guard.h"
-#include "gpu/session.h"
 #include "observe/attribution/contexts.h"
 #include "observe/attribution/holders.h"
 #include "observe/attribution/origin.h"
@@ -61,12 +61,11 @@ void alert_now_and_then(const std::string& text) {
 
 void explain_failure(const hook::ObservedCall& call, Bytes size, Scarce scarce) {
   if (overflow_guard().refused && !call.is_drivers_result) return;  // An adapter will try again.
-  Session& session = Session::instance();
-  const std::string reason = !call.is_drivers_result  ? session.take_refusal()
+  const std::string reason = !call.is_drivers_result  ? failure::take_refusal()
                              : scarce == Scarce::kGpu ? explain_full_gpu(size)
                                                       : explain_failure_to_pin(size);
   if (reason.empty()) return;
-  session.refuse(reason);
+  failure::refuse(reason);
   t_has_failed = true;
   // A pool empties its cache and tries again, and its adapter adds the reason if that fails too.
   // So does CuPy's pinned pool.
@@ -77,7 +76,7 @@ void explain_failure(const hook::ObservedCall& call, Bytes size, Scarce scarce) 
 }
 
 void forget_failure() {
-  if (std::exchange(t_has_failed, false)) Session::instance().take_refusal();
+  if (std::exchange(t_has_failed, false)) failure::take_refusal();
 }
 
 std::string describe_other_processes(CUdevice device) {

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <pthread.h>
-
 #include <atomic>
 
+#include "base/fork_handlers.h"
 #include "observe/attribution/sites.h"
 #include "observe/trace/trace.h"
 
@@ -29,7 +28,7 @@ class Traced {
   // A forked child has a trace of its own.
   static int process() {
     static std::atomic<int> generation = [] {
-      pthread_atfork(nullptr, nullptr, [] { ++generation; });
+      on_fork(ForkStage::kTrace, {.in_child = [] { ++generation; }});
       return 1;
     }();
     return generation.load(std::memory_order_relaxed);

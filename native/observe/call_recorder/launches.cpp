@@ -111,7 +111,7 @@ void record_launch(const ObservedCall& call, CUstream handle, Describe describe)
   Shape shape{.stream = number_of(stream)};
   describe(shape, words);
   // Large structs are full of host addresses, old and new, which would fill the trace.
-  if (words.size() > kFewWords && pagers().first() && !Session::instance().managed()) {
+  if (words.size() > kFewWords && pagers().first() && !GpuRegistry::instance().managed()) {
     std::erase_if(words, [](std::uint64_t word) { return !pagers().at(word); });
   }
   if (words.size() > kMostWords) words.resize(kMostWords);

@@ -9,7 +9,8 @@
 #include "base/exemption.h"
 #include "budget/ledger.h"
 #include "budget/members.h"
-#include "gpu/session.h"
+#include "gpu/failure.h"
+#include "gpu/registry.h"
 #include "host/threads/pause.h"
 #include "intercept/hook.h"
 
@@ -89,8 +90,8 @@ Bytes total_of(const Traffic& moved) {
 
 }  // namespace
 
-// The session is made here, since a fork in the middle of that would leave the child waiting.
-Reporter::Reporter() : command_(read_command()) { Session::instance(); }
+// The registry is made here, since a fork in the middle of that would leave the child waiting.
+Reporter::Reporter() : command_(read_command()) { GpuRegistry::instance(); }
 
 void Reporter::sample_host() {
   const Instant before = std::exchange(host_at_, Clock::now());
@@ -127,19 +128,19 @@ void Reporter::sample_calls() {
 }
 
 void Reporter::sample_gpus() {
-  Session& session = Session::instance();
-  const PagerStats earlier = std::exchange(total_, session.stats());
+  GpuRegistry& gpus = GpuRegistry::instance();
+  const PagerStats earlier = std::exchange(total_, gpus.stats());
   const Instant before = std::exchange(gpus_at_, Clock::now());
   gpus_.clear();
-  if (session.managed()) {
+  if (gpus.managed()) {
     gpus_ = gpu_json("null", total_);
   } else {
-    session.for_each_pager([&](Pager& pager) {
+    gpus.for_each_pager([&](Pager& pager) {
       if (!gpus_.empty()) gpus_ += ',';
       gpus_ += gpu_json(std::to_string(pager.gpu().device()), pager.stats());
     });
   }
-  has_failed_ = session.poisoned() != CUDA_SUCCESS;
+  has_failed_ = failure::poisoned() != CUDA_SUCCESS;
   const bool moved = total_of(total_.moved) != total_of(earlier.moved);
   const bool stalled =
       total_.stalled_seconds - earlier.stalled_seconds > kStalledShare * seconds(gpus_at_ - before);

@@ -2,7 +2,7 @@
 
 #include "base/proc_file.h"
 #include "budget/ledger.h"
-#include "gpu/session.h"
+#include "gpu/registry.h"
 
 namespace oversub::trace {
 
@@ -18,7 +18,7 @@ Reading take_reading() {
   const Ledger& ledger = Ledger::instance();
   // Without a watchdog, nothing tells the ledger what the program itself holds.
   const Bytes host = ledger.host.own() + (ledger.host.observed() ? 0 : anonymous + swapped);
-  const PagerStats gpu = Session::instance().stats();
+  const PagerStats gpu = GpuRegistry::instance().stats();
   const auto paused = seconds_paused.load();
   const double stalled = gpu.stalled_seconds + (paused ? paused() : 0);
 
@@ -41,10 +41,10 @@ Reading take_reading() {
   const auto add = [&](int device, const PagerStats& stats) {
     reading.gpus.push_back({device, stats.device_used, stats.device_limit, stats.device_peak});
   };
-  if (Session::instance().managed()) {
+  if (GpuRegistry::instance().managed()) {
     add(0, gpu);  // Managed memory serves one GPU, and shares it with that GPU's pager.
   } else {
-    Session::instance().for_each_pager(
+    GpuRegistry::instance().for_each_pager(
         [&](Pager& pager) { add(pager.gpu().device(), pager.stats()); });
   }
   return reading;

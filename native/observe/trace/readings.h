@@ -6,7 +6,7 @@
 
 namespace oversub::trace {
 
-// How full each tier is just now. Takes the session's and the pagers' locks.
+// How full each tier is just now. Takes the GPU registry's and the pagers' locks.
 Reading take_reading();
 
 // Set where there is a watchdog: for how long it has paused the program.

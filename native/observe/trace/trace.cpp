@@ -1,12 +1,12 @@
 #include "observe/trace/trace.h"
 
-#include <pthread.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
 
+#include "base/fork_handlers.h"
 #include "base/notice.h"
 #include "observe/call_recorder/recorder.h"
 #include "observe/trace/recorder.h"
@@ -88,9 +88,9 @@ void start(const std::string& path, Bytes limit) {
     throw;
   }
   started = true;
-  pthread_atfork([] { g_recorder.load()->before_fork(); },
-                 [] { g_recorder.load()->after_fork_in_parent(); },
-                 [] { g_recorder = g_recorder.load()->after_fork_in_child(); });
+  on_fork(ForkStage::kTrace, {[] { g_recorder.load()->before_fork(); },
+                              [] { g_recorder.load()->after_fork_in_parent(); },
+                              [] { g_recorder = g_recorder.load()->after_fork_in_child(); }});
   set_notice_listener([](std::string_view text, bool is_alert) {
     message(is_alert ? Level::kAlert : Level::kNotice, text);
   });

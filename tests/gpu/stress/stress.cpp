@@ -67,10 +67,11 @@ void check_the_books(std::string_view mode, int gpus) {
   const bool roomy = mode == "roomy";
   // Stream-ordered frees finish in the background.
   for (const Instant start = Clock::now(); since(start) < 30s; std::this_thread::sleep_for(1ms)) {
-    if (Session::instance().stats().allocated == 0 && Ledger::instance().spill.used() == 0) break;
+    if (GpuRegistry::instance().stats().allocated == 0 && Ledger::instance().spill.used() == 0)
+      break;
   }
   audit();
-  const PagerStats stats = Session::instance().stats();
+  const PagerStats stats = GpuRegistry::instance().stats();
   require(stats.allocated == 0 && Ledger::instance().spill.used() == 0, "all is given back");
   require(stats.moved.to_device > 0 && (roomy || stats.moved.from_spill > 0),
           "the tiers were used");

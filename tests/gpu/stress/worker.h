@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "gpu/session.h"
+#include "gpu/registry.h"
 
 namespace stress {
 

@@ -7,17 +7,18 @@
 
 #include "gpu/managed/memory.h"
 #include "gpu/pagers.h"
+#include "gpu/peers.h"
 
 namespace oversub {
 
 // Allocations from this size up are paged; smaller ones stay with the driver.
 inline constexpr Bytes kSmallestPaged = kGranule;
 
-// The process's pagers or managed memory, made with the program's first allocation on each GPU, and
-// what has gone wrong. Thread-safe, and never destroyed.
-class Session {
+// Makes the process's pagers or managed memory, with the program's first allocation on each GPU,
+// and ends them with their contexts. Thread-safe, and never destroyed.
+class GpuRegistry {
  public:
-  static Session& instance();
+  static GpuRegistry& instance();
 
   // `hook_problem` gives the reason that the hook cannot be used, or "". It is asked once, on a
   // thread with a context.
@@ -26,10 +27,8 @@ class Session {
   // Must come before `configure`. Without it, oversub never allocates managed memory.
   void use_managed(const ManagedOptions& options);
 
-  // The first GPU's. Null before the first allocation, and in a forked child.
-  Pager* pager() const { return pagers().first(); }
   // Unlike `pagers().for_each`, this is safe on a thread that is not the program's, because no
-  // context can be destroyed meanwhile. `visit` must not call the session.
+  // context can be destroyed meanwhile. `visit` must not call the registry.
   void for_each_pager(const std::function<void(Pager&)>& visit);
   // The pager for the current context, made if need be. Null if that context cannot have one.
   Pager* open(CUcontext context);
@@ -39,38 +38,25 @@ class Session {
   bool serves(CUcontext context) const;
   // The context, which is current, is about to be destroyed.
   void close(CUcontext context);
-  // The program has let one GPU reach another's memory, or no longer does.
-  CUresult set_peer_access(CUdevice owner, CUdevice peer, bool enabled);
-  GpuSet peers_of(CUdevice owner);
+  Peers& peers() { return peers_; }
   // False once the pager is known to run without the hook.
   bool hooked() const { return hooked_; }
   MemGetInfo mem_get_info() const { return mem_get_info_; }
   Ipc ipc() const { return ipc_; }
 
-  // Gives null for a request that no tier can hold, and keeps the reason.
+  // Gives null for a request that no tier can hold, and tells `failure::refuse` why.
   CUdeviceptr allocate(Pager& pager, Bytes size);
   // The same, or nothing at all if the request overflows, and is for the pager.
   std::optional<CUdeviceptr> allocate(ManagedMemory& memory, Bytes size,
                                       std::optional<CUstream> stream = std::nullopt);
-  void refuse(const std::string& reason);
-  // The reason for the latest refusal, once.
-  std::string take_refusal();
-
-  // A call was cancelled. The program may not have checked, so all later results must fail too.
-  void poison(const std::string& reason, CUresult status);
-  CUresult poisoned() const { return poison_; }
-  // Whether a fault may have come of memory that a pager left unmapped. True once at most.
-  bool claim_fault();
-
-  void note_hook_saw_cuda_start() { hook_saw_cuda_start_ = true; }
 
   // Of all GPUs together.
   PagerStats stats();
 
  private:
-  Session();
+  GpuRegistry();
   Pager* make_pager();
-  void admit_peers(const Gpu& gpu);
+  void after_fork_in_child();
   std::string check_hook();
   void tell_of_other_context();
   void apply_options();
@@ -85,19 +71,13 @@ class Session {
   std::atomic<ManagedMemory*> managed_{nullptr};
   std::optional<ManagedOptions> managed_options_;
   std::atomic<bool> wants_managed_{false};
-  std::map<CUdevice, GpuSet> peers_;  // By the GPU that they reach, which may have no pager yet.
+  Peers peers_;
   bool overflowed_ = false;
   std::atomic<bool> hooked_{true};
-  std::atomic<bool> hook_saw_cuda_start_{false};
   std::atomic<bool> forked_{false};
   std::atomic<bool> has_used_gpu_{false};
   std::string unavailable_;
   bool told_of_other_context_ = false;
-
-  std::mutex refusal_mutex_;
-  std::string refusal_;
-  std::atomic<CUresult> poison_{CUDA_SUCCESS};
-  std::atomic<bool> fault_explained_{false};
 };
 
 }  // namespace oversub

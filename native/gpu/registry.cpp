@@ -1,12 +1,11 @@
-#include "gpu/session.h"
-
-#include <pthread.h>
+#include "gpu/registry.h"
 
 #include <cstdlib>
 
 #include "base/exemption.h"
+#include "base/fork_handlers.h"
 #include "base/notice.h"
-#include "base/observers.h"
+#include "gpu/failure.h"
 #include "gpu/managed/charges.h"
 #include "gpu/overflow_guard.h"
 
@@ -36,31 +35,35 @@ void add(PagerStats& total, const PagerStats& part) {
 
 }  // namespace
 
-Session& Session::instance() {
-  static Session& session = *new Session;
-  return session;
+GpuRegistry& GpuRegistry::instance() {
+  static GpuRegistry& registry = *new GpuRegistry;
+  return registry;
 }
 
-Session::Session() {
-  // The child has none of our threads, and our locks may be held, so its pagers are left alone.
-  pthread_atfork(nullptr, nullptr, [] {
-    if (!instance().has_used_gpu_) {
-      // Such a child can start CUDA itself, and page as its parent would have.
-      new (&pagers()) Pagers;
-      new (&instance().mutex_) std::mutex;
-      new (&instance().refusal_mutex_) std::mutex;
-      return;
-    }
-    instance().forked_ = true;
-    instance().managed_ = nullptr;
-    pagers().for_each([](Pager& pager) {
-      pagers().set(pager.gpu().device(), nullptr);
-      pager.close_in_child();
-    });
+GpuRegistry::GpuRegistry() {
+  on_fork(ForkStage::kGpu, {.in_child = [] { instance().after_fork_in_child(); }});
+}
+
+// The child has none of our threads, and our locks may be held, so its pagers are left alone.
+void GpuRegistry::after_fork_in_child() {
+  failure::forget_refusal();
+  new (&peers_) Peers;
+  if (!has_used_gpu_) {
+    // Such a child can start CUDA itself, and page as its parent would have.
+    new (&pagers()) Pagers;
+    new (&mutex_) std::mutex;
+    return;
+  }
+  forked_ = true;
+  managed_ = nullptr;
+  pagers().for_each([](Pager& pager) {
+    pagers().set(pager.gpu().device(), nullptr);
+    pager.close_in_child();
   });
 }
 
-void Session::configure(const PagerOptions& options, std::function<std::string()> hook_problem) {
+void GpuRegistry::configure(const PagerOptions& options,
+                            std::function<std::string()> hook_problem) {
   if (forked_) return;
   std::lock_guard lock(mutex_);
   options_ = options;
@@ -71,13 +74,13 @@ void Session::configure(const PagerOptions& options, std::function<std::string()
   apply_options();
 }
 
-void Session::use_managed(const ManagedOptions& options) {
+void GpuRegistry::use_managed(const ManagedOptions& options) {
   if (forked_) return;
   std::lock_guard lock(mutex_);
   if (!std::exchange(managed_options_, options)) wants_managed_ = true;
 }
 
-void Session::apply_options() {
+void GpuRegistry::apply_options() {
   if (managed_) {
     const OwnCalls own;
     managed_.load()->configure(*options_);
@@ -85,14 +88,14 @@ void Session::apply_options() {
   pagers().for_each([&](Pager& pager) { pager.configure(pager_options()); });
 }
 
-PagerOptions Session::pager_options() {
+PagerOptions GpuRegistry::pager_options() {
   PagerOptions options = *options_;
   options.beside_managed = overflowed_;
   if (overflowed_) options.device_budget = Amount{managed_.load()->share_gpu()};
   return options;
 }
 
-void Session::allow_oversized(bool allow) {
+void GpuRegistry::allow_oversized(bool allow) {
   if (forked_) return;
   const Exemption exemption;
   std::lock_guard lock(mutex_);
@@ -101,7 +104,7 @@ void Session::allow_oversized(bool allow) {
   apply_options();
 }
 
-Pager* Session::open(CUcontext context) {
+Pager* GpuRegistry::open(CUcontext context) {
   if (Pager* pager = pagers().of_context(context)) return pager;
   if (!context || forked_) return nullptr;
 
@@ -115,7 +118,7 @@ Pager* Session::open(CUcontext context) {
   return nullptr;
 }
 
-void Session::tell_of_other_context() {
+void GpuRegistry::tell_of_other_context() {
   if (std::exchange(told_of_other_context_, true)) return;
   alert(managed_ ? "only the first GPU context that allocates gets managed memory; others keep "
                    "the driver's own"
@@ -123,21 +126,21 @@ void Session::tell_of_other_context() {
                    "driver's own memory");
 }
 
-bool Session::serves(CUcontext context) const {
+bool GpuRegistry::serves(CUcontext context) const {
   const KeepAlive alive;
   const ManagedMemory* memory = managed_;
   return pagers().of_context(context) || (memory && memory->context() == context);
 }
 
 // The reason that the hook cannot be used, the first time that this is asked; otherwise "".
-std::string Session::check_hook() {
+std::string GpuRegistry::check_hook() {
   if (!hook_problem_) return "";
   const std::string problem = std::exchange(hook_problem_, nullptr)();
   hooked_ = problem.empty();
   return problem;
 }
 
-ManagedMemory* Session::open_managed(CUcontext context) {
+ManagedMemory* GpuRegistry::open_managed(CUcontext context) {
   if (!wants_managed_ || forked_ || !context) return nullptr;
   if (ManagedMemory* memory = managed_; memory && memory->context() == context) return memory;
 
@@ -165,7 +168,7 @@ ManagedMemory* Session::open_managed(CUcontext context) {
   return nullptr;
 }
 
-Pager* Session::make_pager() {
+Pager* GpuRegistry::make_pager() {
   if (const std::string problem = check_hook(); !problem.empty()) {
     alert(problem + ", so memory is placed statically: nothing moves or reaches the disk, and " +
           "what overflows the GPU is read from host memory");
@@ -184,7 +187,7 @@ Pager* Session::make_pager() {
     [[maybe_unused]] static const int registered =
         std::atexit([] { pagers().for_each(std::mem_fn(&Pager::stop)); });
     pagers().set(pager->gpu().device(), pager);
-    pagers().for_each([&](const Pager& each) { admit_peers(each.gpu()); });
+    peers_.admit_all();
     return pager;
   } catch (const std::exception& error) {
     if (std::exchange(unavailable_, error.what()) != error.what()) {
@@ -194,37 +197,7 @@ Pager* Session::make_pager() {
   }
 }
 
-// A hook that came late, or not at all, may have missed the program enabling peer access. Then
-// every GPU that is in use is let in.
-void Session::admit_peers(const Gpu& gpu) {
-  const bool saw_everything = hook_saw_cuda_start_ && Ledger::instance().host_pins_reported;
-  int count = 0;
-  driver().cuDeviceGetCount(&count);
-  for (CUdevice peer = 0; peer < std::min(count, kMostGpus); ++peer) {
-    if (peers_[gpu.device()] & only(peer) ||
-        (!saw_everything && gpu.can_be_peer(peer) && primary_context(peer))) {
-      gpu.access().admit(peer, PeerAccess::Reason::kEnabled);
-    }
-  }
-}
-
-CUresult Session::set_peer_access(CUdevice owner, CUdevice peer, bool enabled) {
-  if (forked_ || owner == peer || peer < 0 || peer >= kMostGpus) return CUDA_SUCCESS;
-  std::lock_guard lock(mutex_);
-  enabled ? peers_[owner] |= only(peer) : peers_[owner] &= ~only(peer);
-  const Pager* pager = pagers().of_device(owner);
-  if (!pager) return CUDA_SUCCESS;
-  if (enabled) return pager->gpu().access().admit(peer, PeerAccess::Reason::kEnabled);
-  pager->gpu().access().dismiss(peer);
-  return CUDA_SUCCESS;
-}
-
-GpuSet Session::peers_of(CUdevice owner) {
-  std::lock_guard lock(mutex_);
-  return peers_[owner];
-}
-
-void Session::close(CUcontext context) {
+void GpuRegistry::close(CUcontext context) {
   if (forked_) return;
   std::unique_lock lock(mutex_);
   ManagedMemory* memory = nullptr;
@@ -235,12 +208,12 @@ void Session::close(CUcontext context) {
   Pager* pager = pagers().of_context(context);
   if (pager) {
     pagers().set(pager->gpu().device(), nullptr);
-    peers_.erase(pager->gpu().device());
-    if (!pagers().first()) poison_ = CUDA_SUCCESS;
+    peers_.forget(pager->gpu().device());
+    if (!pagers().first()) failure::clear_poison();
   }
   if (!memory && !pager) return;
   const Duration patience = options_->stall_timeout;
-  // Those that still use them may call the session, or be waiting in the pager until it stops.
+  // Those that still use them may call the registry, or be waiting in the pager until it stops.
   lock.unlock();
   const bool stopped = pager && pager->stop();
   if (!pagers().await_users(patience)) return;
@@ -250,14 +223,14 @@ void Session::close(CUcontext context) {
   pager->~Pager();              // Its memory is never reused, because its address identifies it.
 }
 
-void Session::for_each_pager(const std::function<void(Pager&)>& visit) {
+void GpuRegistry::for_each_pager(const std::function<void(Pager&)>& visit) {
   if (forked_) return;
   const Exemption exemption;
   std::lock_guard lock(mutex_);
   pagers().for_each(visit);
 }
 
-PagerStats Session::stats() {
+PagerStats GpuRegistry::stats() {
   if (forked_) return {};
   const Exemption exemption;  // The watchdog must not pause a thread that holds the pager's lock.
   std::lock_guard lock(mutex_);
@@ -277,20 +250,20 @@ PagerStats Session::stats() {
   return total;
 }
 
-std::optional<CUdeviceptr> Session::allocate(ManagedMemory& memory, Bytes size,
-                                             std::optional<CUstream> stream) {
+std::optional<CUdeviceptr> GpuRegistry::allocate(ManagedMemory& memory, Bytes size,
+                                                 std::optional<CUstream> stream) {
   std::unique_lock lock(mutex_);
   const bool overflows = managed_options_->overflows;
   lock.unlock();
   try {
     if (const CUdeviceptr address = memory.allocate(size, overflows, stream)) return address;
   } catch (const std::exception& error) {
-    refuse("cannot allocate " + format_bytes(size) + ": " + error.what());
+    failure::refuse("cannot allocate " + format_bytes(size) + ": " + error.what());
     return 0;
   }
   if (!overflows) {
-    refuse(managed::Charges::instance().explain_refusal(size) +
-           ", or use paged memory (--memory paged, with driver 555 or newer).");
+    failure::refuse(managed::Charges::instance().explain_refusal(size) +
+                    ", or use paged memory (--memory paged, with driver 555 or newer).");
     return 0;
   }
   lock.lock();
@@ -304,7 +277,7 @@ std::optional<CUdeviceptr> Session::allocate(ManagedMemory& memory, Bytes size,
   return std::nullopt;
 }
 
-CUdeviceptr Session::allocate(Pager& pager, Bytes size) {
+CUdeviceptr GpuRegistry::allocate(Pager& pager, Bytes size) {
   if (overflow_guard().refuses() && pager.would_exceed_memory(size)) {
     overflow_guard().refused = true;
     return 0;
@@ -312,35 +285,9 @@ CUdeviceptr Session::allocate(Pager& pager, Bytes size) {
   try {
     return pager.allocate(size);
   } catch (const std::exception& error) {
-    refuse(error.what());
+    failure::refuse(error.what());
     return 0;
   }
-}
-
-void Session::refuse(const std::string& reason) {
-  const bool lists_holders = reason.find('\n') != reason.npos;
-  const std::string holders = lists_holders ? "" : observers().describe_gpu_holders();
-  std::lock_guard lock(refusal_mutex_);
-  refusal_ = reason + holders;
-}
-
-std::string Session::take_refusal() {
-  if (forked_) return "";
-  std::lock_guard lock(refusal_mutex_);
-  return std::exchange(refusal_, "");
-}
-
-void Session::poison(const std::string& reason, CUresult status) {
-  CUresult healthy = CUDA_SUCCESS;
-  if (!poison_.compare_exchange_strong(healthy, status) || status == CUDA_ERROR_DEINITIALIZED)
-    return;
-  // Before the lines that list the holders.
-  alert(std::string(reason).insert(std::min(reason.find('\n'), reason.size()),
-                                   " The operation was cancelled, so all further GPU work fails."));
-}
-
-bool Session::claim_fault() {
-  return pagers().find(std::mem_fn(&Pager::has_left_unmapped)) && !fault_explained_.exchange(true);
 }
 
 }  // namespace oversub
