@@ -10,6 +10,7 @@
 #include "gpu/failure.h"
 #include "gpu/registry.h"
 #include "intercept/operands/operands.h"
+#include "intercept/work.h"
 
 namespace oversub {
 
@@ -50,13 +51,14 @@ class Call {
   void finish_use(CUresult result);
 
   void answer(CUresult result) { answer_ = result; }
+  bool is_answered() const { return answer_.has_value(); }
 
   const char* name = "";
   CUcontext context = nullptr;
   // The context's own, or else another. Null until the first allocation. For what is at an
   // address, ask `pagers()`.
   Pager* pager = nullptr;
-  ManagedMemory* managed = nullptr;  // While a `steer` handler runs.
+  Work work;
   Operands operands;
   std::function<void(CUresult&)> at_exit;
   std::optional<HostClaim> host_claim;
@@ -108,29 +110,27 @@ class Handlers {
     bool is_work = false;
     // It matters before there is a pager.
     bool always = false;
-    // Runs after `enter`, if there is managed memory.
-    void (*steer)(Call&, void* params) = nullptr;
     const char* name = nullptr;  // Null if its arguments are not decoded.
+    // Comes first, and changes nothing of the call. It runs for the recorder too, with no pager.
+    void (*decode)(Call&, void* params) = nullptr;
   };
-  // kManaged sets `steer`, for a call that has been added already.
-  enum Kind { kWork, kPaged, kAlways, kAlwaysWork, kManaged };
+  // kDecodedWork is kWork that fills `Call::work`. kDecode sets only `decode`.
+  enum Kind { kWork, kDecodedWork, kPaged, kAlways, kAlwaysWork, kDecode };
 
-  template <class Params, class Handler>
-  void add(std::size_t id, const char* symbol, Kind kind, Handler) {
+  template <class Params, Kind kind, class Handler>
+  void add(std::size_t id, const char* symbol, Handler) {
     const std::string_view name = symbol;
-    const auto run = [](Call& call, void* params) {
+    Entry& entry = entries_[id] = {nullptr, name.ends_with("_ptsz") || name.ends_with("_ptds"),
+                                   kind == kWork || kind == kDecodedWork || kind == kAlwaysWork,
+                                   kind == kAlways || kind == kAlwaysWork, symbol};
+    (kind == kDecode ? entry.decode : entry.enter) = [](Call& call, void* params) {
       Handler{}(call, *static_cast<Params*>(params));
     };
-    if (kind == kManaged) {
-      entries_[id].steer = run;
-      return;
+    if constexpr (kind == kDecodedWork) {
+      entry.decode = [](Call& call, void* params) {
+        call.work.decode(*static_cast<Params*>(params));
+      };
     }
-    entries_[id] = {run,
-                    name.ends_with("_ptsz") || name.ends_with("_ptds"),
-                    kind == kWork || kind == kAlwaysWork,
-                    kind == kAlways || kind == kAlwaysWork,
-                    nullptr,
-                    symbol};
   }
   // For a call whose arguments do not matter.
   void add_wait(std::size_t id) {
@@ -146,12 +146,12 @@ class Handlers {
 
 // `handler` is a lambda without captures, of a Call and the call's parameter struct.
 #define OVERSUB_ON(kind, name, handler) \
-  handlers.add<name##_params>(CUPTI_DRIVER_TRACE_CBID_##name, #name, Handlers::kind, handler)
+  handlers.add<name##_params, Handlers::kind>(CUPTI_DRIVER_TRACE_CBID_##name, #name, handler)
 // The same, and for the form whose default stream is per thread.
 #define OVERSUB_ON_BOTH(kind, name, suffix, handler)                                           \
-  handlers.add<name##_params>(CUPTI_DRIVER_TRACE_CBID_##name, #name, Handlers::kind, handler); \
-  handlers.add<name##_params>(CUPTI_DRIVER_TRACE_CBID_##name##suffix, #name #suffix,           \
-                              Handlers::kind, handler)
+  handlers.add<name##_params, Handlers::kind>(CUPTI_DRIVER_TRACE_CBID_##name, #name, handler); \
+  handlers.add<name##_params, Handlers::kind>(CUPTI_DRIVER_TRACE_CBID_##name##suffix,          \
+                                              #name #suffix, handler)
 
 void add_memory_handlers(Handlers& handlers);
 void add_pointer_handlers(Handlers& handlers);  // With the next two.
@@ -162,8 +162,10 @@ void add_copy_handlers(Handlers& handlers);
 void add_graph_handlers(Handlers& handlers);
 void add_stream_handlers(Handlers& handlers);
 void add_context_handlers(Handlers& handlers);
-// Last.
-void add_unknown_handlers(Handlers& handlers);
 void add_managed_handlers(Handlers& handlers);
+void add_unknown_handlers(Handlers& handlers);  // Last.
+
+// Shows the steering what the call's work uses of managed memory.
+void steer(Call& call, ManagedMemory& memory);
 
 }  // namespace oversub

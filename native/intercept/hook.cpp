@@ -14,6 +14,14 @@ namespace oversub::hook {
 namespace {
 
 struct State {
+  State() {
+    for (const auto add :
+         {add_memory_handlers, add_pointer_handlers, add_launch_handlers, add_copy_handlers,
+          add_graph_handlers, add_stream_handlers, add_managed_handlers, add_unknown_handlers}) {
+      add(handlers);
+    }
+  }
+
   std::mutex mutex;
   Handlers handlers;
   std::optional<Cupti> cupti;
@@ -34,6 +42,7 @@ struct Watcher {
 };
 constinit std::atomic<const Watcher*> g_watchers[kCallIds];
 constinit std::atomic<bool> g_observing_only{false};
+constinit std::atomic<bool> g_observing_work{false};
 
 // The outermost call's arguments, before a handler made them harmless.
 struct SavedCall {
@@ -108,12 +117,15 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
   if (data.site == CallbackData::kEnter) {
     if (++call.depth > 1) return;
     enter_call(id, data.function_name);
+    const bool may_act = state().trusted && !g_observing_only;
+    call.work.reset(entry.per_thread_default ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY);
+    if (entry.decode && (may_act || g_observing_work)) entry.decode(call, data.params);
     if (watchers) show_entry(watchers, data);
-    if (entry.enter && state().trusted) {
+    if (entry.enter && may_act) {
       call.name = data.function_name;
       call.enter(data.context, entry.per_thread_default);
       if (call.pager || entry.always) entry.enter(call, data.params);
-      if (entry.steer && (call.managed = gpus.managed())) entry.steer(call, data.params);
+      if (ManagedMemory* memory = gpus.managed()) steer(call, *memory);
     }
     if (watchers) show_ready(watchers);
     call.hand_over();
@@ -173,11 +185,6 @@ void attach(const std::string& cupti_path) {
   State& hook = state();
   std::lock_guard lock(hook.mutex);
   if (hook.cupti || !hook.problem.empty()) return;
-  for (const auto add :
-       {add_memory_handlers, add_pointer_handlers, add_launch_handlers, add_copy_handlers,
-        add_graph_handlers, add_stream_handlers, add_unknown_handlers, add_managed_handlers}) {
-    if (!g_observing_only) add(hook.handlers);
-  }
   try {
     hook.cupti.emplace(cupti_path, on_driver_call);
   } catch (const UnsuitableCupti& error) {
@@ -191,10 +198,11 @@ void attach(const std::string& cupti_path) {
   bool is_past_last_id = false;
   for (std::uint32_t id = 0; id < kCallIds; ++id) {
     const Handlers::Entry& entry = hook.handlers.entries()[id];
-    if (!entry.enter && !g_watchers[id]) continue;
+    const bool is_handled = (entry.enter || entry.decode) && !g_observing_only;
+    if (!is_handled && !g_watchers[id]) continue;
     if (!is_past_last_id && hook.cupti->watch(id)) continue;
     is_past_last_id = id >= CUPTI_DRIVER_TRACE_CBID_SIZE;
-    if (!unseen && entry.name && driver_has(entry.name)) unseen = entry.name;
+    if (!unseen && is_handled && entry.name && driver_has(entry.name)) unseen = entry.name;
   }
   if (unseen) weigh_unseen_call(hook, unseen);
   // A host array is listed only if it was born after oversub started, so no pin of one is missed.
@@ -226,6 +234,13 @@ void observe(std::uint32_t id, const Observer& observer) {
   std::lock_guard lock(hook.mutex);
   g_watchers[id] = new Watcher{observer, g_watchers[id]};
   if (hook.cupti) hook.cupti->watch(id);
+}
+
+void observe_work(const Observer& observer) {
+  g_observing_work = true;
+  for (std::uint32_t id = 0; id < kCallIds; ++id) {
+    if (state().handlers.entries()[id].decode) observe(id, observer);
+  }
 }
 
 std::string problem() {

@@ -48,6 +48,9 @@ inline constexpr std::size_t kLargestObservedParams = 128;
 
 // For good, before or after `attach`. `id` is CUPTI's.
 void observe(std::uint32_t id, const Observer& observer);
+// The same for every launch, copy and memset, which it finds in `Call::current().work`. It is shown
+// a few calls with no work too.
+void observe_work(const Observer& observer);
 
 // The same for lambdas without captures, of an ObservedCall and the parameter struct, or nullptr.
 template <class Params, class OnEntry, class OnExit>

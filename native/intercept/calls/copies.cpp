@@ -8,21 +8,12 @@
 namespace oversub {
 namespace {
 
-struct Order {
-  CUstream stream;
-  bool waits;
+struct CopyOptions {
   // The call, or what is issued in its place, names the context of each end, and needs no access.
   bool names_contexts = false;
   bool must_be_reissued = false;
   bool names_host = false;  // The call says that one end is there.
 };
-
-// A call with no stream is on the default one, and waits.
-template <class Params>
-Order order_of(const Params& params) {
-  if constexpr (requires { params.hStream; }) return {params.hStream, false};
-  return {nullptr, true};
-}
 
 void name(Call& call, CopyExtents extents, bool names_host = false) {
   if (!names_host && extents.target.size > 0 && extents.source.size > 0) {
@@ -36,10 +27,11 @@ void name(Call& call, CopyExtents extents, bool names_host = false) {
 // steps, and `issue(first, count, stream)` runs them. False if the program's own call must then be
 // cancelled: it has failed, or has been carried out here.
 template <class Extents, class Issue>
-bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue issue) {
+bool run_in_pieces(Call& call, CopyOptions options, Bytes units, Extents extents, Issue issue) {
   Pager& pager = *call.pager;
-  name(call, extents(0, units), order.names_host);
-  if (call.spans_gpus() && !order.names_contexts) let_reach_operands(call, order.stream);
+  const CUstream stream = call.work.stream;
+  name(call, extents(0, units), options.names_host);
+  if (call.spans_gpus() && !options.names_contexts) let_reach_operands(call, stream);
   const Bytes piece = std::clamp(pager.device_limit() / 16, kGranule, 256 * kMiB);
   Bytes longest = 0;
   for (const Operand& operand : call.operands.list()) {
@@ -54,18 +46,17 @@ bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue 
     const auto whole = pagers().extent_of(operand.extent.address);
     return whole && operand.extent.size <= excess(whole->end(), operand.extent.address);
   });
-  if ((longest == 0 && !order.must_be_reissued) || !valid || call.is_capturing(order.stream)) {
-    return call.use(order.stream);
+  if ((longest == 0 && !options.must_be_reissued) || !valid || call.is_capturing(stream)) {
+    return call.use(stream);
   }
 
   const Bytes step =
       longest == 0 ? units : std::max<Bytes>(piece / std::max<Bytes>(longest / units, 1), 1);
-  const CUstream stream = call.stream(order.stream);
   CUresult status = CUDA_SUCCESS;
   for (Bytes first = 0; first < units && status == CUDA_SUCCESS; first += step) {
     const Bytes count = std::min(step, units - first);
     call.operands.begin(pager);
-    name(call, extents(first, count), order.names_host);
+    name(call, extents(first, count), options.names_host);
     if (!call.use(stream)) return false;
     if (const Bytes next = first + count; next < units) {
       const CopyExtents ahead = extents(next, std::min(2 * step, units - next));
@@ -76,7 +67,7 @@ bool run_in_pieces(Call& call, Order order, Bytes units, Extents extents, Issue 
     status = issue(first, count, stream);
     call.finish_use(status);
   }
-  if (status == CUDA_SUCCESS && order.waits) status = driver().cuStreamSynchronize(stream);
+  if (status == CUDA_SUCCESS && !call.work.is_async) status = driver().cuStreamSynchronize(stream);
   call.answer(status);
   return false;
 }
@@ -90,41 +81,36 @@ void await_default_streams(PeerRoute route) {
   }
 }
 
-template <class Address>
-CUdeviceptr address_of(Address address) {
-  return (CUdeviceptr)address;
-}
-
-template <class Params, class Target, class Source>
-void copy_bytes(Call& call, Params& params, Target to, Source from) {
-  const CUdeviceptr target = address_of(to), source = address_of(from);
+// `size` is the call's own parameter, which cancels it when it is 0.
+void copy_bytes(Call& call, std::size_t& size, bool is_peer_copy = false) {
+  const Work& work = call.work;
+  const CUdeviceptr target = work.extents.target.address, source = work.extents.source.address;
   // A captured copy happens when its graph is launched.
-  if (!call.is_capturing(order_of(params).stream)) {
-    constexpr bool on_gpu = requires { params.srcDevice; };
-    PointerTables::instance().note_copy({target, params.ByteCount}, source, on_gpu);
+  const bool is_captured = call.is_capturing(work.stream);
+  if (!is_captured) {
+    PointerTables::instance().note_copy(work.extents.target, source,
+                                        work.source_side == Work::Side::kDevice);
   }
   const auto extents = [&](Bytes first, Bytes count) {
     return CopyExtents{{target + first, count}, {source + first, count}};
   };
-  Order order = order_of(params);
-  order.names_host = requires { params.srcHost; } || requires { params.dstHost; };
+  CopyOptions options{.names_host = work.target_side == Work::Side::kHost ||
+                                    work.source_side == Work::Side::kHost};
   const auto route = call.spans_gpus() ? peer_route(target, source) : std::nullopt;
-  constexpr bool is_peer_copy = requires { params.srcContext; };
   // Without peer access, only a peer copy can take mapped memory across. It cannot be captured.
-  if (route && !is_peer_copy && !call.is_capturing(order.stream)) {
-    const CUstream stream = call.stream(order.stream);
-    order.must_be_reissued = !can_reach(stream, target) || !can_reach(stream, source);
+  if (route && !is_peer_copy && !is_captured) {
+    options.must_be_reissued = !can_reach(work.stream, target) || !can_reach(work.stream, source);
   }
-  order.names_contexts = route && (is_peer_copy || order.must_be_reissued);
+  options.names_contexts = route && (is_peer_copy || options.must_be_reissued);
   const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
-    if (!order.names_contexts) {
+    if (!options.names_contexts) {
       return driver().cuMemcpyAsync(target + first, source + first, count, stream);
     }
-    if (first == 0 && order.waits) await_default_streams(*route);
+    if (first == 0 && !call.work.is_async) await_default_streams(*route);
     return driver().cuMemcpyPeerAsync(target + first, route->target, source + first, route->source,
                                       count, stream);
   };
-  if (!run_in_pieces(call, order, params.ByteCount, extents, issue)) params.ByteCount = 0;
+  if (!run_in_pieces(call, options, size, extents, issue)) size = 0;
 }
 
 CUresult issue_block(const CUDA_MEMCPY2D& copy, CUstream stream) {
@@ -173,36 +159,37 @@ void copy_block(Call& call, Params& params, Copy& stand_in) {
     return copy;
   };
   const auto extents = [&](Bytes first, Bytes count) { return extents_of(part(first, count)); };
-  Order order = order_of(params);
-  order.names_contexts = requires { whole.srcContext; };
+  const CopyOptions options{.names_contexts = requires { whole.srcContext; }};
   const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
     if constexpr (requires { whole.srcContext; }) {
-      if (first == 0 && order.waits) await_default_streams({whole.dstContext, whole.srcContext});
+      if (first == 0 && !call.work.is_async)
+        await_default_streams({whole.dstContext, whole.srcContext});
     }
     return issue_block(without_offsets(part(first, count)), stream);
   };
   const Bytes units = planes > 1 ? planes : whole.Height;
   stand_in = without_offsets(whole);
-  if (!run_in_pieces(call, order, units, extents, issue)) stand_in.WidthInBytes = 0;
+  if (!run_in_pieces(call, options, units, extents, issue)) stand_in.WidthInBytes = 0;
   params.pCopy = &stand_in;
 }
 
-template <class Params, class Value, class Fill>
-void fill_line(Call& call, Params& params, Value value, Fill fill) {
-  if (!call.is_capturing(order_of(params).stream)) {
-    PointerTables::instance().forget({params.dstDevice, params.N * sizeof value});
-  }
+template <class Params, class Fill>
+void fill_line(Call& call, Params& params, Fill fill) {
+  const auto value = value_of(params);
+  if (!call.is_capturing(call.work.stream))
+    PointerTables::instance().forget(call.work.extents.target);
   const auto extents = [&](Bytes first, Bytes count) {
     return CopyExtents{{params.dstDevice + first * sizeof value, count * sizeof value}, {}};
   };
   const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
     return fill(params.dstDevice + first * sizeof value, value, count, stream);
   };
-  if (!run_in_pieces(call, order_of(params), params.N, extents, issue)) params.N = 0;
+  if (!run_in_pieces(call, {}, params.N, extents, issue)) params.N = 0;
 }
 
-template <class Params, class Value, class Fill>
-void fill_rows(Call& call, Params& params, Value value, Fill fill) {
+template <class Params, class Fill>
+void fill_rows(Call& call, Params& params, Fill fill) {
+  const auto value = value_of(params);
   const auto row = [&](Bytes index) { return params.dstDevice + index * params.dstPitch; };
   const auto extents = [&](Bytes first, Bytes count) {
     return CopyExtents{
@@ -211,7 +198,7 @@ void fill_rows(Call& call, Params& params, Value value, Fill fill) {
   const auto issue = [&](Bytes first, Bytes count, CUstream stream) {
     return fill(row(first), params.dstPitch, value, params.Width, count, stream);
   };
-  if (!run_in_pieces(call, order_of(params), params.Height, extents, issue)) params.Width = 0;
+  if (!run_in_pieces(call, {}, params.Height, extents, issue)) params.Width = 0;
 }
 
 Extent extent_of(const CUmemcpy3DOperand& operand, const CUextent3D& size) {
@@ -223,31 +210,29 @@ Extent extent_of(const CUmemcpy3DOperand& operand, const CUextent3D& size) {
 }
 
 void add_copies(Handlers& handlers) {
-  const auto any = [](Call& call, auto& p) { copy_bytes(call, p, p.dst, p.src); };
-  const auto up = [](Call& call, auto& p) { copy_bytes(call, p, p.dstDevice, p.srcHost); };
-  const auto down = [](Call& call, auto& p) { copy_bytes(call, p, p.dstHost, p.srcDevice); };
-  const auto across = [](Call& call, auto& p) { copy_bytes(call, p, p.dstDevice, p.srcDevice); };
-  OVERSUB_ON_BOTH(kWork, cuMemcpy, _ptds, any);
-  OVERSUB_ON_BOTH(kWork, cuMemcpyAsync, _ptsz, any);
-  OVERSUB_ON_BOTH(kWork, cuMemcpyHtoD_v2, _ptds, up);
-  OVERSUB_ON_BOTH(kWork, cuMemcpyHtoDAsync_v2, _ptsz, up);
-  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoH_v2, _ptds, down);
-  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoHAsync_v2, _ptsz, down);
-  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoD_v2, _ptds, across);
-  OVERSUB_ON_BOTH(kWork, cuMemcpyDtoDAsync_v2, _ptsz, across);
-  OVERSUB_ON_BOTH(kWork, cuMemcpyPeer, _ptds, across);
-  OVERSUB_ON_BOTH(kWork, cuMemcpyPeerAsync, _ptsz, across);
+  const auto bytes = [](Call& call, auto& p) { copy_bytes(call, p.ByteCount); };
+  const auto peer_bytes = [](Call& call, auto& p) { copy_bytes(call, p.ByteCount, true); };
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpy, _ptds, bytes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpyAsync, _ptsz, bytes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpyHtoD_v2, _ptds, bytes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpyHtoDAsync_v2, _ptsz, bytes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpyDtoH_v2, _ptds, bytes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpyDtoHAsync_v2, _ptsz, bytes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpyDtoD_v2, _ptds, bytes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpyDtoDAsync_v2, _ptsz, bytes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpyPeer, _ptds, peer_bytes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpyPeerAsync, _ptsz, peer_bytes);
 
   const auto rows = [](Call& call, auto& p) { copy_block(call, p, call.stand_in.copy_2d); };
   const auto planes = [](Call& call, auto& p) { copy_block(call, p, call.stand_in.copy_3d); };
   const auto peer = [](Call& call, auto& p) { copy_block(call, p, call.stand_in.copy_3d_peer); };
-  OVERSUB_ON_BOTH(kWork, cuMemcpy2D_v2, _ptds, rows);
-  OVERSUB_ON_BOTH(kWork, cuMemcpy2DUnaligned_v2, _ptds, rows);
-  OVERSUB_ON_BOTH(kWork, cuMemcpy2DAsync_v2, _ptsz, rows);
-  OVERSUB_ON_BOTH(kWork, cuMemcpy3D_v2, _ptds, planes);
-  OVERSUB_ON_BOTH(kWork, cuMemcpy3DAsync_v2, _ptsz, planes);
-  OVERSUB_ON_BOTH(kWork, cuMemcpy3DPeer, _ptds, peer);
-  OVERSUB_ON_BOTH(kWork, cuMemcpy3DPeerAsync, _ptsz, peer);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpy2D_v2, _ptds, rows);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpy2DUnaligned_v2, _ptds, rows);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpy2DAsync_v2, _ptsz, rows);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpy3D_v2, _ptds, planes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpy3DAsync_v2, _ptsz, planes);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpy3DPeer, _ptds, peer);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpy3DPeerAsync, _ptsz, peer);
 
   const auto to_array = [](Call& call, auto& p) {
     call.operands.add_range({p.srcDevice, p.ByteCount});
@@ -282,11 +267,7 @@ void add_copies(Handlers& handlers) {
   OVERSUB_ON_BOTH(kWork, cuMemcpy3DBatchAsync_v2, _ptsz, batch_3d);
 
   // The attributes only allow the driver to read the source later, or give it hints.
-  const auto attributed = [](Call& call, auto& p) {
-    cuMemcpyAsync_params plain{p.dst, p.src, p.size, p.hStream};
-    copy_bytes(call, plain, p.dst, p.src);
-    p.size = plain.ByteCount;
-  };
+  const auto attributed = [](Call& call, auto& p) { copy_bytes(call, p.size); };
   const auto attributed_3d = [](Call& call, auto& p) {
     if (!p.op) return;
     name(call, {extent_of(p.op->dst, p.op->extent), extent_of(p.op->src, p.op->extent)});
@@ -296,14 +277,14 @@ void add_copies(Handlers& handlers) {
     call.stand_in.batch_op.extent.width = 0;
     p.op = &call.stand_in.batch_op;
   };
-  OVERSUB_ON_BOTH(kWork, cuMemcpyWithAttributesAsync, _ptsz, attributed);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemcpyWithAttributesAsync, _ptsz, attributed);
   OVERSUB_ON_BOTH(kWork, cuMemcpy3DWithAttributesAsync, _ptsz, attributed_3d);
 
   const auto decompress = [](Call& call, auto& p) {
     for (const CUmemDecompressParams& each : std::span(p.paramsArray, p.count)) {
-      call.operands.add_range({address_of(each.src), each.srcNumBytes});
-      call.operands.add_range({address_of(each.dst), each.dstNumBytes});
-      call.operands.add_range({address_of(each.dstActBytes), sizeof *each.dstActBytes});
+      call.operands.add_range({(CUdeviceptr)each.src, each.srcNumBytes});
+      call.operands.add_range({(CUdeviceptr)each.dst, each.dstNumBytes});
+      call.operands.add_range({(CUdeviceptr)each.dstActBytes, sizeof *each.dstActBytes});
     }
     if (!call.use(p.stream)) p.count = 0;
   };
@@ -311,37 +292,25 @@ void add_copies(Handlers& handlers) {
 }
 
 void add_memsets(Handlers& handlers) {
-  const auto line_8 = [](Call& call, auto& p) {
-    fill_line(call, p, p.uc, driver().cuMemsetD8Async);
-  };
-  const auto line_16 = [](Call& call, auto& p) {
-    fill_line(call, p, p.us, driver().cuMemsetD16Async);
-  };
-  const auto line_32 = [](Call& call, auto& p) {
-    fill_line(call, p, p.ui, driver().cuMemsetD32Async);
-  };
-  OVERSUB_ON_BOTH(kWork, cuMemsetD8_v2, _ptds, line_8);
-  OVERSUB_ON_BOTH(kWork, cuMemsetD8Async, _ptsz, line_8);
-  OVERSUB_ON_BOTH(kWork, cuMemsetD16_v2, _ptds, line_16);
-  OVERSUB_ON_BOTH(kWork, cuMemsetD16Async, _ptsz, line_16);
-  OVERSUB_ON_BOTH(kWork, cuMemsetD32_v2, _ptds, line_32);
-  OVERSUB_ON_BOTH(kWork, cuMemsetD32Async, _ptsz, line_32);
+  const auto line_8 = [](Call& call, auto& p) { fill_line(call, p, driver().cuMemsetD8Async); };
+  const auto line_16 = [](Call& call, auto& p) { fill_line(call, p, driver().cuMemsetD16Async); };
+  const auto line_32 = [](Call& call, auto& p) { fill_line(call, p, driver().cuMemsetD32Async); };
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD8_v2, _ptds, line_8);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD8Async, _ptsz, line_8);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD16_v2, _ptds, line_16);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD16Async, _ptsz, line_16);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD32_v2, _ptds, line_32);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD32Async, _ptsz, line_32);
 
-  const auto rows_8 = [](Call& call, auto& p) {
-    fill_rows(call, p, p.uc, driver().cuMemsetD2D8Async);
-  };
-  const auto rows_16 = [](Call& call, auto& p) {
-    fill_rows(call, p, p.us, driver().cuMemsetD2D16Async);
-  };
-  const auto rows_32 = [](Call& call, auto& p) {
-    fill_rows(call, p, p.ui, driver().cuMemsetD2D32Async);
-  };
-  OVERSUB_ON_BOTH(kWork, cuMemsetD2D8_v2, _ptds, rows_8);
-  OVERSUB_ON_BOTH(kWork, cuMemsetD2D8Async, _ptsz, rows_8);
-  OVERSUB_ON_BOTH(kWork, cuMemsetD2D16_v2, _ptds, rows_16);
-  OVERSUB_ON_BOTH(kWork, cuMemsetD2D16Async, _ptsz, rows_16);
-  OVERSUB_ON_BOTH(kWork, cuMemsetD2D32_v2, _ptds, rows_32);
-  OVERSUB_ON_BOTH(kWork, cuMemsetD2D32Async, _ptsz, rows_32);
+  const auto rows_8 = [](Call& call, auto& p) { fill_rows(call, p, driver().cuMemsetD2D8Async); };
+  const auto rows_16 = [](Call& call, auto& p) { fill_rows(call, p, driver().cuMemsetD2D16Async); };
+  const auto rows_32 = [](Call& call, auto& p) { fill_rows(call, p, driver().cuMemsetD2D32Async); };
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD2D8_v2, _ptds, rows_8);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD2D8Async, _ptsz, rows_8);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD2D16_v2, _ptds, rows_16);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD2D16Async, _ptsz, rows_16);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD2D32_v2, _ptds, rows_32);
+  OVERSUB_ON_BOTH(kDecodedWork, cuMemsetD2D32Async, _ptsz, rows_32);
 }
 
 }  // namespace

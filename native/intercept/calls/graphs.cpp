@@ -115,6 +115,16 @@ class NodeWords {
   std::set<std::uint64_t> words_;
 };
 
+// All of a graph's nodes together.
+struct GraphUse : NodeUse {
+  std::vector<std::uint64_t> addresses;  // Its words, and where its copies begin.
+};
+
+void sort_uniquely(std::vector<std::uint64_t>& words) {
+  std::ranges::sort(words);
+  words.erase(std::ranges::unique(words).begin(), words.end());
+}
+
 // What each executable graph uses. Thread-safe, and never destroyed.
 class Graphs {
  public:
@@ -150,7 +160,7 @@ class Graphs {
     executables_.erase(exec);
   }
 
-  std::shared_ptr<const NodeUse> use_of(CUgraphExec exec) {
+  std::shared_ptr<const GraphUse> use_of(CUgraphExec exec) {
     std::lock_guard lock(mutex_);
     const auto found = executables_.find(exec);
     if (found == executables_.end()) return nullptr;
@@ -161,7 +171,7 @@ class Graphs {
  private:
   struct Executable {
     std::unordered_map<CUgraphNode, NodeUse> nodes;
-    std::shared_ptr<const NodeUse> merged;
+    std::shared_ptr<const GraphUse> merged;
   };
 
   static void protect(const NodeUse& use) {
@@ -172,15 +182,19 @@ class Graphs {
     for (const CopyExtents& copy : use.copies) note(copy.target.address), note(copy.source.address);
   }
 
-  static std::shared_ptr<const NodeUse> merge(const Executable& executable) {
-    auto all = std::make_shared<NodeUse>();
+  static std::shared_ptr<const GraphUse> merge(const Executable& executable) {
+    auto all = std::make_shared<GraphUse>();
     for (const auto& [node, use] : executable.nodes) {
       all->words.insert(all->words.end(), use.words.begin(), use.words.end());
       all->copies.insert(all->copies.end(), use.copies.begin(), use.copies.end());
       all->opaque |= use.opaque;
     }
-    std::ranges::sort(all->words);
-    all->words.erase(std::ranges::unique(all->words).begin(), all->words.end());
+    sort_uniquely(all->words);
+    all->addresses = all->words;
+    for (const CopyExtents& copy : all->copies) {
+      all->addresses.insert(all->addresses.end(), {copy.target.address, copy.source.address});
+    }
+    sort_uniquely(all->addresses);
     return all;
   }
 
@@ -301,16 +315,9 @@ void add_node_changes(Handlers& handlers) {
 
 void note_graph_words(std::span<const std::uint64_t> words) { NodeWords::instance().add(words); }
 
-std::vector<std::uint64_t> addresses_in(CUgraph graph) {
-  const OwnCalls own;
-  NodeUse use;
-  use.add_graph(graph);
-  for (const CopyExtents& copy : use.copies) {
-    use.words.insert(use.words.end(), {copy.target.address, copy.source.address});
-  }
-  std::ranges::sort(use.words);
-  use.words.erase(std::ranges::unique(use.words).begin(), use.words.end());
-  return use.words;
+std::vector<std::uint64_t> addresses_in(CUgraphExec graph) {
+  const auto use = Graphs::instance().use_of(graph);
+  return use ? use->addresses : std::vector<std::uint64_t>();
 }
 
 void add_graph_handlers(Handlers& handlers) {
@@ -319,30 +326,30 @@ void add_graph_handlers(Handlers& handlers) {
       if (result == CUDA_SUCCESS) Graphs::instance().read(*params.phGraphExec, params.hGraph);
     };
   };
-  OVERSUB_ON(kPaged, cuGraphInstantiate, instantiate);
-  OVERSUB_ON(kPaged, cuGraphInstantiate_v2, instantiate);
-  OVERSUB_ON(kPaged, cuGraphInstantiateWithFlags, instantiate);
-  OVERSUB_ON_BOTH(kPaged, cuGraphInstantiateWithParams, _ptsz, instantiate);
+  OVERSUB_ON(kDecode, cuGraphInstantiate, instantiate);
+  OVERSUB_ON(kDecode, cuGraphInstantiate_v2, instantiate);
+  OVERSUB_ON(kDecode, cuGraphInstantiateWithFlags, instantiate);
+  OVERSUB_ON_BOTH(kDecode, cuGraphInstantiateWithParams, _ptsz, instantiate);
 
   const auto update = [](Call& call, auto& params) {
     call.at_exit = [&params](CUresult& result) {
       if (result == CUDA_SUCCESS) Graphs::instance().read(params.hGraphExec, params.hGraph);
     };
   };
-  OVERSUB_ON(kPaged, cuGraphExecUpdate, update);
-  OVERSUB_ON(kPaged, cuGraphExecUpdate_v2, update);
+  OVERSUB_ON(kDecode, cuGraphExecUpdate, update);
+  OVERSUB_ON(kDecode, cuGraphExecUpdate_v2, update);
   add_node_changes(handlers);
 
   const auto launch = [](Call& call, auto& params) {
-    if (const auto use = Graphs::instance().use_of(params.hGraph)) {
-      name_operands(call, params.hGraph, *use);
+    if (const auto use = Graphs::instance().use_of(call.work.graph)) {
+      name_operands(call, call.work.graph, *use);
     }
-    if (!call.use(params.hStream)) params.hGraph = nullptr;
+    if (!call.use(call.work.stream)) params.hGraph = nullptr;
   };
-  OVERSUB_ON_BOTH(kWork, cuGraphLaunch, _ptsz, launch);
+  OVERSUB_ON_BOTH(kDecodedWork, cuGraphLaunch, _ptsz, launch);
 
   const auto destroy = [](Call&, auto& params) { Graphs::instance().forget(params.hGraphExec); };
-  OVERSUB_ON(kPaged, cuGraphExecDestroy, destroy);
+  OVERSUB_ON(kDecode, cuGraphExecDestroy, destroy);
 }
 
 }  // namespace oversub

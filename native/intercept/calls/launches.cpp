@@ -8,21 +8,15 @@ namespace oversub {
 namespace {
 
 // False if the launch must be cancelled, which a grid of no blocks does.
-template <class Shape>
-bool launch(Call& call, const Shape& shape, CUfunction function, void** arguments, void** extra) {
-  const KernelLaunch kernel{function,
-                            std::uint64_t{shape.gridDimX} * shape.gridDimY * shape.gridDimZ,
-                            std::uint64_t{shape.blockDimX} * shape.blockDimY * shape.blockDimZ,
-                            shape.sharedMemBytes,
-                            arguments,
-                            extra};
-  const KernelTraits traits = scan_arguments(kernel, call.operands.words());
+bool launch(Call& call) {
+  const KernelTraits& traits = call.work.traits();
+  call.operands.words().assign(call.work.words().begin(), call.work.words().end());
   if (traits.stack_bytes > kUsualStack && call.context == call.pager->gpu().context()) {
     make_room_for_stack(*call.pager, traits.stack_bytes);
   }
   VariableStores::instance().note_launch(traits, call.operands.words());
   call.operands.add_launch(traits);
-  return call.use(shape.hStream);
+  return call.use(call.work.stream);
 }
 
 template <class Params>
@@ -58,23 +52,17 @@ void add_modules(Handlers& handlers) {
 
 void add_launch_handlers(Handlers& handlers) {
   const auto plain = [](Call& call, auto& params) {
-    if (!launch(call, params, params.f, params.kernelParams, params.extra)) params.gridDimX = 0;
-  };
-  const auto cooperative = [](Call& call, auto& params) {
-    if (!launch(call, params, params.f, params.kernelParams, nullptr)) params.gridDimX = 0;
+    if (!launch(call)) params.gridDimX = 0;
   };
   const auto configured = [](Call& call, auto& params) {
-    if (!params.config ||
-        launch(call, *params.config, params.f, params.kernelParams, params.extra)) {
-      return;
-    }
+    if (!params.config || launch(call)) return;
     call.stand_in.launch = *params.config;
     call.stand_in.launch.gridDimX = 0;
     params.config = &call.stand_in.launch;
   };
-  OVERSUB_ON_BOTH(kWork, cuLaunchKernel, _ptsz, plain);
-  OVERSUB_ON_BOTH(kWork, cuLaunchCooperativeKernel, _ptsz, cooperative);
-  OVERSUB_ON_BOTH(kWork, cuLaunchKernelEx, _ptsz, configured);
+  OVERSUB_ON_BOTH(kDecodedWork, cuLaunchKernel, _ptsz, plain);
+  OVERSUB_ON_BOTH(kDecodedWork, cuLaunchCooperativeKernel, _ptsz, plain);
+  OVERSUB_ON_BOTH(kDecodedWork, cuLaunchKernelEx, _ptsz, configured);
   add_modules(handlers);
 }
 

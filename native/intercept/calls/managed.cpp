@@ -1,11 +1,8 @@
 // Managed memory: charging the program's own, and showing the steering what each call uses of ours.
 // A call that is missing here is only slower, since the driver then migrates on faults.
-#include <unordered_map>
-
 #include "base/notice.h"
 #include "gpu/managed/charges.h"
 #include "intercept/call.h"
-#include "intercept/operands/graph_words.h"
 
 namespace oversub {
 namespace {
@@ -37,11 +34,34 @@ void charge_for_program(Call& call, cuMemAllocManaged_params& params) {
   call.answer(CUDA_ERROR_OUT_OF_MEMORY);
 }
 
-void steer(Call& call, ManagedMemory& memory, std::span<const Operand> operands, CUstream handle) {
-  // Captured work does not run now.
-  if (operands.empty() || call.context != memory.context() || call.asks_if_capturing(handle))
+std::vector<Operand> managed_operands(Work& work, ManagedMemory& memory) {
+  if (work.kind == Work::Kind::kGraph) return memory.find_operands(work.words());
+  if (work.kind == Work::Kind::kKernel) {
+    if (!memory.sees_arguments()) return {};
+    std::vector<Operand> operands = memory.find_operands(work.words());
+    choose_uses(operands, work.traits());
+    return operands;
+  }
+  const auto is_ours = [&](Extent range, Work::Side side) {
+    return side != Work::Side::kHost && range.size > 0 && memory.allocation_at(range.address);
+  };
+  // A download reads its source once, which the bus does as well from the host as from the GPU.
+  const auto [target, source] = work.extents;
+  if (!is_ours(target, work.target_side)) return {};
+  if (!is_ours(source, work.source_side)) return {{target}};
+  return {{target}, {source}};
+}
+
+}  // namespace
+
+void steer(Call& call, ManagedMemory& memory) {
+  Work& work = call.work;
+  if (work.kind == Work::Kind::kNone || call.is_answered() || call.context != memory.context())
     return;
-  auto sequel = memory.prepare(operands, call.stream(handle));
+  const std::vector<Operand> operands = managed_operands(work, memory);
+  // Captured work does not run now.
+  if (operands.empty() || call.asks_if_capturing(work.stream)) return;
+  auto sequel = memory.prepare(operands, work.stream);
   if (!sequel) return;
   call.at_exit =
       [&memory, earlier = std::move(call.at_exit),
@@ -52,113 +72,9 @@ void steer(Call& call, ManagedMemory& memory, std::span<const Operand> operands,
       };
 }
 
-template <class Shape, class Params>
-void steer_launch(Call& call, const Shape& shape, const Params& params) {
-  ManagedMemory& memory = *call.managed;
-  if (!memory.sees_arguments()) return;
-  KernelLaunch launch{params.f, std::uint64_t{shape.gridDimX} * shape.gridDimY * shape.gridDimZ,
-                      std::uint64_t{shape.blockDimX} * shape.blockDimY * shape.blockDimZ,
-                      shape.sharedMemBytes, params.kernelParams};
-  if constexpr (requires { params.extra; }) launch.extra = params.extra;
-  std::vector<std::uint64_t> words;
-  const KernelTraits kernel = scan_arguments(launch, words);
-  std::vector<Operand> operands = memory.find_operands(words);
-  choose_uses(operands, kernel);
-  steer(call, memory, operands, shape.hStream);
-}
-
-// A download reads its source once, which the bus does as well from the host as from the GPU.
-template <class Params>
-void steer_write(Call& call, const Params& params, Extent target, CUdeviceptr source = 0) {
-  ManagedMemory& memory = *call.managed;
-  if (target.size == 0 || !memory.allocation_at(target.address)) return;
-  std::vector<Operand> operands{{target}};
-  if (memory.allocation_at(source)) operands.push_back({{source, target.size}});
-  CUstream stream = nullptr;
-  if constexpr (requires { params.hStream; }) stream = params.hStream;
-  steer(call, memory, operands, stream);
-}
-
-void add_steered_work(Handlers& handlers) {
-  const auto plain = [](Call& call, auto& p) { steer_launch(call, p, p); };
-  const auto configured = [](Call& call, auto& p) {
-    if (p.config) steer_launch(call, *p.config, p);
-  };
-  OVERSUB_ON_BOTH(kManaged, cuLaunchKernel, _ptsz, plain);
-  OVERSUB_ON_BOTH(kManaged, cuLaunchCooperativeKernel, _ptsz, plain);
-  OVERSUB_ON_BOTH(kManaged, cuLaunchKernelEx, _ptsz, configured);
-
-  const auto any = [](Call& call, auto& p) { steer_write(call, p, {p.dst, p.ByteCount}, p.src); };
-  const auto up = [](Call& call, auto& p) { steer_write(call, p, {p.dstDevice, p.ByteCount}); };
-  const auto across = [](Call& call, auto& p) {
-    steer_write(call, p, {p.dstDevice, p.ByteCount}, p.srcDevice);
-  };
-  OVERSUB_ON_BOTH(kManaged, cuMemcpy, _ptds, any);
-  OVERSUB_ON_BOTH(kManaged, cuMemcpyAsync, _ptsz, any);
-  OVERSUB_ON_BOTH(kManaged, cuMemcpyHtoD_v2, _ptds, up);
-  OVERSUB_ON_BOTH(kManaged, cuMemcpyHtoDAsync_v2, _ptsz, up);
-  OVERSUB_ON_BOTH(kManaged, cuMemcpyDtoD_v2, _ptds, across);
-  OVERSUB_ON_BOTH(kManaged, cuMemcpyDtoDAsync_v2, _ptsz, across);
-
-  const auto bytes = [](Call& call, auto& p) { steer_write(call, p, {p.dstDevice, p.N}); };
-  const auto words = [](Call& call, auto& p) { steer_write(call, p, {p.dstDevice, 4 * p.N}); };
-  OVERSUB_ON_BOTH(kManaged, cuMemsetD8_v2, _ptds, bytes);
-  OVERSUB_ON_BOTH(kManaged, cuMemsetD8Async, _ptsz, bytes);
-  OVERSUB_ON_BOTH(kManaged, cuMemsetD32_v2, _ptds, words);
-  OVERSUB_ON_BOTH(kManaged, cuMemsetD32Async, _ptsz, words);
-}
-
-// What each executable graph named when it was made. Never destroyed.
-struct SteeredGraphs {
-  std::mutex mutex;
-  std::unordered_map<CUgraphExec, std::vector<std::uint64_t>> words;
-};
-
-SteeredGraphs& steered_graphs() {
-  static SteeredGraphs& graphs = *new SteeredGraphs;
-  return graphs;
-}
-
-void add_steered_graphs(Handlers& handlers) {
-  const auto instantiate = [](Call& call, auto& params) {
-    call.at_exit = [&params, earlier = std::move(call.at_exit)](CUresult& result) {
-      if (earlier) earlier(result);
-      if (result != CUDA_SUCCESS) return;
-      std::vector<std::uint64_t> words = addresses_in(params.hGraph);
-      std::lock_guard lock(steered_graphs().mutex);
-      steered_graphs().words[*params.phGraphExec] = std::move(words);
-    };
-  };
-  OVERSUB_ON(kManaged, cuGraphInstantiate, instantiate);
-  OVERSUB_ON(kManaged, cuGraphInstantiate_v2, instantiate);
-  OVERSUB_ON(kManaged, cuGraphInstantiateWithFlags, instantiate);
-  OVERSUB_ON_BOTH(kManaged, cuGraphInstantiateWithParams, _ptsz, instantiate);
-
-  const auto launch = [](Call& call, auto& params) {
-    ManagedMemory& memory = *call.managed;
-    std::unique_lock lock(steered_graphs().mutex);
-    const auto found = steered_graphs().words.find(params.hGraph);
-    if (found == steered_graphs().words.end()) return;
-    const std::vector<Operand> operands = memory.find_operands(found->second);
-    lock.unlock();
-    steer(call, memory, operands, params.hStream);
-  };
-  OVERSUB_ON_BOTH(kManaged, cuGraphLaunch, _ptsz, launch);
-
-  const auto destroy = [](Call&, auto& params) {
-    std::lock_guard lock(steered_graphs().mutex);
-    steered_graphs().words.erase(params.hGraphExec);
-  };
-  OVERSUB_ON(kManaged, cuGraphExecDestroy, destroy);
-}
-
-}  // namespace
-
 void add_managed_handlers(Handlers& handlers) {
   const auto own = [](Call& call, auto& params) { charge_for_program(call, params); };
   OVERSUB_ON(kAlways, cuMemAllocManaged, own);
-  add_steered_work(handlers);
-  add_steered_graphs(handlers);
 }
 
 }  // namespace oversub

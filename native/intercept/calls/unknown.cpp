@@ -118,7 +118,8 @@ void add_unknown_handlers(Handlers& handlers) {
   add_stored_addresses(handlers);
   handlers.add_undecoded(CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernelMultiDevice, run_alone);
   for (unsigned id = CUPTI_DRIVER_TRACE_CBID_SIZE; id < kCallIds; ++id) {
-    if (!handlers.entries()[id].enter && std::ranges::count(kHarmlessNewerCalls, id) == 0) {
+    const Handlers::Entry& entry = handlers.entries()[id];
+    if (!entry.enter && !entry.decode && std::ranges::count(kHarmlessNewerCalls, id) == 0) {
       handlers.add_undecoded(id, run_alone);
     }
   }

@@ -1,10 +1,7 @@
 // Records launches of kernels and graphs. A loop repeats the same few, so each is described once.
-#include <unordered_map>
-
 #include "base/fast_thread_local.h"
 #include "gpu/pagers.h"
 #include "intercept/call.h"
-#include "intercept/operands/graph_words.h"
 #include "observe/call_recorder/observers.h"
 #include "observe/call_recorder/records.h"
 #include "observe/call_recorder/timers.h"
@@ -38,37 +35,20 @@ OVERSUB_FAST_THREAD_LOCAL Timed t_timed;
 // The shapes that the trace has. One that loses its place here is only written again.
 constinit std::atomic<std::uint64_t> g_written_shapes[1 << 15];
 
-// What each graph named when it was instantiated or updated. Thread-safe, and never destroyed.
-class GraphWords {
- public:
-  static GraphWords& instance() {
-    static GraphWords& graphs = *new GraphWords;
-    return graphs;
-  }
+bool is_launch(const Work& work) {
+  return work.kind == Work::Kind::kKernel || work.kind == Work::Kind::kGraph;
+}
 
-  void set(CUgraphExec graph, std::vector<std::uint64_t> words) {
-    const std::lock_guard lock(mutex_);
-    words_[graph] = std::move(words);
-  }
-  void forget(CUgraphExec graph) {
-    const std::lock_guard lock(mutex_);
-    words_.erase(graph);
-  }
-  std::vector<std::uint64_t> get(CUgraphExec graph) {
-    const std::lock_guard lock(mutex_);
-    const auto found = words_.find(graph);
-    return found == words_.end() ? std::vector<std::uint64_t>() : found->second;
-  }
-
- private:
-  std::mutex mutex_;
-  std::unordered_map<CUgraphExec, std::vector<std::uint64_t>> words_;
-};
-
-void consider_timing(const ObservedCall& call, std::uint64_t kernel, CUstream stream) {
+void consider_timing(const ObservedCall& call, const void*) {
+  const Work& work = Call::current().work;
+  if (!is_launch(work)) return;
+  const std::uint64_t kernel =
+      work.kind == Work::Kind::kGraph
+          ? mixed(0, number_of(work.graph))
+          : mixed(mixed(0, number_of(work.kernel.function)), work.kernel.blocks);
   // An event could join a graph that is being captured, or break the capture.
   if (!is_recording() || !Timers::instance().is_due(kernel) || is_anything_captured()) return;
-  t_timed = {true, kernel, call.context, stream_of(call, stream)};
+  t_timed = {true, kernel, call.context, work.stream};
 }
 
 void start_timing() {
@@ -89,10 +69,10 @@ Bytes operands_on_host(std::span<const std::uint64_t> words) {
   return pager->footprint(extents, Tier::kHost);
 }
 
-// `describe(shape, words)` fills in the kernel, its threads and flags, and the words that it names.
-template <class Describe>
-void record_launch(const ObservedCall& call, CUstream handle, Describe describe) {
-  const CUstream stream = stream_of(call, handle);
+void record_launch(const ObservedCall& call, const void*) {
+  Work& work = Call::current().work;
+  if (!is_launch(work)) return;
+  const CUstream stream = work.stream;
   const bool ran = call.result == CUDA_SUCCESS && is_recording() && !is_captured(stream);
   std::optional<Timers::Timer> timer;
   Duration in_driver{};
@@ -107,9 +87,12 @@ void record_launch(const ObservedCall& call, CUstream handle, Describe describe)
 
   // The hook has finished with these, and they outlive the thread's other variables.
   std::vector<std::uint64_t>& words = Call::current().operands.words();
-  words.clear();
-  Shape shape{.stream = number_of(stream)};
-  describe(shape, words);
+  words.assign(work.words().begin(), work.words().end());
+  const KernelTraits& traits = work.traits();
+  Shape shape{
+      .kernel = number_of(traits.id), .threads = traits.threads, .stream = number_of(stream)};
+  shape.flags = traits.plain * Shape::kPlain | traits.single_pass * Shape::kSinglePass |
+                (work.kind == Work::Kind::kGraph) * Shape::kGraph;
   // Large structs are full of host addresses, old and new, which would fill the trace.
   if (words.size() > kFewWords && pagers().first() && !GpuRegistry::instance().managed()) {
     std::erase_if(words, [](std::uint64_t word) { return !pagers().at(word); });
@@ -133,115 +116,8 @@ void record_launch(const ObservedCall& call, CUstream handle, Describe describe)
   Timers::instance().await(*timer);
 }
 
-// Where a launch's call has its grid and stream. Null if the program left that out.
-template <class Params>
-auto* config_of(const Params& params) {
-  if constexpr (requires { params.config; }) {
-    return params.config;
-  } else {
-    return &params;
-  }
-}
-
-template <class Config>
-std::uint64_t blocks_of(const Config& config) {
-  return std::uint64_t{config.gridDimX} * config.gridDimY * config.gridDimZ;
-}
-
-template <class Params>
-void kernel_entered(const ObservedCall& call, const void* erased) {
-  const Params& params = *static_cast<const Params*>(erased);
-  if (const auto* config = config_of(params)) {
-    consider_timing(call, mixed(mixed(0, number_of(params.f)), blocks_of(*config)),
-                    config->hStream);
-  }
-}
-
-template <class Params>
-void kernel_left(const ObservedCall& call, const void* erased) {
-  const Params& params = *static_cast<const Params*>(erased);
-  const auto* config = config_of(params);
-  if (!config) return;
-  record_launch(call, config->hStream, [&](Shape& shape, std::vector<std::uint64_t>& words) {
-    KernelLaunch launch{params.f,
-                        blocks_of(*config),
-                        std::uint64_t{config->blockDimX} * config->blockDimY * config->blockDimZ,
-                        config->sharedMemBytes,
-                        params.kernelParams,
-                        nullptr};
-    if constexpr (requires { params.extra; }) launch.extra = params.extra;
-    const KernelTraits traits = scan_arguments(launch, words);
-    shape.kernel = number_of(params.f);
-    shape.threads = traits.threads;
-    shape.flags = traits.plain * Shape::kPlain | traits.single_pass * Shape::kSinglePass;
-  });
-}
-
-void graph_entered(const ObservedCall& call, const void* erased) {
-  const auto& params = *static_cast<const cuGraphLaunch_params*>(erased);
-  consider_timing(call, mixed(0, number_of(params.hGraph)), params.hStream);
-}
-
-void graph_left(const ObservedCall& call, const void* erased) {
-  const auto& params = *static_cast<const cuGraphLaunch_params*>(erased);
-  record_launch(call, params.hStream, [&](Shape& shape, std::vector<std::uint64_t>& words) {
-    shape.kernel = number_of(params.hGraph);
-    shape.flags = Shape::kGraph;
-    words = GraphWords::instance().get(params.hGraph);
-  });
-}
-
-void read_graph(const ObservedCall& call, const CUgraphExec* instance, CUgraph graph) try {
-  if (call.result != CUDA_SUCCESS || !is_recording()) return;
-  GraphWords::instance().set(*instance, addresses_in(graph));
-} catch (const DriverError&) {
-  GraphWords::instance().forget(*instance);  // It is replayed with no operands.
-}
-
-void observe_graphs() {
-  const auto made = [](const ObservedCall& call, const auto& params) {
-    read_graph(call, params.phGraphExec, params.hGraph);
-  };
-  OVERSUB_OBSERVE(cuGraphInstantiate, nullptr, made);
-  OVERSUB_OBSERVE(cuGraphInstantiate_v2, nullptr, made);
-  OVERSUB_OBSERVE(cuGraphInstantiateWithFlags, nullptr, made);
-  OVERSUB_OBSERVE_BOTH(cuGraphInstantiateWithParams, _ptsz, nullptr, made);
-
-  const auto updated = [](const ObservedCall& call, const auto& params) {
-    read_graph(call, &params.hGraphExec, params.hGraph);
-  };
-  OVERSUB_OBSERVE(cuGraphExecUpdate, nullptr, updated);
-  OVERSUB_OBSERVE(cuGraphExecUpdate_v2, nullptr, updated);
-
-  const auto destroyed = [](const ObservedCall&, const auto& params) {
-    GraphWords::instance().forget(params.hGraphExec);
-  };
-  OVERSUB_OBSERVE(cuGraphExecDestroy, destroyed, nullptr);
-
-  for (const auto id :
-       {CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch, CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch_ptsz}) {
-    hook::observe(id, {graph_entered, graph_left, sizeof(cuGraphLaunch_params), start_timing});
-  }
-}
-
-template <class Params>
-void observe_kernels(std::initializer_list<std::uint32_t> ids) {
-  for (const std::uint32_t id : ids) {
-    hook::observe(id, {kernel_entered<Params>, kernel_left<Params>, sizeof(Params), start_timing});
-  }
-}
-
 }  // namespace
 
-void observe_launches() {
-  observe_kernels<cuLaunchKernel_params>(
-      {CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel_ptsz});
-  observe_kernels<cuLaunchKernelEx_params>(
-      {CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx_ptsz});
-  observe_kernels<cuLaunchCooperativeKernel_params>(
-      {CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel,
-       CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel_ptsz});
-  observe_graphs();
-}
+void observe_launches() { hook::observe_work({consider_timing, record_launch, 0, start_timing}); }
 
 }  // namespace oversub::call_recorder
