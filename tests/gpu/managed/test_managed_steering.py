@@ -3,7 +3,7 @@
 import ctypes
 
 import pytest
-from support.cuda import MiB, pattern
+from support.cuda import OUT, MiB, pattern
 from support.managed import allocate_managed, on_device, start_managed
 from support.paging import Array, Arrays, Background, wait_until
 
@@ -168,7 +168,13 @@ def test_memsets_copies_and_graphs_are_steered_but_not_captures(cuda):
     assert fetched_by(capture) == [False, False]
     assert fetched_by(lambda: cuda.cuGraphLaunch(cuda.instantiate(graphs[0]), 0)) == [False, True]
     assert fetched_by(lambda: cuda.cuMemsetD8_v2(first.pointer, 0, SIZE)) == [True, False]
+    assert fetched_by(lambda: cuda.cuMemsetD16_v2(second.pointer, 7, SIZE // 2)) == [False, True]
     assert all(fetched_by(lambda: cuda.cuMemcpyDtoD_v2(first.pointer, second.pointer, SIZE)))
+
+    updated = cuda.instantiate(graphs[0])
+    other = cuda.capture(stream, lambda: first.add(stream=stream))
+    cuda.cuGraphExecUpdate_v2(updated, other, (OUT * 3)())
+    assert fetched_by(lambda: cuda.cuGraphLaunch(updated, 0)) == [True, False]
     assert cuda.counter("managed_faults") == 0
 
 

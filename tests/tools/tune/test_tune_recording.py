@@ -4,6 +4,7 @@ import collections
 import threading
 
 import pytest
+from support import abi
 from support.cuda import OUT, MiB
 from support.paging import Array
 
@@ -63,6 +64,30 @@ def test_launches_copies_and_waits_are_recorded(record, mode):
     ]
     assert program.peak == 4 * SIZE
     assert program.was_paged == (mode == "paged")
+
+
+def other_forms(cuda):
+    target, source = (Array(cuda, SIZE).pointer for _ in range(2))
+    stream = cuda.stream()
+    cuda.synchronize()
+    cuda.cuMemsetD16Async(target + 2, 0, 25, stream)
+    cuda.cuMemsetD2D32_v2(target + 512, 512, 0, 10, 3)
+    cuda.cuMemcpyAsync(target + 1024, source, 300, stream)
+    device = {"srcType": 2, "dstType": 2, "srcPitch": 512, "dstPitch": 512}
+    rows = abi.Copy2D(**device, srcDevice=source, dstDevice=target, dstY=8, width=100, height=2)
+    cuda.cuMemcpy2D_v2(rows)
+
+
+@pytest.mark.both_drivers
+@pytest.mark.parametrize("mode", MODES)
+def test_each_form_of_copy_and_memset_is_recorded_with_the_bytes_that_it_spans(record, mode):
+    copies = calls_of(record(other_forms, **MODES[mode]), Copy)
+    assert [(*copy[1:4], copy.waits) for copy in copies] == [
+        ((0, 2), None, 50, False),
+        ((0, 512), None, 1064, False),
+        ((0, 1024), (1, 0), 300, False),
+        ((0, 4096), (1, 0), 612, False),
+    ]
 
 
 @pytest.mark.environment(SIM_DRIVER_VERSION=12050)

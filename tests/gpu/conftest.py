@@ -13,4 +13,4 @@ def native_programs():
     sanitize = os.environ.get("SIM_SANITIZE", "")
     installed = "" if sanitize else Path(_native.__file__).with_name("liboversub.so")
     settings = (f"-DSIM_FOLDER={simulator.build(sanitize)}", f"-DCORE_LIBRARY={installed}")
-    return simulator.build(sanitize, project="gpu/stress", extra=settings)
+    return simulator.build(sanitize, project="gpu", extra=settings)

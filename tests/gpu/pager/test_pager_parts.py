@@ -1,0 +1,12 @@
+"""Runs native/parts.cpp, which tests the pager's parts one at a time."""
+
+import pytest
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.mark.parametrize(
+    "part", ["monitor", "timeouts", "queue", "limits", "explainer", "fast_path"]
+)
+def test_a_part_works_alone(run, native_programs, part):
+    assert run([native_programs / "parts", part]).stdout.endswith("ok\n")
