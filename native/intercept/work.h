@@ -32,7 +32,8 @@ class Work {
   bool is_async = false;      // Otherwise the call takes no stream, and waits.
   KernelLaunch kernel{};
   CUgraphExec graph = nullptr;
-  CopyExtents extents{};  // A memset has no source.
+  CopyExtents extents{};    // A memset has no source.
+  bool is_strided = false;  // It may touch little of its extents.
   Side target_side = Side::kUnstated;
   Side source_side = Side::kUnstated;
 
@@ -86,6 +87,7 @@ auto value_of(const auto& memset) {
 template <class Params>
 void Work::decode(const Params& p) {
   take_stream(p);
+  is_strided = requires { p.pCopy; } || requires { p.Width; };
   if constexpr (requires { p.config; }) {
     if (p.config) take_kernel(p, *p.config);
   } else if constexpr (requires { p.f; }) {

@@ -47,7 +47,7 @@ std::vector<Operand> managed_operands(Work& work, ManagedMemory& memory) {
   };
   // A download reads its source once, which the bus does as well from the host as from the GPU.
   const auto [target, source] = work.extents;
-  if (!is_ours(target, work.target_side)) return {};
+  if (work.is_strided || !is_ours(target, work.target_side)) return {};
   if (!is_ours(source, work.source_side)) return {{target}};
   return {{target}, {source}};
 }

@@ -36,6 +36,7 @@ void copy_left(const ObservedCall& call, const void*) {
   if (!is_copy(work) || call.result != CUDA_SUCCESS) return;
   const auto [target, source] = work.extents;
   const bool is_memset = work.kind == Work::Kind::kMemset;
+  if (is_memset && work.is_strided) return;  // It would be replayed as filling all that it spans.
   const Bytes size = is_memset ? target.size : std::min(target.size, source.size);
   if (size == 0 || !is_recording() || is_captured(work.stream)) return;
 

@@ -178,6 +178,17 @@ def test_memsets_copies_and_graphs_are_steered_but_not_captures(cuda):
     assert cuda.counter("managed_faults") == 0
 
 
+def test_filling_one_column_does_not_fetch_all_that_it_spans(cuda):
+    start_managed(cuda)
+    array = Array(cuda, 4 * SIZE)
+    oversub.evict(array)
+    cuda.synchronize()
+    moved = oversub.stats().moved.to_device
+    cuda.cuMemsetD2D32_v2(array.pointer, 3 * SIZE, 0, 1, 2)
+    cuda.synchronize()
+    assert oversub.stats().moved.to_device == moved
+
+
 def test_a_stuck_stream_delays_a_launch_but_never_holds_it(cuda):
     start_managed(cuda, device="16M", stall_timeout=0.05)
     arrays = [Array(cuda, SIZE) for _ in range(6)]

@@ -80,11 +80,10 @@ def other_forms(cuda):
 
 @pytest.mark.both_drivers
 @pytest.mark.parametrize("mode", MODES)
-def test_each_form_of_copy_and_memset_is_recorded_with_the_bytes_that_it_spans(record, mode):
+def test_each_form_of_copy_is_recorded_but_not_a_memset_with_gaps(record, mode):
     copies = calls_of(record(other_forms, **MODES[mode]), Copy)
     assert [(*copy[1:4], copy.waits) for copy in copies] == [
         ((0, 2), None, 50, False),
-        ((0, 512), None, 1064, False),
         ((0, 1024), (1, 0), 300, False),
         ((0, 4096), (1, 0), 612, False),
     ]
