@@ -296,6 +296,7 @@ def test_what_cannot_be_tiled_is_refused_by_name_with_the_data_intact(cuda, name
         "x.sum(0, out=x[:2])",
         "x[:9] @ x[:9]",
         "x[:9] @ 2",
+        "x @ 2",
         "xp.concatenate([x, x.T])",
         "xp.concatenate([x, np.ones((1, 272))])",
         "xp.concatenate([x, x], out=x)",
@@ -310,6 +311,17 @@ def test_a_mistake_gets_cupys_own_error(cuda, program):
     with hook.with_capacity(2**40):
         expected = raised_with_data_intact(cupy, program, (TypeError, ValueError))
     assert raised_with_data_intact(cupy, program, (TypeError, ValueError)) == expected
+
+
+def test_a_product_with_what_is_no_array_is_left_to_that_operand(cuda):
+    class Operator:
+        def __rmatmul__(self, other):
+            return self, other
+
+    cupy, _ = started(cuda)
+    x, operator = variables(cupy)["x"], Operator()
+    right, left = x @ operator
+    assert right is operator and left is x
 
 
 def test_a_gated_function_can_be_pickled(cuda):

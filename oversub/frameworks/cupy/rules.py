@@ -41,7 +41,7 @@ def _product(tiler: Tiler, a: Array, b: Array, out: Array | None) -> Any:
 def matmul(tiler: Tiler, call: Call) -> Any:
     a, b, out = _bind(call, "a b out")
     if not isinstance(a, cupy.ndarray) or not isinstance(b, cupy.ndarray):
-        return call()  # which may itself return NotImplemented
+        return call()  # for CuPy's own error
     return _product(tiler, a, b, out)
 
 

@@ -45,6 +45,9 @@ def attach(tiler: CupyTiler) -> None:
         original = getattr(owner, name)
 
         def handler(*args: Any, **kwargs: Any) -> Any:
+            # Its NotImplemented is for Python, which then asks the other operand.
+            if name == "__matmul__" and not isinstance(args[1], ndarray):
+                return original(*args)
             return tiler.handle(Call(name, original, args, kwargs), rule)
 
         stand_in = functools.update_wrapper(gates.gate(original, handler, pure), original)
