@@ -1,5 +1,6 @@
 """`oversub doctor` on good, missing and broken drivers, settings and folders."""
 
+import ctypes.util
 import functools
 import json
 import os
@@ -26,13 +27,22 @@ atexit.register(count)
 """
 IN_DOCKER = {"SIM_REFUSED_NODES": 2**64 - 1}
 STUB_DRIVER = """
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdio.h>
 #include <unistd.h>
 extern "C" int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
-extern "C" int cuGetErrorName(int, const char**) { return 1; }
 extern "C" int cuInit(int) { %s; }
+extern "C" int cuGetProcAddress_v2(const char* name, void** call) {
+  *call = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+  return 0;
+}
 """
+TOOLKITS_STUB = """
+extern "C" int cuInit() { return 34; }
+extern "C" int cuGetProcAddress_v2() { return 34; }
+"""
+CUDA_11_DRIVER = 'extern "C" int cuInit() { return 0; }'
 
 
 class Report:
@@ -64,9 +74,9 @@ def doctor(run, tmp_path):
 
 @pytest.fixture
 def stub_driver(tmp_path):
-    def build(body):
+    def build(source):
         command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"]
-        subprocess.run(command, input=STUB_DRIVER % body, text=True, check=True)
+        subprocess.run(command, input=source, text=True, check=True)
         return tmp_path
 
     return build
@@ -157,17 +167,43 @@ def test_a_broken_profile_does_not_stop_the_checks(doctor, tmp_path):
 
 
 def test_a_driver_that_crashes(doctor, stub_driver):
-    report = doctor(LD_LIBRARY_PATH=stub_driver('fputs("dying", stderr); return raise(SIGSEGV)'))
+    crash = 'fputs("dying", stderr); return raise(SIGSEGV)'
+    report = doctor(LD_LIBRARY_PATH=stub_driver(STUB_DRIVER % crash))
     assert report.problems == ["driver"]
     assert report["driver"]["text"] == "the check crashed (Segmentation fault): dying"
 
 
 def test_a_driver_that_hangs_is_left_behind(doctor, stub_driver):
     hang = 'fprintf(stderr, "%d", getpid()); for (;;) pause()'
-    report = doctor("--timeout", "5", LD_LIBRARY_PATH=stub_driver(hang))
+    report = doctor("--timeout", "5", LD_LIBRARY_PATH=stub_driver(STUB_DRIVER % hang))
     text, _, pid = report["driver"]["text"].partition(": ")
     assert text == "the check did not finish in 5 s"
     assert not psutil.pid_exists(int(pid))
+
+
+@pytest.mark.parametrize(
+    ("source", "cure"),
+    [(TOOLKITS_STUB, "stubs folder"), (CUDA_11_DRIVER, "older than CUDA 12")],
+    ids=["stub", "CUDA 11"],
+)
+def test_a_driver_that_offers_no_calls(doctor, stub_driver, source, cure):
+    report = doctor(LD_LIBRARY_PATH=stub_driver(source))
+    assert report.problems == ["driver"]
+    assert cure in report["driver"]["cure"]
+
+
+@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="a driver is installed")
+def test_no_driver_is_only_a_warning(doctor):
+    report = doctor(LD_LIBRARY_PATH=None)
+    assert (report.status, report["driver"]["status"]) == (0, "warning")
+    assert "none is installed" in report["driver"]["text"]
+
+
+def test_programs_start_without_the_drivers_bindings(run):
+    code = "import oversub; oversub.start(); print(open('/proc/self/maps').read())"
+    imports = run([sys.executable, "-X", "importtime", "-m", "oversub", "run", "-c", code])
+    assert "oversub.launch.lifecycle" in imports.stderr and "libcuda.so" in imports.stdout
+    assert "cuda.bindings" not in imports.stderr and "cuda/bindings" not in imports.stdout
 
 
 def test_a_driver_that_is_no_library(doctor, tmp_path):

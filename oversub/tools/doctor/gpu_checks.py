@@ -4,53 +4,73 @@ import contextlib
 import ctypes
 import os
 import time
-from collections.abc import Iterator
-from ctypes import c_int, c_size_t, c_void_p
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from cuda.bindings import driver as cuda
 
 from oversub.config.settings import Settings
 from oversub.config.sizes import MIB, Budget, format_size
 from oversub.errors import OversubError
-from oversub.tools.doctor import cuda
-from oversub.tools.doctor.cuda import Attribute, Driver, DriverError
 from oversub.tools.doctor.findings import Finding, format_speed, from_error, ok, problem, warning
 
 _COPY_SIZE = 64 * MIB
 _TRIAL_SIZE = 8 * MIB
-_NON_BLOCKING = 1
+_LONGEST_TEXT = 256
 _HOST_ARRAYS_ONLY = "host arrays are still paged"
 _NEEDS_GPU = "for GPU work, install NVIDIA's driver; in a container, pass --gpus all"
-_CURES = {
-    cuda.STUB_LIBRARY: "take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH",
-    cuda.DRIVER_MISMATCH: "the driver's library and kernel module differ: reboot after an upgrade",
-}
+_STUB = "take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH"
+_MISMATCH = "the driver's library and kernel module differ: reboot after an upgrade"
+_BEFORE_CUDA_12 = "it is older than CUDA 12: install driver 555 or newer"
 BROKEN_DRIVER = "see whether nvidia-smi works; if not, reboot or reinstall the NVIDIA driver"
+
+
+class _DriverError(Exception):
+    def __init__(self, call: str, status: cuda.CUresult) -> None:
+        super().__init__(f"{call} failed with {status.name}")
+        self.status = status
+
+
+def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    """Its result, if it has one."""
+    status, *results = function(*arguments)
+    if status != cuda.CUresult.CUDA_SUCCESS:
+        raise _DriverError(function.__name__, status)
+    return results[0] if results else None
 
 
 def driver(_: Settings) -> Iterator[Finding]:
     try:
-        calls = Driver()
-    except OSError as error:
-        if str(error).startswith("libcuda.so.1: cannot open"):
-            yield warning("driver", f"none is installed; {_HOST_ARRAYS_ONLY}", _NEEDS_GPU)
-        else:
-            yield problem("driver", f"it does not load: {error}", BROKEN_DRIVER)
-        return
-    try:
-        version = calls.get(c_int, "cuDriverGetVersion").value
-        release = _release()
+        version, release = _call(cuda.cuDriverGetVersion), _release()
         supports = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
         text = f"{release}, which {supports}" if release else supports
         yield ok("driver", text, cuda_version=version, release=release)
-        calls.call("cuInit", 0)
-        count = calls.get(c_int, "cuDeviceGetCount").value
+        _call(cuda.cuInit, 0)
+        count = _call(cuda.cuDeviceGetCount)
         yield ok("GPUs", f"{count}{_visibility()}", count=count)
-    except DriverError as error:
-        if error.status == cuda.NO_DEVICE:
+    except RuntimeError as error:
+        yield _unusable_driver(error)
+    except _DriverError as error:
+        if error.status == cuda.CUresult.CUDA_ERROR_NO_DEVICE:
             cure = "check CUDA_VISIBLE_DEVICES" if _visibility() else _NEEDS_GPU
             yield warning("GPUs", f"none{_visibility()}; {_HOST_ARRAYS_ONLY}", cure, count=0)
         else:
-            yield problem("GPUs", str(error), _CURES.get(error.status, BROKEN_DRIVER))
+            differ = error.status == cuda.CUresult.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
+            yield problem("GPUs", str(error), _MISMATCH if differ else BROKEN_DRIVER)
+
+
+def _unusable_driver(error: RuntimeError) -> Finding:
+    """cuda.bindings tells neither why a library does not load, nor why it offers no calls."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError as cause:
+        if str(cause).startswith("libcuda.so.1: cannot open"):
+            return warning("driver", f"none is installed; {_HOST_ARRAYS_ONLY}", _NEEDS_GPU)
+        return problem("driver", f"it does not load: {cause}", BROKEN_DRIVER)
+    if library.cuInit(0) == cuda.CUresult.CUDA_ERROR_STUB_LIBRARY:
+        return problem("driver", "libcuda.so.1 is only a stub", _STUB)
+    cure = BROKEN_DRIVER if hasattr(library, "cuGetProcAddress_v2") else _BEFORE_CUDA_12
+    return problem("driver", f"its calls cannot be looked up: {error}", cure)
 
 
 def _visibility() -> str:
@@ -76,63 +96,78 @@ def _nvml() -> Iterator[Any]:
         pynvml.nvmlShutdown()
 
 
+def _handle_of(ordinal: int) -> cuda.CUdevice:
+    _call(cuda.cuInit, 0)
+    return _call(cuda.cuDeviceGet, ordinal)
+
+
+def _open_context(handle: cuda.CUdevice) -> None:
+    _call(cuda.cuCtxSetCurrent, _call(cuda.cuDevicePrimaryCtxRetain, handle))
+
+
+def _attribute(handle: cuda.CUdevice, name: str) -> int:
+    attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call(cuda.cuDeviceGetAttribute, attribute, handle))
+
+
+def _text(function: Callable[..., Any], handle: cuda.CUdevice) -> str:
+    padded: bytes = _call(function, _LONGEST_TEXT, handle)
+    return padded.partition(b"\0")[0].decode(errors="replace")
+
+
 def device(_: Settings, ordinal: int, uses_managed: bool) -> Iterator[Finding]:
-    calls = Driver()
     try:
-        handle = calls.device(ordinal)
-        yield _model(calls, handle)
-        yield _features(calls, handle, uses_managed)
-        calls.open_context(ordinal)
-        yield _bus(calls, handle)
-    except DriverError as error:
+        handle = _handle_of(ordinal)
+        yield _model(handle)
+        yield _features(handle, uses_managed)
+        _open_context(handle)
+        yield _bus(handle)
+    except _DriverError as error:
         yield problem("device", str(error), "see with nvidia-smi whether it is full, or reserved")
 
 
-def _model(calls: Driver, handle: c_int) -> Finding:
-    name = calls.text("cuDeviceGetName", handle)
-    memory = calls.get(c_size_t, "cuDeviceTotalMem_v2", handle).value
-    major = calls.attribute(handle, Attribute.COMPUTE_CAPABILITY_MAJOR)
-    capability = f"{major}.{calls.attribute(handle, Attribute.COMPUTE_CAPABILITY_MINOR)}"
+def _model(handle: cuda.CUdevice) -> Finding:
+    name, memory = _text(cuda.cuDeviceGetName, handle), _call(cuda.cuDeviceTotalMem, handle)
+    major = _attribute(handle, "COMPUTE_CAPABILITY_MAJOR")
+    capability = f"{major}.{_attribute(handle, 'COMPUTE_CAPABILITY_MINOR')}"
     text = f"{name}, {format_size(memory)}, compute capability {capability}"
     return ok("device", text, name=name, memory=memory, compute_capability=capability)
 
 
-def _features(calls: Driver, handle: c_int, uses_managed: bool) -> Finding:
-    words = {
-        Attribute.VIRTUAL_MEMORY_MANAGEMENT: "virtual memory management",
-        Attribute.MANAGED_MEMORY: "managed memory",
-        Attribute.CONCURRENT_MANAGED_ACCESS: "migration on faults",
+def _features(handle: cuda.CUdevice, uses_managed: bool) -> Finding:
+    has = {
+        "virtual_memory_management": _attribute(handle, "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED") > 0,
+        "managed_memory": _attribute(handle, "MANAGED_MEMORY") > 0,
+        "concurrent_managed_access": _attribute(handle, "CONCURRENT_MANAGED_ACCESS") > 0,
     }
-    has = {each: bool(calls.attribute(handle, each)) for each in words}
-    text = ", ".join(word if has[each] else f"no {word}" for each, word in words.items())
-    values = {each.name.lower(): present for each, present in has.items()}
-    if uses_managed and not has[Attribute.CONCURRENT_MANAGED_ACCESS]:
+    words = ("virtual memory management", "managed memory", "migration on faults")
+    text = ", ".join(w if it else f"no {w}" for w, it in zip(words, has.values(), strict=True))
+    if uses_managed and not has["concurrent_managed_access"]:
         text += ": managed memory cannot exceed this GPU's"
-        return problem("features", text, "use paged memory (--memory paged)", **values)
-    return ok("features", text, **values)
+        return problem("features", text, "use paged memory (--memory paged)", **has)
+    return ok("features", text, **has)
 
 
-def _bus(calls: Driver, handle: c_int) -> Finding:
-    size = c_size_t(_COPY_SIZE)
-    pinned = calls.get(c_void_p, "cuMemHostAlloc", size, 0)
-    on_gpu = calls.allocate(_COPY_SIZE)
-    stream = calls.get(c_void_p, "cuStreamCreate", _NON_BLOCKING)
+def _bus(handle: cuda.CUdevice) -> Finding:
+    pinned = _call(cuda.cuMemHostAlloc, _COPY_SIZE, 0)
+    on_gpu = _call(cuda.cuMemAlloc, _COPY_SIZE)
+    stream = _call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
 
-    def speed(name: str, *ends: object) -> int:
+    def speed(copy: Callable[..., Any], *ends: object) -> int:
         start = time.perf_counter()
-        calls.call(name, *ends, size, stream)
-        calls.call("cuStreamSynchronize", stream)
+        _call(copy, *ends, _COPY_SIZE, stream)
+        _call(cuda.cuStreamSynchronize, stream)
         return int(_COPY_SIZE / (time.perf_counter() - start))
 
     # An idle link is slowed down to save power, and takes a few copies to come up.
     values = {
-        "to_device": max(speed("cuMemcpyHtoDAsync_v2", on_gpu, pinned) for _ in range(8)),
-        "to_host": max(speed("cuMemcpyDtoHAsync_v2", pinned, on_gpu) for _ in range(8)),
+        "to_device": max(speed(cuda.cuMemcpyHtoDAsync, on_gpu, pinned) for _ in range(8)),
+        "to_host": max(speed(cuda.cuMemcpyDtoHAsync, pinned, on_gpu) for _ in range(8)),
     }
     to_device, to_host = map(format_speed, values.values())
     text = f"{to_device} to the GPU, {to_host} to the host"
     with contextlib.suppress(Exception), _nvml() as nvml:
-        card = nvml.nvmlDeviceGetHandleByPciBusId(calls.text("cuDeviceGetPCIBusId", handle))
+        card = nvml.nvmlDeviceGetHandleByPciBusId(_text(cuda.cuDeviceGetPCIBusId, handle))
         lanes = nvml.nvmlDeviceGetCurrPcieLinkWidth(card)
         most = nvml.nvmlDeviceGetMaxPcieLinkWidth(card)
         text += f" (PCIe {nvml.nvmlDeviceGetCurrPcieLinkGeneration(card)} x{lanes})"
@@ -155,16 +190,15 @@ def self_check(settings: Settings, ordinal: int) -> Iterator[Finding]:
         chunk_size=settings.chunk_size,
         quiet=True,
     )
-    calls = Driver()
     try:
         lifecycle.start(trial)
-        calls.open_context(ordinal)
+        _open_context(_handle_of(ordinal))
         if reason := doctor.hook_problem():
             yield problem("hook", f"{reason}, so no data would move", _cure_for_hook(reason))
             return
         yield ok("hook", "CUPTI shows the driver's calls, and they can be answered")
-        yield from _paging(calls, is_needed=settings.memory != "managed")
-    except (DriverError, OversubError, MemoryError) as error:
+        yield from _paging(is_needed=settings.memory != "managed")
+    except (_DriverError, OversubError, MemoryError) as error:
         yield from_error("self-check", error, "see with nvidia-smi whether the GPU is full")
 
 
@@ -176,7 +210,7 @@ def _cure_for_hook(reason: str) -> str:
     return "pip install 'oversub[cuda12]' or 'oversub[cuda13]', whichever the driver supports"
 
 
-def _paging(calls: Driver, *, is_needed: bool) -> Iterator[Finding]:
+def _paging(*, is_needed: bool) -> Iterator[Finding]:
     from oversub._native import doctor
 
     report = problem if is_needed else warning
@@ -189,7 +223,7 @@ def _paging(calls: Driver, *, is_needed: bool) -> Iterator[Finding]:
         text = f"the driver gives no host memory to page through: {host.problem}"
         yield report("paging", text, host.cure)
         return
-    yield from _round_trip(calls)
+    yield from _round_trip()
     if host.problem and host.room is not None:
         nodes = ", ".join(map(str, host.unreachable_nodes))
         text = (
@@ -200,18 +234,18 @@ def _paging(calls: Driver, *, is_needed: bool) -> Iterator[Finding]:
         yield warning("NUMA", text, cure, unreachable=host.unreachable_nodes, room=host.room)
 
 
-def _round_trip(calls: Driver) -> Iterator[Finding]:
+def _round_trip() -> Iterator[Finding]:
     from oversub._native import gpu
     from oversub.runtime import statistics
 
-    written, read = os.urandom(_TRIAL_SIZE), ctypes.create_string_buffer(_TRIAL_SIZE)
-    array = calls.allocate(_TRIAL_SIZE)
-    calls.call("cuMemcpyHtoD_v2", array, written, c_size_t(_TRIAL_SIZE))
-    gpu.evict(array.value, _TRIAL_SIZE)
-    calls.call("cuMemcpyDtoH_v2", read, array, c_size_t(_TRIAL_SIZE))
+    written, read = os.urandom(_TRIAL_SIZE), bytearray(_TRIAL_SIZE)
+    array = _call(cuda.cuMemAlloc, _TRIAL_SIZE)
+    _call(cuda.cuMemcpyHtoD, array, written, _TRIAL_SIZE)
+    gpu.evict(int(array), _TRIAL_SIZE)
+    _call(cuda.cuMemcpyDtoH, read, array, _TRIAL_SIZE)
     stats = statistics.read()
     size = format_size(_TRIAL_SIZE)
-    if read.raw != written:
+    if read != written:
         cure = "do not page on this machine (--profile static), and report this output"
         yield problem("paging", f"{size} changed on its way off the GPU", cure)
     elif stats.moved.to_host < _TRIAL_SIZE:

@@ -98,6 +98,20 @@ SIM_CALL(cuDriverGetVersion, kNothing, driverVersion) {
   out(driverVersion) = options().driver_version;
 }
 
+// Only the forms that calls had by CUDA 7 are modelled: the plain one, or else its successor.
+SIM_CALL(cuGetProcAddress_v2, kNothing, symbol, pfn, cudaVersion, flags, symbolStatus) {
+  require(symbol && cudaVersion <= options().driver_version);
+  out(pfn) = nullptr;
+  if (cudaVersion <= 7000 && flags != CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) {
+    static void* const self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    *pfn = dlsym(self, symbol);
+    if (!*pfn) *pfn = dlsym(self, (std::string(symbol) + "_v2").c_str());
+  }
+  if (symbolStatus) {
+    *symbolStatus = *pfn ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  }
+}
+
 SIM_CALL(cuDeviceGetCount, kInit, count) { out(count) = options().device_count; }
 
 SIM_CALL(cuDeviceGet, kInit, device, ordinal) {
