@@ -8,7 +8,6 @@ import json
 import os
 import site
 import sys
-from collections.abc import Mapping
 
 from oversub._native import __file__ as _EXTENSION
 from oversub.config import resolution, settings
@@ -46,9 +45,7 @@ def receive() -> bool:
     return True
 
 
-def export(
-    in_force: settings.Settings, launch_group: str, native: Mapping[str, object] | None
-) -> None:
+def export(in_force: settings.Settings, launch_group: str, native: str | None) -> None:
     """Have later children start with these settings. `native` is for those without our Python,
     and None if there is no driver."""
     payload = resolution.Preset.for_children(in_force).to_json() | {"version": _VERSION}
@@ -64,7 +61,7 @@ def export(
     if needs_path and os.pathsep not in reexec.BOOT_FOLDER:
         os.environ["PYTHONPATH"] = os.pathsep.join([reexec.BOOT_FOLDER, *_users_python_path()])
     if native is not None and not profiler_is_injected():
-        os.environ[_NATIVE] = _encode({"version": _VERSION, **native})
+        os.environ[_NATIVE] = native
         os.environ[_INJECTION] = _LIBRARY
 
 
@@ -107,14 +104,3 @@ def path_file_is_read(*, user_site: bool) -> bool:
     folder = os.path.dirname(os.path.dirname(reexec.BOOT_FOLDER))
     read = [*site.getsitepackages(), *([site.USER_SITE] if user_site else [])]
     return folder in read and os.path.exists(os.path.join(folder, "oversub.pth"))
-
-
-def _encode(values: Mapping[str, object]) -> str:
-    """As in a URL's query. What is None or False is left out."""
-
-    def escaped(value: object) -> str:
-        text = "1" if value is True else str(value)
-        return text.replace("%", "%25").replace("&", "%26")
-
-    given = {name: v for name, v in values.items() if v is not None and v is not False}
-    return "&".join(f"{name}={escaped(value)}" for name, value in given.items())

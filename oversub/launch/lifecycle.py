@@ -101,9 +101,7 @@ class _Running:
         if settings.observe and idle:
             notice(f"only observing, so nothing is done about {listed(idle)}")
         if settings.inherit:
-            inheritance.export(
-                settings, self._launch_group, self._gpu.for_compiled_programs(settings)
-            )
+            inheritance.export(settings, self._launch_group, self._gpu.as_query(settings))
         else:
             inheritance.unexport()
 

@@ -5,12 +5,12 @@ import os
 import sys
 from pathlib import Path
 
-from oversub._native import gpu, launch_group
+from oversub._native import gpu
 from oversub.config.settings import Settings
-from oversub.config.sizes import Budget
 from oversub.errors import OversubError
 from oversub.runtime import memory_kind, shared_folder
 
+_QUERY_VERSION = 1
 _CUPTI_WHEELS = {
     13000: "nvidia/cu13/lib/libcupti.so.13",
     12000: "nvidia/cuda_cupti/lib/libcupti.so.12",
@@ -31,28 +31,10 @@ class GpuSetup:
         return memory_kind.choose(settings, self._cuda_version)
 
     def configure(self, settings: Settings) -> None:
-        if not self.has_driver:
-            return
-        if settings.observe:
-            launch_group.observe(os.fsencode(self._cupti))
-            return
-        if self.kind.managed:
-            gpu.use_managed(self.kind.overflows, asked_for=settings.memory == "managed")
-        gpu.start(
-            device_budget=_amount(settings.device_budget),
-            device_headroom=_amount(settings.device_headroom),
-            spill_dir=os.fsencode(self.spill_dir or ""),
-            chunk_size=settings.chunk_size,
-            moves=settings.placement == "adaptive",
-            prefetch=settings.prefetch,
-            torture=settings.torture,
-            stall_timeout=settings.stall_timeout,
-            cupti_path=os.fsencode(self._cupti),
-            mem_get_info=settings.mem_get_info,
-            ipc=settings.ipc,
-        )
+        if query := self.as_query(settings):
+            gpu.start(os.fsencode(query))
 
-    def for_compiled_programs(self, settings: Settings) -> dict[str, object] | None:
+    def as_query(self, settings: Settings) -> str | None:
         """What native/entry/runtime/injection.cpp reads. None without a driver."""
         if not self.has_driver:
             return None
@@ -70,16 +52,19 @@ class GpuSetup:
             values |= {f"setting.{name}": text for name, text in settings.as_text().items()}
         with contextlib.suppress(OSError, OversubError):
             values["status_folder"] = shared_folder.user_folder()
-        return values | {
+        values |= {
+            "version": _QUERY_VERSION,
             "spill_dir": self.spill_dir,
             "cupti": self._cupti,
             "managed": self.kind.managed,
             "overflows": self.kind.overflows,
         }
+        given = {name: v for name, v in values.items() if v is not None and v is not False}
+        return "&".join(f"{name}={_escaped(value)}" for name, value in given.items())
 
 
-def _amount(budget: Budget | None) -> gpu.Amount | None:
-    return gpu.Amount(budget.size or 0, budget.fraction or 0) if budget else None
+def _escaped(value: object) -> str:
+    return "1" if value is True else str(value).replace("%", "%25").replace("&", "%26")
 
 
 def find_cupti(cuda_version: int) -> str | Path:

@@ -6,6 +6,7 @@
 #include "base/exemption.h"
 #include "entry/frameworks/torch_pool.h"
 #include "entry/python/bindings.h"
+#include "entry/runtime/injection.h"
 #include "entry/runtime/pools.h"
 #include "entry/runtime/runtime.h"
 #include "gpu/managed/charges.h"
@@ -94,43 +95,6 @@ class BlockInUse {
   std::uint64_t ticket_;
 };
 
-void bind_start(nb::module_& gpu) {
-  nb::class_<Amount>(gpu, "Amount").def(nb::init<Bytes, double>(), "size"_a, "fraction"_a);
-  gpu.def("driver_version", &runtime::driver_version);
-  gpu.def(
-      "use_managed",
-      [](bool overflows, bool asked_for) {
-        Session::instance().use_managed({overflows, asked_for});
-      },
-      "overflows"_a, "asked_for"_a, WithoutGil());
-  gpu.def("trust_host_limit", [] { managed::Charges::instance().trust_limit(); });
-  gpu.def(
-      "start",
-      [](std::optional<Amount> device_budget, std::optional<Amount> device_headroom,
-         const nb::bytes& spill_dir, std::optional<Bytes> chunk_size, bool moves, bool prefetch,
-         bool torture, double stall_timeout, const nb::bytes& cupti_path,
-         const std::string& mem_get_info, const std::string& ipc) {
-        const auto timeout = std::chrono::duration<double>(std::min(stall_timeout, 1e8));
-        PagerOptions options{device_budget,
-                             device_headroom,
-                             spill_dir.c_str(),
-                             chunk_size,
-                             moves,
-                             prefetch,
-                             torture,
-                             std::chrono::duration_cast<Duration>(timeout)};
-        options.mem_get_info = mem_get_info_named(mem_get_info);
-        options.ipc = ipc_named(ipc);
-        const std::string path = cupti_path.c_str();
-        const nb::gil_scoped_release released;
-        const Exemption exemption;
-        runtime::start(options, path);
-      },
-      "device_budget"_a.none(), "device_headroom"_a.none(), "spill_dir"_a, "chunk_size"_a.none(),
-      "moves"_a, "prefetch"_a, "torture"_a, "stall_timeout"_a, "cupti_path"_a,
-      "mem_get_info"_a = "real", "ipc"_a = "paged");
-}
-
 void bind_reports(nb::module_& gpu) {
   nb::class_<Traffic>(gpu, "Traffic")
       .def_ro("to_device", &Traffic::to_device)
@@ -213,7 +177,13 @@ void bind_gpu(nb::module_ gpu) {
       PyErr_Format(no_room ? PyExc_MemoryError : PyExc_RuntimeError, "oversub: %s", error.what());
     }
   });
-  bind_start(gpu);
+  gpu.def("driver_version", &runtime::driver_version);
+  gpu.def("start", [](const nb::bytes& query) {
+    const std::string_view settings = query.c_str();
+    const nb::gil_scoped_release released;
+    runtime::start_with(settings);
+  });
+  gpu.def("trust_host_limit", [] { managed::Charges::instance().trust_limit(); });
   bind_reports(gpu);
   bind_adapters(gpu);
   bind_small_arrays(gpu);

@@ -1,5 +1,7 @@
 // The driver loads this library and calls it from cuInit, in every process that has inherited
 // CUDA_INJECTION64_PATH. Where no Python has started oversub, it starts here.
+#include "entry/runtime/injection.h"
+
 #include <strings.h>
 
 #include <algorithm>
@@ -22,12 +24,12 @@
 namespace oversub::runtime {
 namespace {
 
-// Written by oversub/launch/inheritance.py, as a URL's query. What is off or automatic is left out.
-class InheritedSettings {
+// From oversub/runtime/gpu_setup.py, as a URL's query. What is off or automatic is left out.
+class Settings {
  public:
   static constexpr const char* kVariable = "_OVERSUB_NATIVE";
 
-  explicit InheritedSettings(std::string_view query) {
+  explicit Settings(std::string_view query) {
     while (!query.empty()) {
       const std::string_view pair = query.substr(0, query.find('&'));
       query.remove_prefix(std::min(pair.size() + 1, query.size()));
@@ -85,7 +87,7 @@ bool variable_is_one_of(const char* name, std::initializer_list<const char*> wor
          std::ranges::any_of(words, [&](const char* word) { return !strcasecmp(value, word); });
 }
 
-PagerOptions pager_options(const InheritedSettings& settings) {
+PagerOptions pager_options(const Settings& settings) {
   const std::chrono::duration<double> timeout(settings.number<double>("stall_timeout"));
   PagerOptions options;
   options.device_budget = settings.amount("device_budget");
@@ -101,28 +103,32 @@ PagerOptions pager_options(const InheritedSettings& settings) {
   return options;
 }
 
-void start_paging(const InheritedSettings& settings) {
+void start_paging(const Settings& settings, const PagerOptions& options, Moment moment) {
+  if (settings.has("managed")) {
+    Session::instance().use_managed(
+        {settings.has("overflows"), settings.text("memory") == "managed"});
+  }
+  start(options, settings.text("cupti"), moment);
+}
+
+void start_paging_as_inherited(const Settings& settings) {
   const PagerOptions options = pager_options(settings);
   if (settings.has("managed") && variable_is_one_of("OVERSUB_MEMORY", {"paged"})) {
     throw std::runtime_error("OVERSUB_MEMORY=paged rules out its parent's managed memory");
   }
   if (!host::follow_inherited_budget()) return;
-  if (settings.has("managed")) {
-    Session::instance().use_managed(
-        {settings.has("overflows"), settings.text("memory") == "managed"});
-  }
-  start(options, settings.text("cupti"), Moment::kInsideCuInit);
+  start_paging(settings, options, Moment::kInsideCuInit);
   std::atexit(launch_group::report);
 }
 
-void start_observing(const InheritedSettings& settings) {
+void start_observing(const Settings& settings) {
   observe(settings.text("cupti"), Moment::kInsideCuInit);
   std::atexit([] {
     if (const std::string report = attribution::closing_report(); !report.empty()) notice(report);
   });
 }
 
-void start_trace(const InheritedSettings& settings) {
+void start_trace(const Settings& settings) {
   try {
     trace::start(settings.text("trace"), settings.number<Bytes>("trace_limit"));
     for (const auto& [name, value] : settings.all()) {
@@ -134,17 +140,25 @@ void start_trace(const InheritedSettings& settings) {
 }
 
 void start_as_inherited() {
-  const char* query = std::getenv(InheritedSettings::kVariable);
+  const char* query = std::getenv(Settings::kVariable);
   if (!query || variable_is_one_of("OVERSUB_INHERIT", {"0", "false", "no", "off"})) return;
-  const InheritedSettings settings(query);
+  const Settings settings(query);
   set_quiet(settings.has("quiet"));
   launch_group::join();
   if (settings.has("trace")) start_trace(settings);
-  settings.has("observe") ? start_observing(settings) : start_paging(settings);
+  settings.has("observe") ? start_observing(settings) : start_paging_as_inherited(settings);
   if (has_started() && settings.has("status_folder")) status::start(settings.text("status_folder"));
 }
 
 }  // namespace
+
+void start_with(std::string_view query) {
+  const Exemption exemption;
+  const Settings settings(query);
+  if (settings.has("observe")) return observe(settings.text("cupti"));
+  start_paging(settings, pager_options(settings), Moment::kAny);
+}
+
 }  // namespace oversub::runtime
 
 extern "C" int InitializeInjection() {
