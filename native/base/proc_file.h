@@ -14,29 +14,23 @@
 // Reads /proc without allocating, as malloc and the watchdog must.
 namespace oversub {
 
-// Calls `visit(std::string_view)` for each line of an open file.
-template <class Visit>
-void for_each_line_in(int fd, Visit visit) {
-  char buffer[4096];
-  std::size_t kept = 0;
-  for (ssize_t count; (count = read(fd, buffer + kept, sizeof buffer - kept)) > 0;) {
-    std::string_view text(buffer, kept + count);
-    for (std::size_t end; (end = text.find('\n')) != text.npos; text.remove_prefix(end + 1)) {
-      visit(text.substr(0, end));
-    }
-    kept = text.size() == sizeof buffer ? 0 : text.size();
-    std::memmove(buffer, text.data(), kept);
-  }
-  if (kept > 0) visit(std::string_view(buffer, kept));
-}
-
-// Returns false if the file cannot be opened. `visit` may run on another thread.
+// Calls `visit(std::string_view)`, perhaps on another thread. False if the file cannot be opened.
 template <class Visit>
 bool for_each_line(const char* path, Visit visit) {
   int fd;
   with_brief_files([&] {
     if ((fd = open(path, O_RDONLY | O_CLOEXEC)) < 0) return;
-    for_each_line_in(fd, [&](std::string_view line) { visit(line); });
+    char buffer[4096];
+    std::size_t kept = 0;
+    for (ssize_t count; (count = read(fd, buffer + kept, sizeof buffer - kept)) > 0;) {
+      std::string_view text(buffer, kept + count);
+      for (std::size_t end; (end = text.find('\n')) != text.npos; text.remove_prefix(end + 1)) {
+        visit(text.substr(0, end));
+      }
+      kept = text.size() == sizeof buffer ? 0 : text.size();
+      std::memmove(buffer, text.data(), kept);
+    }
+    if (kept > 0) visit(std::string_view(buffer, kept));
     close(fd);
   });
   return fd >= 0;
@@ -54,6 +48,28 @@ inline std::optional<std::uint64_t> number_after(std::string_view key, std::stri
     return std::nullopt;
   }
   return value;
+}
+
+// All 0 for a process that has gone, or is exiting. Shared pages count in full.
+struct MemoryStatus {
+  Bytes addresses, resident, anonymous, files, shared, tables, swapped, locked, pinned;
+};
+
+inline MemoryStatus read_memory_status(const char* path = "/proc/thread-self/status") {
+  MemoryStatus status{};
+  const std::pair<std::string_view, Bytes*> fields[] = {
+      {"VmSize:", &status.addresses},  {"VmRSS:", &status.resident},
+      {"RssAnon:", &status.anonymous}, {"RssFile:", &status.files},
+      {"RssShmem:", &status.shared},   {"VmPTE:", &status.tables},
+      {"VmSwap:", &status.swapped},    {"VmLck:", &status.locked},
+      {"VmPin:", &status.pinned}};
+  for_each_line(path, [&](std::string_view line) {
+    if (!line.ends_with(" kB")) return;
+    for (const auto& [key, field] : fields) {
+      if (const auto size = number_after(key, line)) *field = *size * kKiB;
+    }
+  });
+  return status;
 }
 
 }  // namespace oversub

@@ -3,8 +3,6 @@
 #include <cstdlib>
 
 #include "entry/python/bindings.h"
-#include "host/threads/pause.h"
-#include "observe/trace/readings.h"
 
 namespace oversub::python {
 namespace {
@@ -30,7 +28,6 @@ void bind_trace(nb::module_ module) {
     return failure_of([&] { trace::begin_run(text_of(path)); });
   });
   module.def("start", [](const nb::bytes& path, Bytes limit) {
-    trace::seconds_paused = host::seconds_paused;
     return failure_of([&] { trace::start(text_of(path), limit); });
   });
   module.def("stop", &trace::stop, nb::call_guard<nb::gil_scoped_release>());

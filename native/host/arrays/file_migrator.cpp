@@ -153,11 +153,7 @@ bool arrays_seem_able_to_move() {
 }
 
 Message what_keeps_arrays_in_ram() {
-  Bytes locked = 0;
-  for_each_line("/proc/thread-self/status", [&](std::string_view line) {
-    locked += number_after("VmLck:", line).value_or(0) * kKiB;
-  });
-  if (locked >= kMiB) {
+  if (const Bytes locked = read_memory_status().locked; locked >= kMiB) {
     return Message("; what it has locked with mlock or mlockall (%s of addresses) cannot move",
                    format_bytes(locked).c_str());
   }

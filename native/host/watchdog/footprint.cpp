@@ -33,27 +33,19 @@ bool has_gpu_driver() {
 }
 
 Footprint FootprintMeter::read() {
-  Bytes total = 0, file = 0, shared = 0, tables = 0, swapped = 0;
-  const Bytes doubtful = cpu_mapped_during([&] {
-    for_each_line("/proc/thread-self/status", [&](std::string_view line) {
-      if (auto size = number_after("VmRSS:", line)) total = *size * kKiB;
-      if (auto size = number_after("RssFile:", line)) file = *size * kKiB;
-      if (auto size = number_after("RssShmem:", line)) shared = *size * kKiB;
-      if (auto size = number_after("VmPTE:", line)) tables = *size * kKiB;
-      if (auto size = number_after("VmSwap:", line)) swapped = *size * kKiB;
-    });
-  });
-  file_rss_ = file;
-  const Bytes anonymous = excess(total, file + shared);
-  const Bytes driver = std::min<Bytes>(driver_, file);
-  shared = settle(shared_, shared, doubtful);
+  MemoryStatus own;
+  const Bytes doubtful = cpu_mapped_during([&] { own = read_memory_status(); });
+  file_rss_ = own.files;
+  const Bytes anonymous = excess(own.resident, own.files + own.shared);
+  const Bytes driver = std::min<Bytes>(driver_, own.files);
+  const Bytes shared = settle(shared_, own.shared, doubtful);
   const Bytes in_kernel =
       has_context_ ? kKernelsPartOfContext + Ledger::instance().host.charged() / 128 : 0;
-  return {.held = anonymous + shared + driver + in_kernel + tables + swapped,
-          .anonymous = anonymous + swapped,
-          .swapped = swapped,
+  return {.held = anonymous + shared + driver + in_kernel + own.tables + own.swapped,
+          .anonymous = anonymous + own.swapped,
+          .swapped = own.swapped,
           .shared = shared,
-          .file_pages = excess(file - driver, managed_)};
+          .file_pages = excess(own.files - driver, managed_)};
 }
 
 void FootprintMeter::recount_driver_pages(Bytes change) {

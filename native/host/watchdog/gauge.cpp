@@ -67,10 +67,7 @@ void set_counted_elsewhere(Bytes cached_here, Bytes size_elsewhere) {
 }
 
 bool may_have_unknown_pins() {
-  bool pins = false;
-  for_each_line("/proc/thread-self/status", [&](std::string_view line) {
-    pins |= number_after("VmPin:", line).value_or(0) > 0;
-  });
+  bool pins = read_memory_status().pinned > 0;
   // The GPU driver's pins are not in that figure.
   if (!Ledger::instance().host_pins_reported && has_gpu_driver()) {
     for_each_line("/proc/thread-self/maps", [&](std::string_view line) {

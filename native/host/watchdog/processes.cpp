@@ -64,26 +64,20 @@ bool is_in_other_budget(pid_t pid) {
 bool has_own_memory(pid_t pid, pid_t parent) {
   const auto before = resident_in(parent), own = resident_in(pid), after = resident_in(parent);
   if (!own || !before || !after) return own.has_value();
-  return !std::ranges::all_of(std::array{&Resident::files, &Resident::tables, &Resident::anonymous},
-                              [&](Bytes Resident::* figure) {
-                                const auto [least, most] =
-                                    std::minmax((*before).*figure, (*after).*figure);
-                                return least <= (*own).*figure && (*own).*figure <= most;
-                              });
+  const auto is_parents = [&](Bytes MemoryStatus::* figure) {
+    const auto [least, most] = std::minmax((*before).*figure, (*after).*figure);
+    return least <= (*own).*figure && (*own).*figure <= most;
+  };
+  return !(is_parents(&MemoryStatus::files) && is_parents(&MemoryStatus::tables) &&
+           is_parents(&MemoryStatus::anonymous));
 }
 
 }  // namespace
 
-std::optional<Resident> resident_in(pid_t pid) {
-  Resident resident;
-  for_each_line_of(pid, "status", [&](std::string_view line) {
-    resident.anonymous += size_after("RssAnon:", line) + size_after("VmSwap:", line);
-    resident.shared += size_after("RssShmem:", line);
-    resident.tables += size_after("VmPTE:", line);
-    resident.files += size_after("RssFile:", line);
-    resident.addresses += size_after("VmSize:", line);
-  });
-  return resident.addresses > 0 ? std::optional(resident) : std::nullopt;
+std::optional<MemoryStatus> resident_in(pid_t pid) {
+  MemoryStatus status = read_memory_status(Message("/proc/%d/status", pid).c_str());
+  status.anonymous += status.swapped;
+  return status.addresses > 0 ? std::optional(status) : std::nullopt;
 }
 
 std::optional<Proportional> proportional_in(pid_t pid) {

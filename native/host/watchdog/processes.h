@@ -9,22 +9,14 @@
 #include <vector>
 
 #include "base/bytes.h"
+#include "base/proc_file.h"
 #include "base/wakeup.h"
 
 // What /proc says of other processes.
 namespace oversub::host {
 
-// With shared pages in full.
-struct Resident {
-  Bytes anonymous = 0;  // swap included
-  Bytes shared = 0;
-  Bytes tables = 0;
-  Bytes files = 0;
-  Bytes addresses = 0;
-};
-
-// Nothing for a process that has gone, or is exiting.
-std::optional<Resident> resident_in(pid_t);
+// Its `anonymous` includes swap. Nothing for a process that has gone, or is exiting.
+std::optional<MemoryStatus> resident_in(pid_t);
 
 // With each shared page divided among those that map it. Takes milliseconds for each GiB.
 struct Proportional {

@@ -52,7 +52,7 @@ struct Count {
   BudgetSlot* slot = nullptr;  // null for an unmanaged child
   std::uint64_t owner = 0;
   Bytes pinned = 0;
-  std::optional<Resident> resident;
+  std::optional<MemoryStatus> resident;
   Proportional share;
   std::uint64_t faults = 0;
   bool is_in_doubt = false;
@@ -180,7 +180,7 @@ class SharedPageScan {
     for (Count& count : counts) {
       const auto before = std::exchange(count.resident, resident_in(count.process.pid));
       if (!before || !count.resident) continue;
-      const Resident& now = *count.resident;
+      const MemoryStatus& now = *count.resident;
       count.share.anonymous = std::min(count.share.anonymous, now.anonymous);
       count.share.shared =
           std::min(excess(count.share.shared, excess(now.shared, before->shared)), now.shared);

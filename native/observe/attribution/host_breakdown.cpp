@@ -11,25 +11,6 @@
 namespace oversub::attribution {
 namespace {
 
-struct Resident {
-  Bytes anonymous = 0, file = 0, shared = 0, page_tables = 0, swapped = 0;
-};
-
-Resident read_resident() {
-  Resident resident;
-  const std::pair<const char*, Bytes*> fields[] = {{"RssAnon:", &resident.anonymous},
-                                                   {"RssFile:", &resident.file},
-                                                   {"RssShmem:", &resident.shared},
-                                                   {"VmPTE:", &resident.page_tables},
-                                                   {"VmSwap:", &resident.swapped}};
-  for_each_line("/proc/self/status", [&](std::string_view line) {
-    for (const auto& [key, field] : fields) {
-      if (const auto size = number_after(key, line)) *field = *size * kKiB;
-    }
-  });
-  return resident;
-}
-
 Bytes machine_memory() {
   return static_cast<Bytes>(sysconf(_SC_PHYS_PAGES)) * static_cast<Bytes>(getpagesize());
 }
@@ -49,7 +30,7 @@ Bytes take_from(Bytes& pile, Bytes wanted) {
 }
 
 // `mapped` is what it holds that is neither anonymous nor a cache of files.
-void add_own_pages(Breakdown& host, Resident resident, Bytes mapped) {
+void add_own_pages(Breakdown& host, MemoryStatus resident, Bytes mapped) {
   using enum Part::Basis;
   // Drivers differ in which kind of page a pinned buffer shows as.
   for (const auto& [library, size] : pinned_by_library()) {
@@ -63,7 +44,7 @@ void add_own_pages(Breakdown& host, Resident resident, Bytes mapped) {
            kEstimated, "blocks from 128 KiB up");
   host.add("other heap", resident.anonymous, kMeasured, "Python objects, libraries' data, stacks");
   host.add("shared and driver pages", mapped, kMeasured);
-  host.add("page tables", resident.page_tables, kMeasured);
+  host.add("page tables", resident.tables, kMeasured);
   host.add("swap", resident.swapped, kMeasured);
 }
 
@@ -76,7 +57,7 @@ Breakdown host_breakdown() {
   if (const host::Arrays::Lock lock; true) arrays.recount_untouched(true);
   host::recount_driver_pages(kMiB);
   const host::State state = host::read_state();
-  const Resident resident = read_resident();
+  const MemoryStatus resident = read_memory_status();
 
   const bool has_budget = state.limit > 0;
   Breakdown host{"Host", -1, state.used(), has_budget ? state.limit : machine_memory(),
@@ -90,7 +71,7 @@ Breakdown host_breakdown() {
   host.add("oversub's spare frames", spare, kMeasured, "pinned, and in no RSS");
   host.add("host arrays in files", state.cached, kEstimated,
            "the part of " + format_bytes(arrays.in_files) + " that is in RAM");
-  const Bytes counted = resident.anonymous + resident.page_tables + resident.swapped;
+  const Bytes counted = resident.anonymous + resident.tables + resident.swapped;
   add_own_pages(host, resident, excess(state.held, state.others + counted));
   host.add("other processes", state.others + state.other_processes.cached, kMeasured,
            describe_others());

@@ -3,31 +3,25 @@
 #include "base/proc_file.h"
 #include "budget/ledger.h"
 #include "gpu/session.h"
+#include "host/threads/pause.h"
 
 namespace oversub::trace {
 
-std::atomic<double (*)()> seconds_paused{nullptr};
-
 Reading take_reading() {
-  Bytes anonymous = 0, swapped = 0;
-  for_each_line("/proc/self/status", [&](std::string_view line) {
-    if (const auto size = number_after("RssAnon:", line)) anonymous += *size * kKiB;
-    if (const auto size = number_after("RssShmem:", line)) anonymous += *size * kKiB;
-    if (const auto size = number_after("VmSwap:", line)) swapped = *size * kKiB;
-  });
+  const MemoryStatus own = read_memory_status();
   const Ledger& ledger = Ledger::instance();
   // Without a watchdog, nothing tells the ledger what the program itself holds.
-  const Bytes host = ledger.host.own() + (ledger.host.observed() ? 0 : anonymous + swapped);
+  const Bytes unobserved = ledger.host.observed() ? 0 : own.anonymous + own.shared + own.swapped;
+  const Bytes host = ledger.host.own() + unobserved;
   const PagerStats gpu = Session::instance().stats();
-  const auto paused = seconds_paused.load();
-  const double stalled = gpu.stalled_seconds + (paused ? paused() : 0);
+  const double stalled = gpu.stalled_seconds + host::seconds_paused();
 
   Reading reading{{.host = host,
                    .host_limit = ledger.host.limit(),
                    .host_peak = std::max(host, ledger.host.own_peak()),
                    .host_chunks = ledger.host.charged(),
                    .host_others = ledger.host.others(),
-                   .swap = swapped,
+                   .swap = own.swapped,
                    .spill = ledger.spill.own(),
                    .spill_limit = ledger.spill.limit(),
                    .spill_peak = ledger.spill.own_peak(),
