@@ -10,6 +10,7 @@
 #include <csignal>
 #include <cstdio>
 
+#include <climits>
 #include "base/directory.h"
 #include "base/own_memory.h"
 #include "base/signals_blocked.h"
@@ -153,6 +154,16 @@ int renumbered_high(int descriptor) {
   close(descriptor);
   errno = error;
   return high;
+}
+
+int open_unnamed_file(const char* folder) {
+  int descriptor = open(folder, O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+  if (descriptor < 0 && (errno == EOPNOTSUPP || errno == EISDIR)) {
+    char path[PATH_MAX];
+    std::snprintf(path, sizeof path, "%s/oversub-XXXXXX", folder);
+    if ((descriptor = mkostemp(path, O_CLOEXEC)) >= 0) unlink(path);
+  }
+  return renumbered_high(descriptor);
 }
 
 void use_own_heap() {

@@ -43,6 +43,8 @@ class OwnLink {
 // Renumbers a descriptor that has to be in the program's table, away from the low numbers that
 // programs and shells count on. -1, with errno set, if that fails or if it was -1.
 int renumbered_high(int descriptor);
+// A new file that has no name, so renumbered. -1, with errno set, on failure. Allocates nothing.
+int open_unnamed_file(const char* folder);
 
 // Keeps the calling thread's small blocks out of glibc's arenas, each of which reserves 64 MiB of
 // addresses. It takes the preloaded library.

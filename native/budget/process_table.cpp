@@ -4,7 +4,6 @@
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -18,6 +17,7 @@
 #include <utility>
 
 #include "base/own_threads.h"
+#include "base/soft_limit.h"
 
 namespace oversub {
 namespace {
@@ -31,20 +31,6 @@ constexpr auto kSuspiciousSilence = 150ms;
 
 // A fork would keep a slot's lock alive if it caught its descriptor open.
 constinit std::mutex g_no_forks;
-
-class OpenFile {
- public:
-  explicit OpenFile(int fd) : fd_(fd) {}
-  ~OpenFile() {
-    if (fd_ >= 0) close(fd_);
-  }
-  OpenFile(const OpenFile&) = delete;
-  OpenFile& operator=(const OpenFile&) = delete;
-  operator int() const { return fd_; }
-
- private:
-  int fd_;
-};
 
 struct flock one_byte(off_t byte, short type) {
   return {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
@@ -77,11 +63,7 @@ bool is_only_ours(const struct stat& file) {
   return file.st_uid == geteuid() && (file.st_mode & 077) == 0;
 }
 
-bool is_still_at(int fd, const char* path) {
-  struct stat opened, named;
-  return fstat(fd, &opened) == 0 && stat(path, &named) == 0 && opened.st_dev == named.st_dev &&
-         opened.st_ino == named.st_ino;
-}
+bool is_still_at(int fd, const char* path) { return FileIdentity(fd) == FileIdentity(path); }
 
 std::uint64_t own_pid_namespace() {
   struct stat link;
@@ -135,14 +117,14 @@ bool ProcessTableFile::try_to_open(Opening opening) {
   if (!is_descriptor_link(path_) && private_folder_of(path_).empty()) {
     throw ProcessTableError("is not in a folder that only this user can enter");
   }
-  const OpenFile fd(open(path_.c_str(), opening_flags(path_) | (afresh ? O_CREAT : 0), 0600));
+  const int fd = open(path_.c_str(), opening_flags(path_) | (afresh ? O_CREAT : 0), 0600);
+  const Descriptor opened(fd);
   struct stat file;
   if (fd < 0 || fstat(fd, &file) != 0) fail_for_errno("opened");
   if (!S_ISREG(file.st_mode) || !is_only_ours(file)) {
     throw ProcessTableError("is not a file that only this user can read");
   }
-  device_ = file.st_dev;
-  inode_ = file.st_ino;
+  identity_ = FileIdentity(fd);
 
   if (afresh && try_lock(fd, kPresenceByte, F_WRLCK)) {
     if (!is_still_at(fd, path_.c_str())) return false;
@@ -174,11 +156,11 @@ bool ProcessTableFile::try_to_open(Opening opening) {
   if (lseek(fd, 0, SEEK_END) != static_cast<off_t>(size())) throw ProcessTableError("is damaged");
 
   // The memory stays mapped for good, so its descriptor must hold no lock.
-  const OpenFile plain(open(OwnLink(fd).c_str(), O_RDWR | O_CLOEXEC));
-  void* memory = mmap(nullptr, size(), PROT_READ | PROT_WRITE, MAP_SHARED, plain, 0);
+  const Descriptor plain(open(OwnLink(fd).c_str(), O_RDWR | O_CLOEXEC));
+  void* memory = mmap(nullptr, size(), PROT_READ | PROT_WRITE, MAP_SHARED, plain.get(), 0);
   if (memory == MAP_FAILED || !(presence_lock_ = hold_locks(fd))) fail_for_errno("mapped");
   memory_ = static_cast<char*>(memory);
-  fd_ = renumbered_high(fcntl(plain, F_DUPFD_CLOEXEC, 0));
+  fd_ = renumbered_high(fcntl(plain.get(), F_DUPFD_CLOEXEC, 0));
   link_ = OwnLink(fd_);
   return true;
 }
@@ -186,9 +168,7 @@ bool ProcessTableFile::try_to_open(Opening opening) {
 // The space is taken now, so that a full filesystem is an error here and not a SIGBUS later.
 void ProcessTableFile::format(int fd) {
   const std::uint64_t stamp[2] = {kTableMagic, layout_.version};
-  rlimit largest{};
-  getrlimit(RLIMIT_FSIZE, &largest);
-  int error = largest.rlim_cur < size() ? EFBIG : EINTR;
+  int error = soft_limit(RLIMIT_FSIZE) < size() ? EFBIG : EINTR;
   while (error == EINTR) error = posix_fallocate(fd, 0, size());
   if (error == 0 && pwrite(fd, stamp, sizeof stamp, 0) != sizeof stamp) error = errno;
   if (error == 0) return;
@@ -197,17 +177,9 @@ void ProcessTableFile::format(int fd) {
   fail_for_errno("created");
 }
 
-bool ProcessTableFile::is_our_file(int fd) const {
-  struct stat file;
-  return fstat(fd, &file) == 0 && file.st_dev == device_ && file.st_ino == inode_;
-}
-
 // Someone may have removed the file. A forked child goes by its parent's descriptor.
 int ProcessTableFile::open_again() const {
-  struct stat file;
-  const bool leads_to_it =
-      stat(link_.c_str(), &file) == 0 && file.st_dev == device_ && file.st_ino == inode_;
-  int fd = leads_to_it ? open(link_.c_str(), O_RDWR | O_CLOEXEC) : -1;
+  int fd = FileIdentity(link_.c_str()) == identity_ ? open(link_.c_str(), O_RDWR | O_CLOEXEC) : -1;
   if (fd < 0) fd = open(path_.c_str(), opening_flags(path_));
   if (fd < 0 || is_our_file(fd)) return fd;
   close(fd);
@@ -238,7 +210,8 @@ TableSlot* ProcessTableFile::claim_slot() {
   const std::lock_guard no_forks(g_no_forks);
   TableSlot* slot = nullptr;
   with_own_files([&] {
-    const OpenFile fd(open_again());
+    const Descriptor opened(open_again());
+    const int fd = opened.get();
     std::uint32_t index = 0;
     while (fd >= 0 && index < kMostSlots && !try_lock(fd, kFirstSlotByte + index, F_WRLCK)) ++index;
     if (fd < 0 || index == kMostSlots || !(slot_lock_ = hold_locks(fd))) return;
@@ -284,7 +257,8 @@ void ProcessTableFile::remove_if_last() {
 
 void ProcessTableFile::remove_if_abandoned(const char* path) {
   const std::lock_guard no_forks(g_no_forks);
-  const OpenFile fd(open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW));
+  const Descriptor opened(open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW));
+  const int fd = opened.get();
   if (fd >= 0 && try_lock(fd, kPresenceByte, F_WRLCK) && is_still_at(fd, path)) unlink(path);
 }
 

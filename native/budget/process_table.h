@@ -9,6 +9,7 @@
 #include <string>
 
 #include "base/clock.h"
+#include "base/descriptor.h"
 #include "base/own_threads.h"
 #include "base/wakeup.h"
 
@@ -94,7 +95,7 @@ class ProcessTableFile {
   bool try_to_open(Opening);
   TableSlot* occupy_slot(std::uint32_t index);
   void format(int fd);
-  bool is_our_file(int fd) const;
+  bool is_our_file(int fd) const { return FileIdentity(fd) == identity_; }
   int open_again() const;
   void sweep_slots(bool thorough);
   std::size_t size() const { return layout_.header_size + kMostSlots * layout_.slot_size; }
@@ -104,8 +105,7 @@ class ProcessTableFile {
   const Layout layout_;
   int fd_ = -1;  // among oversub's own descriptors
   OwnLink link_;
-  dev_t device_ = 0;
-  ino_t inode_ = 0;
+  FileIdentity identity_;
   void* presence_lock_ = nullptr;  // Forks share it.
   void* slot_lock_ = nullptr;
 };

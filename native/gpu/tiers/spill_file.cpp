@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <linux/fs.h>
 #include <sys/ioctl.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -13,6 +12,7 @@
 #include <system_error>
 
 #include "base/own_threads.h"
+#include "base/soft_limit.h"
 
 namespace oversub {
 namespace {
@@ -84,13 +84,7 @@ void SpillFile::measure_disk() const {
 }
 
 void SpillFile::open() {
-  int descriptor = ::open(folder_.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
-  if (descriptor < 0 && (errno == EOPNOTSUPP || errno == EISDIR)) {
-    std::string path = folder_ + "/oversub-XXXXXX";
-    descriptor = mkostemp(path.data(), O_CLOEXEC);
-    if (descriptor >= 0) unlink(path.c_str());
-  }
-  descriptor = renumbered_high(descriptor);
+  const int descriptor = open_unnamed_file(folder_.c_str());
   if (descriptor < 0) fail(errno, "cannot create a spill file in " + folder_);
   fcntl(descriptor, F_SETFL, O_DIRECT);  // Refused where the filesystem has no direct I/O.
   forbid_copy_on_write(descriptor);
@@ -107,9 +101,7 @@ void SpillFile::grow(Bytes bytes) {
   try {
     while (blocks.size() * kBlock < bytes) blocks.push_back(hole != holes_.end() ? *hole++ : end++);
     // Past this limit the kernel would send SIGXFSZ.
-    if (rlimit limit; getrlimit(RLIMIT_FSIZE, &limit) == 0 && end * kBlock > limit.rlim_cur) {
-      fail(EFBIG, action);
-    }
+    if (end * kBlock > soft_limit(RLIMIT_FSIZE)) fail(EFBIG, action);
     if (descriptor_ < 0) open();
     for_each_run(blocks, [&](std::size_t, Bytes offset, Bytes size) {
       while (fallocate(descriptor_, 0, offset, size) != 0 && errno != EOPNOTSUPP) {

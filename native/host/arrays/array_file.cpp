@@ -60,16 +60,8 @@ void require_written(int result) {
 }  // namespace
 
 std::shared_ptr<ArrayFile> ArrayFile::create(const std::string& folder) {
-  std::string name = folder + "/oversub-XXXXXX";
   int fd;
-  with_own_files([&] {
-    fd = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
-    if (fd < 0 && (errno == EOPNOTSUPP || errno == EISDIR)) {
-      fd = mkostemp(name.data(), O_CLOEXEC);
-      if (fd >= 0) unlink(name.c_str());
-    }
-    fd = renumbered_high(fd);
-  });
+  with_own_files([&] { fd = open_unnamed_file(folder.c_str()); });
   if (fd < 0) return nullptr;
   auto file = std::make_shared<ArrayFile>(fd);
   return file->as_mapped_.inode != 0 ? file : nullptr;
@@ -81,10 +73,7 @@ ArrayFile::ArrayFile(int fd) : fd_(fd) {
   ++g_open_files;
   std::optional<View> view;
   with_own_files([&] {
-    if (struct stat file; fstat(fd, &file) == 0) {
-      device_ = file.st_dev;
-      inode_ = file.st_ino;
-    }
+    identity_ = FileIdentity(fd);
     struct statfs disk{};
     fstatfs(fd, &disk);
     owns_its_cache_ = disk.f_type == EXT4_SUPER_MAGIC || disk.f_type == XFS_SUPER_MAGIC ||
@@ -110,10 +99,7 @@ ArrayFile::~ArrayFile() {
   errno = error;
 }
 
-int ArrayFile::fd() const {
-  struct stat file;
-  return fstat(fd_, &file) == 0 && file.st_dev == device_ && file.st_ino == inode_ ? fd_ : -1;
-}
+int ArrayFile::fd() const { return FileIdentity(fd_) == identity_ ? fd_ : -1; }
 
 std::optional<Bytes> ArrayFile::append(Bytes size) {
   if (!unwanted_.empty()) has_other_readers();

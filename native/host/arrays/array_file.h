@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/bytes.h"
+#include "base/descriptor.h"
 #include "host/arrays/mappings.h"
 
 namespace oversub::host {
@@ -86,8 +87,7 @@ class ArrayFile {
 
   int fd_;
   pid_t process_ = getpid();
-  dev_t device_ = 0;
-  ino_t inode_ = 0;
+  FileIdentity identity_;
   MappedFile as_mapped_;
   // Stacked filesystems, such as a container's overlay, ignore cachestat and sync_file_range.
   bool owns_its_cache_ = false;

@@ -1,7 +1,6 @@
 #include "host/malloc/malloc_hooks.h"
 
 #include <malloc.h>
-#include <sys/resource.h>
 
 #include <cerrno>
 #include <cstring>
@@ -10,6 +9,7 @@
 #include "base/observers.h"
 #include "base/own_memory.h"
 #include "base/own_threads.h"
+#include "base/soft_limit.h"
 #include "budget/budget_table.h"
 #include "budget/host_claim.h"
 #include "budget/host_room.h"
@@ -149,9 +149,9 @@ Message why_no_file(int error) {
                    spill.cause(), folder, host_cure(),
                    is_budget ? "raise --spill-budget" : "choose another disk with --spill-dir");
   }
-  if (rlimit cap; error == ENOMEM && !getrlimit(RLIMIT_AS, &cap) && cap.rlim_cur != RLIM_INFINITY) {
+  if (const rlim_t cap = soft_limit(RLIMIT_AS); error == ENOMEM && cap != RLIM_INFINITY) {
     return Message("ulimit -v caps the address space, files included, at %s. Raise it",
-                   format_bytes(cap.rlim_cur).c_str());
+                   format_bytes(cap).c_str());
   }
   return Message(
       "a spill file in %s failed: %s. Make room there, or choose another disk with "

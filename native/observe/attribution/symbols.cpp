@@ -11,6 +11,7 @@
 #include <memory>
 #include <optional>
 #include <utility>
+#include "base/descriptor.h"
 
 namespace oversub::attribution {
 namespace {
@@ -21,11 +22,6 @@ class ElfFile {
   explicit ElfFile(const std::string& path) : file_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
     if (!read(0, header_) || std::memcmp(header_.e_ident, ELFMAG, SELFMAG) != 0) header_ = {};
   }
-  ~ElfFile() {
-    if (file_ >= 0) close(file_);
-  }
-  ElfFile(const ElfFile&) = delete;
-
   std::string function_at(std::uintptr_t address, Elf64_Word kind_of_table) const {
     for (unsigned index = 0; index < header_.e_shnum; ++index) {
       const Elf64_Shdr table = section(index);
@@ -43,7 +39,7 @@ class ElfFile {
   // A short read leaves the rest as it was.
   template <class Value>
   bool read(std::uint64_t offset, Value& value) const {
-    return pread(file_, &value, sizeof value, static_cast<off_t>(offset)) > 0;
+    return pread(file_.get(), &value, sizeof value, static_cast<off_t>(offset)) > 0;
   }
 
   Elf64_Shdr section(unsigned index) const {
@@ -67,7 +63,7 @@ class ElfFile {
     return std::nullopt;
   }
 
-  const int file_;
+  const Descriptor file_;
   Elf64_Ehdr header_{};
 };
 

@@ -3,8 +3,6 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -13,6 +11,8 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "base/soft_limit.h"
+#include "budget/process_table.h"
 
 namespace oversub::status {
 namespace {
@@ -51,16 +51,12 @@ void Page::ensure() {
   if (layout_ && access(path_.c_str(), F_OK) == 0) return;
   release();
   // Anyone could have made the folder again after a clean-up.
-  struct stat file;
-  if (lstat(folder_.c_str(), &file) != 0 || !S_ISDIR(file.st_mode) || file.st_uid != geteuid()) {
-    return;
-  }
+  if (private_folder_of(path_).empty()) return;
   // Passing `ulimit -f` would end the program with SIGXFSZ.
-  if (rlimit cap; getrlimit(RLIMIT_FSIZE, &cap) == 0 && cap.rlim_cur < sizeof(Layout)) return;
+  if (soft_limit(RLIMIT_FSIZE) < sizeof(Layout)) return;
   const int fd = open(path_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
   // Space is reserved, or a full filesystem would answer a write with SIGBUS.
-  const bool ready = fd >= 0 && lock_file(fd) && fstat(fd, &file) == 0 &&
-                     posix_fallocate(fd, 0, sizeof(Layout)) == 0;
+  const bool ready = fd >= 0 && lock_file(fd) && posix_fallocate(fd, 0, sizeof(Layout)) == 0;
   void* mapping =
       ready ? mmap(nullptr, sizeof(Layout), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
   if (mapping == MAP_FAILED) {
@@ -69,8 +65,7 @@ void Page::ensure() {
   }
   madvise(mapping, sizeof(Layout), MADV_DONTFORK);
   fd_ = fd;
-  device_ = file.st_dev;
-  inode_ = file.st_ino;
+  identity_ = FileIdentity(fd);
   layout_ = static_cast<Layout*>(mapping);
   layout_->version = kVersion;
   std::memcpy(layout_->magic, "oversubS", sizeof layout_->magic);
@@ -79,9 +74,7 @@ void Page::ensure() {
 void Page::release() {
   if (!layout_) return;
   // The program may have closed every descriptor, and have this number for a file of its own.
-  if (struct stat file; fstat(fd_, &file) == 0 && file.st_dev == device_ && file.st_ino == inode_) {
-    close(fd_);
-  }
+  if (FileIdentity(fd_) == identity_) close(fd_);
   munmap(std::exchange(layout_, nullptr), sizeof(Layout));
 }
 

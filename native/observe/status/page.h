@@ -1,9 +1,8 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <string>
 #include <string_view>
+#include "base/descriptor.h"
 
 namespace oversub::status {
 
@@ -35,8 +34,7 @@ class Page {
   const std::string path_;
   Layout* layout_ = nullptr;
   int fd_ = -1;
-  dev_t device_ = 0;
-  ino_t inode_ = 0;
+  FileIdentity identity_;
 };
 
 }  // namespace oversub::status

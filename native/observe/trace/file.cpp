@@ -15,7 +15,7 @@
 #include <thread>
 #include <utility>
 
-#include "base/descriptor.h"
+#include <sys/stat.h>
 #include "base/notice.h"
 #include "base/own_threads.h"
 
@@ -157,7 +157,7 @@ File::File(const std::string& path, Bytes limit, Instant zero)
   auto [file, run] = claim(path);
   file.lock();
   descriptor_ = file.get();
-  fstat(descriptor_, &identity_);
+  identity_ = FileIdentity(descriptor_);
 
   format::Header header{
       .version = format::kVersion,
@@ -182,11 +182,7 @@ File::File(const std::string& path, Bytes limit, Instant zero)
 }
 
 // Where Linux gives us no table of our own, the program may have this number for a file of its own.
-bool File::is_still_ours() const {
-  struct stat now;
-  return fstat(descriptor_, &now) == 0 && now.st_dev == identity_.st_dev &&
-         now.st_ino == identity_.st_ino;
-}
+bool File::is_still_ours() const { return FileIdentity(descriptor_) == identity_; }
 
 int File::write_at(Bytes offset, format::Piece bytes) {
   int error;

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <sys/stat.h>
-
 #include <string>
 
 #include "base/bytes.h"
 #include "base/clock.h"
+#include "base/descriptor.h"
 #include "observe/trace/format.h"
 
 namespace oversub::trace {
@@ -43,7 +42,7 @@ class File {
   int write_with_own_files(Bytes offset, format::Piece bytes);
 
   int descriptor_ = -1;
-  struct stat identity_{};
+  FileIdentity identity_;
   Bytes slot_size_;
   Bytes size_;
   Bytes written_back_ = 0;

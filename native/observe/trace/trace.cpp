@@ -1,13 +1,13 @@
 #include "observe/trace/trace.h"
 
 #include <pthread.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
 
 #include "base/notice.h"
+#include "base/soft_limit.h"
 #include "observe/call_recorder/recorder.h"
 #include "observe/trace/recorder.h"
 
@@ -48,9 +48,7 @@ std::uint64_t nanoseconds_since(Instant start) {
 
 // Passing `ulimit -f` would end the program with SIGXFSZ.
 Bytes usable_limit(const std::string& path, Bytes limit) {
-  rlimit largest_file{RLIM_INFINITY, RLIM_INFINITY};
-  getrlimit(RLIMIT_FSIZE, &largest_file);
-  const Bytes usable = std::min<Bytes>(limit, largest_file.rlim_cur);
+  const Bytes usable = std::min<Bytes>(limit, soft_limit(RLIMIT_FSIZE));
   if (usable >= kSmallestLimit) return usable;
   throw std::runtime_error(
       "cannot write a trace to " + path + ": " + (usable == limit ? "trace_limit" : "ulimit -f") +
