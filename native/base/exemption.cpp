@@ -78,9 +78,7 @@ bool is_own_thread(pid_t thread) {
 std::chrono::nanoseconds time_in_own_threads() {
   std::chrono::nanoseconds total{};
   for (const pid_t thread : g_own_threads) {
-    if (timespec time; thread != 0 && clock_gettime(cpu_clock_of(thread), &time) == 0) {
-      total += std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-    }
+    if (thread != 0) total += time_on(cpu_clock_of(thread));
   }
   return total;
 }

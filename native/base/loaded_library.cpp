@@ -22,6 +22,14 @@ LoadedLibrary::LoadedLibrary(const dl_phdr_info& loaded)
       base_(loaded.dlpi_addr),
       segments_(loaded.dlpi_phdr, loaded.dlpi_phnum) {}
 
+std::optional<std::uintptr_t> LoadedLibrary::offset_of(const void* address) const {
+  const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(address) - base_;
+  for (const auto& segment : segments_) {
+    if (segment.p_type == PT_LOAD && offset - segment.p_vaddr < segment.p_memsz) return offset;
+  }
+  return std::nullopt;
+}
+
 std::uintptr_t LoadedLibrary::entry(int tag) const {
   const auto dynamic = std::ranges::find(segments_, PT_DYNAMIC, &ElfW(Phdr)::p_type);
   if (dynamic == segments_.end()) return 0;

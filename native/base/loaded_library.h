@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include <optional>
 #include "base/function_ref.h"
 
 namespace oversub {
@@ -20,6 +21,8 @@ class LoadedLibrary {
   std::string_view path() const { return path_; }
   std::string_view file_name() const { return path_.substr(path_.rfind('/') + 1); }
 
+  // As in its file. Nothing if the address is not in it.
+  std::optional<std::uintptr_t> offset_of(const void* address) const;
   // The function that it exports under this name, or null.
   void* definition(std::string_view name) const;
   // Has the dynamic linker find `replacement` under that name from now on.

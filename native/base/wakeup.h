@@ -39,4 +39,27 @@ using Wakeup = EventCount<FUTEX_PRIVATE_FLAG>;
 // For memory that several processes map.
 using SharedWakeup = EventCount<0>;
 
+// Is set once.
+class Notification {
+ public:
+  void set() {
+    is_set_ = true;
+    changed_.notify();
+  }
+
+  // Whether it is set.
+  bool wait(Duration at_most) {
+    for (const Instant deadline = Clock::now() + at_most;;) {
+      const auto ticket = changed_.ticket();
+      const Duration left = deadline - Clock::now();
+      if (is_set_ || left <= 0s) return is_set_;
+      changed_.wait(ticket, left);
+    }
+  }
+
+ private:
+  std::atomic<bool> is_set_{false};
+  Wakeup changed_;
+};
+
 }  // namespace oversub

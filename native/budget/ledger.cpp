@@ -10,12 +10,6 @@ namespace {
 constexpr auto kIdleAfter = 2s;
 constexpr int kAttemptsToCharge = 4;
 
-void raise_to(std::atomic<Bytes>& peak, Bytes value) {
-  Bytes seen = peak;
-  while (seen < value && !peak.compare_exchange_weak(seen, value)) {
-  }
-}
-
 BudgetTable* budget_of(Account::Shares shares) {
   return shares == Account::Shares::kNothing ? nullptr : shared_budget();
 }

@@ -11,6 +11,13 @@
 
 namespace oversub {
 
+template <class Value>
+void raise_to(std::atomic<Value>& peak, Value value) {
+  Value seen = peak;
+  while (seen < value && !peak.compare_exchange_weak(seen, value)) {
+  }
+}
+
 // One budget: charge first, then allocate, and refund on every failure path. Thread-safe.
 class Account {
  public:

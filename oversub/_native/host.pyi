@@ -25,7 +25,6 @@ class Member:
     pid: int
     host: int
     spill: int
-    is_self: bool
     runs_oversub: bool
 
 class BudgetFileError(Exception): ...

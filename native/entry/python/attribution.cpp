@@ -6,7 +6,6 @@
 #include "base/exemption.h"
 #include "budget/limit_cause.h"
 #include "entry/python/bindings.h"
-#include "entry/python/cupy_blocks.h"
 #include "entry/python/python_stack.h"
 #include "gpu/session.h"
 #include "host/arrays/thrash_warning.h"
@@ -17,7 +16,6 @@
 namespace oversub::python {
 namespace {
 
-namespace nb = nanobind;
 using namespace attribution;
 
 // It may hold a path.

@@ -4,6 +4,8 @@
 
 namespace oversub::python {
 
+namespace nb = nanobind;
+
 void bind_threads(nanobind::module_ native);
 void bind_host(nanobind::module_ host);
 void bind_gpu(nanobind::module_ gpu);
@@ -11,6 +13,7 @@ void bind_small_arrays(nanobind::module_ gpu);
 void bind_gates(nanobind::module_ gates);
 void bind_launch_group(nanobind::module_ launch_group);
 void bind_attribution(nanobind::module_ attribution);
+void bind_cupy_blocks(nanobind::module_ attribution);
 void bind_trace(nanobind::module_ trace);
 void bind_status(nanobind::module_ status);
 void bind_doctor(nanobind::module_ doctor);

@@ -1,18 +1,16 @@
 // Tells the registry of the blocks that a CuPy pool hands out. In C, because it runs for each
 // array.
-#include "entry/python/cupy_blocks.h"
 
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
 
+#include "entry/python/bindings.h"
 #include "entry/python/integers.h"
 #include "observe/attribution/registry.h"
 
 namespace oversub::python {
 namespace {
-
-namespace nb = nanobind;
 
 // An attribute of the block's PooledMemory, and so dies with it.
 struct Token {

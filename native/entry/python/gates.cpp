@@ -17,8 +17,6 @@
 #include "entry/python/torch_arguments.h"
 #include "gpu/overflow_guard.h"
 
-namespace nb = nanobind;
-
 namespace oversub::python {
 namespace {
 

@@ -18,7 +18,6 @@
 namespace oversub::python {
 namespace {
 
-namespace nb = nanobind;
 using namespace nb::literals;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using Ranges = std::vector<std::pair<CUdeviceptr, Bytes>>;

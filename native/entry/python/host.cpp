@@ -21,8 +21,6 @@
 namespace oversub::python {
 namespace {
 
-namespace nb = nanobind;
-
 struct AccountUsage {
   explicit AccountUsage(const Account& account)
       : used(account.used()),
@@ -116,7 +114,6 @@ void bind_budget(nb::module_ module) {
       .def_ro("pid", &Member::pid)
       .def_ro("host", &Member::host)
       .def_ro("spill", &Member::spill)
-      .def_ro("is_self", &Member::is_self)
       .def_ro("runs_oversub", &Member::runs_oversub);
   module.def("alert", &alert);
   module.def("members", &budget_members);

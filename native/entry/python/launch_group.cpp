@@ -7,8 +7,6 @@
 
 namespace oversub::python {
 
-namespace nb = nanobind;
-
 void bind_launch_group(nb::module_ module) {
   using launch_group::Tally;
   nb::class_<Tally>(module, "Tally")

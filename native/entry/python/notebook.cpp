@@ -6,8 +6,6 @@
 
 namespace oversub::python {
 
-namespace nb = nanobind;
-
 void bind_notebook(nb::module_ module) {
   module.def("run_cells_here", &host::run_cells_here);
   module.def("set_in_cell", &host::set_in_cell);

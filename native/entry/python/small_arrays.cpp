@@ -9,8 +9,6 @@
 namespace oversub::python {
 namespace {
 
-namespace nb = nanobind;
-
 // Arrays that share a slab must not be taken for one pointer table.
 void report_block(PyObject* memory, Bytes size) {
   static PyObject* const name = PyUnicode_InternFromString("ptr");

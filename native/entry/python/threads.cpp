@@ -24,33 +24,6 @@
 namespace oversub::python {
 namespace {
 
-namespace nb = nanobind;
-using namespace std::chrono_literals;
-
-// Is set once.
-class Event {
- public:
-  void set() {
-    is_set_ = true;
-    changed_.notify();
-  }
-
-  // Whether it is set.
-  bool wait(std::chrono::duration<double> at_most) {
-    const auto deadline = Clock::now() + duration_cast<Duration>(at_most);
-    for (;;) {
-      const auto ticket = changed_.ticket();
-      const auto left = deadline - Clock::now();
-      if (is_set_ || left <= 0s) return is_set_;
-      changed_.wait(ticket, left);
-    }
-  }
-
- private:
-  std::atomic<bool> is_set_{false};
-  Wakeup changed_;
-};
-
 // Calls `work` again and again, and rests for as many seconds as it returns. `threading` and
 // `_thread` do not know the thread, and while it rests it has no frame. It takes no signal, and
 // runs none of the program's finalizers, tracers or profilers.
@@ -85,7 +58,7 @@ class PeriodicThread {
   struct State {
     PyObject* work;
     double rest;
-    Event registered, stopping;
+    Notification registered, stopping;
     // Held while the thread has the GIL, or waits for it.
     std::timed_mutex at_work;
   };
@@ -144,7 +117,7 @@ class PeriodicThread {
   static bool rest(State& state, std::unique_lock<std::timed_mutex>& at_work) {
     PyThreadState* thread = PyEval_SaveThread();
     at_work.unlock();
-    const bool stopping = state.stopping.wait(std::chrono::duration<double>(state.rest));
+    const bool stopping = state.stopping.wait(duration_cast<Duration>(state.rest * 1s));
     at_work.lock();
     PyEval_RestoreThread(thread);
     return !stopping;

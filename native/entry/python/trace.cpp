@@ -7,8 +7,6 @@
 namespace oversub::python {
 namespace {
 
-namespace nb = nanobind;
-
 std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 // Paths need not be UTF-8, so a failure comes back as bytes.

@@ -10,6 +10,7 @@
 #include <climits>
 #include <cstdlib>
 
+#include "base/descriptor.h"
 #include "base/notice.h"
 #include "base/own_threads.h"
 #include "budget/ledger.h"
@@ -89,13 +90,6 @@ bool found() {
   return false;
 }
 
-template <class Value>
-void keep_larger(std::atomic<Value>& largest, Value value) {
-  Value seen = largest;
-  while (seen < value && !largest.compare_exchange_weak(seen, value)) {
-  }
-}
-
 }  // namespace
 
 bool join() {
@@ -106,11 +100,8 @@ bool join() {
   if (!address.starts_with(kName) || colon == address.npos) return false;
   const std::string name = address.substr(0, colon), link = address.substr(colon + 1);
   if (!leads_to_page(link, name)) return false;
-  const int file = open(link.c_str(), O_RDWR | O_CLOEXEC);
-  if (file < 0) return false;
-  const bool joined = enter(map_page(file), link, name, 0);
-  close(file);
-  return joined;
+  const Descriptor file(open(link.c_str(), O_RDWR | O_CLOEXEC));
+  return enter(map_page(file.get()), link, name, 0);
 }
 
 std::string join_or_found() {
@@ -134,9 +125,9 @@ void report() {
   const PagerStats stats = Session::instance().stats();
   if (stats.device_limit > 0 && member->counted.exchange(getpid()) != getpid()) ++page.gpu_users;
   if (stats.spilled || Ledger::instance().spill.own_peak() > 0) page.spilled = true;
-  keep_larger(page.device_peak, stats.device_peak);
-  keep_larger(page.device_limit, stats.device_limit);
-  keep_larger(page.stalled_seconds, stats.stalled_seconds);
+  raise_to(page.device_peak, stats.device_peak);
+  raise_to(page.device_limit, stats.device_limit);
+  raise_to(page.stalled_seconds, stats.stalled_seconds);
 }
 
 Tally tally() {

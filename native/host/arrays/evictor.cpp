@@ -13,8 +13,6 @@
 namespace oversub::host {
 namespace {
 
-using namespace std::chrono_literals;
-
 // A page that the program touches again stays, so one failure means little.
 constexpr int kAttemptsToEvict = 32;
 // What is newer than this may still be being written, by any of several threads.

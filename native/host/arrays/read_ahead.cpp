@@ -13,8 +13,6 @@
 namespace oversub::host {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr Bytes kDeepest = 128 * kMiB;
 // Each thread has two huge pages in flight.
 constexpr int kHelpers = 2;

@@ -38,9 +38,6 @@ class Region {
   char* start() const { return start_; }
   Bytes size() const { return size_; }
   bool is_adopted() const { return adopted_; }
-  bool overlaps(const char* start, Bytes size) const {
-    return start < start_ + size_ && start_ < start + size;
-  }
 
   std::vector<Segment> segments;
   // Where a sequential pass is likely to go on.

@@ -31,8 +31,6 @@
 namespace oversub::host {
 namespace {
 
-using namespace std::chrono_literals;
-
 // For a block this large, a fresh look at the process costs nothing by comparison.
 constexpr Bytes kWorthALook = 32 * kMiB;
 

@@ -1,10 +1,10 @@
 #include "host/malloc/refusal.h"
 
-#include <link.h>
 #include <malloc.h>
 
 #include <string_view>
 
+#include "base/loaded_library.h"
 #include "base/notice.h"
 #include "budget/limit_cause.h"
 #include "host/malloc/malloc_hooks.h"
@@ -26,20 +26,14 @@ constinit std::atomic<Clock::time_point> g_next_trim{};
 
 // These turn a failed malloc into an abort, or into a GPU context that stays broken.
 bool cannot_take_refusal(const void* caller) {
-  const auto check = [](dl_phdr_info* library, std::size_t, void* data) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(data) - library->dlpi_addr;
-    for (int i = 0; i < library->dlpi_phnum; ++i) {
-      const auto& part = library->dlpi_phdr[i];
-      if (part.p_type != PT_LOAD || address - part.p_vaddr >= part.p_memsz) continue;
-      const std::string_view name = library->dlpi_name;
-      for (auto fragile : {"/ld-", "/libc.so", "/libcuda", "/libcupti", "/libnv", "/libgomp"}) {
-        if (name.find(fragile) != name.npos) return 1;
-      }
-      return -1;
+  bool is_fragile = false;
+  LoadedLibrary::for_each([&](const LoadedLibrary& library) {
+    if (!library.offset_of(caller)) return;
+    for (auto name : {"/ld-", "/libc.so", "/libcuda", "/libcupti", "/libnv", "/libgomp"}) {
+      is_fragile |= library.path().find(name) != std::string_view::npos;
     }
-    return 0;
-  };
-  return dl_iterate_phdr(check, const_cast<void*>(caller)) > 0;
+  });
+  return is_fragile;
 }
 
 }  // namespace

@@ -16,8 +16,6 @@
 namespace oversub::host {
 namespace {
 
-using namespace std::chrono_literals;
-
 // Enough for the kernel's messages and tracebacks. More is the user's data, whoever asks for it.
 constexpr Bytes kLargestSpared = 16 * kMiB;
 constexpr auto kBetweenInterrupts = 20ms;

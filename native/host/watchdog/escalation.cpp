@@ -3,8 +3,6 @@
 namespace oversub::host {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr auto kPagerPatience = 1s;
 // A paused thread may hold a lock that the pager or the evictor needs, so it gets a turn this
 // often.

@@ -15,8 +15,6 @@
 namespace oversub::host {
 namespace {
 
-using namespace std::chrono_literals;
-
 template <class Visit>
 bool for_each_line_of(pid_t pid, const char* file, Visit visit) {
   return for_each_line(Message("/proc/%d/%s", pid, file).c_str(), visit);

@@ -90,11 +90,7 @@ class SharedPageScan {
   }
 
  private:
-  static Duration thread_time() {
-    timespec time;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-  }
+  static Duration thread_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
 
   // Returns whether there was anyone to count.
   bool take(BudgetTable& budget) {

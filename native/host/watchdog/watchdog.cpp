@@ -30,8 +30,6 @@
 namespace oversub::host {
 namespace {
 
-using namespace std::chrono_literals;
-
 // One thread does not fill memory much faster than this.
 constexpr Bytes kBytesPerMicrosecond = 8 * kKiB;
 
@@ -46,10 +44,7 @@ class Activity {
   void sample() {
     const Instant now = Clock::now();
     if (now < sampled_at_ + 100ms) return;
-    timespec all;
-    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &all);
-    const Duration spent = std::chrono::seconds(all.tv_sec) +
-                           std::chrono::nanoseconds(all.tv_nsec) - time_in_own_threads();
+    const Duration spent = time_on(CLOCK_PROCESS_CPUTIME_ID) - time_in_own_threads();
     if (32 * (spent - spent_) > now - sampled_at_) Ledger::instance().note_busy();
     sampled_at_ = now;
     spent_ = spent;

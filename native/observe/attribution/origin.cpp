@@ -1,7 +1,6 @@
 #include "observe/attribution/origin.h"
 
 #include <execinfo.h>
-#include <link.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include <set>
 #include <span>
 
+#include "base/loaded_library.h"
 #include "observe/attribution/guarded.h"
 #include "observe/attribution/symbols.h"
 
@@ -73,19 +73,12 @@ void name_library(CodePoint& point) {
 }
 
 CodePoint locate(void* address) {
-  CodePoint point{.offset = reinterpret_cast<std::uintptr_t>(address) - 1};  // Inside the call.
-  const auto claim = [](dl_phdr_info* library, std::size_t, void* data) {
-    auto& wanted = *static_cast<CodePoint*>(data);
-    for (const auto& part : std::span(library->dlpi_phdr, library->dlpi_phnum)) {
-      const std::uintptr_t offset = wanted.offset - library->dlpi_addr;
-      if (part.p_type != PT_LOAD || offset - part.p_vaddr >= part.p_memsz) continue;
-      wanted.path = library->dlpi_name;
-      wanted.offset = offset;
-      return 1;
-    }
-    return 0;
-  };
-  if (dl_iterate_phdr(claim, &point) == 0) return {};  // Generated code.
+  CodePoint point;
+  LoadedLibrary::for_each([&](const LoadedLibrary& library) {
+    const auto offset = library.offset_of(static_cast<char*>(address) - 1);  // Inside the call.
+    if (offset) point = {std::string(library.path()), *offset};
+  });
+  if (point.offset == 0) return {};  // Generated code.
   name_library(point);
   if (point.path.empty()) point.path = own_executable();
   return point;

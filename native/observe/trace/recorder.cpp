@@ -73,11 +73,7 @@ Recorder* Recorder::after_fork_in_child() {
 }
 
 void Recorder::close() {
-  {
-    std::lock_guard lock(rest_mutex_);
-    closing_ = true;
-  }
-  rest_ended_.notify_all();
+  closing_.set();
   if (awaits_event_.exchange(false)) return;
   const Exemption exemption;
   if (const auto take = take_snapshot.load()) take();
@@ -145,14 +141,9 @@ void Recorder::write(std::unique_lock<BriefLock>& journal_lock) {
   errno = errno_before;
 }
 
-bool Recorder::rest(Duration span) {
-  std::unique_lock lock(rest_mutex_);
-  return !rest_ended_.wait_for(lock, span, [this] { return closing_; });
-}
-
 void Recorder::keep_writing() {
   bool told_of_limit = false, told_of_error = false, asked_where = false;
-  while (rest(kWritePeriod)) {
+  while (!closing_.wait(kWritePeriod)) {
     std::unique_lock file_lock(file_mutex_);
     std::unique_lock lock(mutex_);
     const bool at_limit = !journal_.keeps_events();
@@ -184,7 +175,7 @@ void Recorder::sample(bool is_last) {
 
 void Recorder::keep_sampling() {
   Instant next_snapshot = Clock::now() + kSnapshotPeriod / 10;
-  for (Duration pause{}; rest(pause); pause = kReadingPeriod) {
+  for (Duration pause{}; !closing_.wait(pause); pause = kReadingPeriod) {
     try {
       const Instant start = Clock::now();
       sample(false);

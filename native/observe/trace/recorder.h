@@ -1,9 +1,9 @@
 #pragma once
 
-#include <condition_variable>
 #include <mutex>
 
 #include "base/own_memory.h"
+#include "base/wakeup.h"
 #include "observe/trace/brief_lock.h"
 #include "observe/trace/file.h"
 #include "observe/trace/journal.h"
@@ -62,7 +62,6 @@ class Recorder {
   void keep_writing();
   void keep_sampling();
   void sample(bool is_last);
-  bool rest(Duration span);
 
   const std::string path_;
   const Bytes limit_;
@@ -80,9 +79,7 @@ class Recorder {
   BriefLock mutex_;
   Journal journal_;
 
-  std::mutex rest_mutex_;
-  std::condition_variable rest_ended_;
-  bool closing_ = false;
+  Notification closing_;
 };
 
 }  // namespace oversub::trace

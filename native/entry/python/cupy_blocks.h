@@ -1,9 +1,0 @@
-#pragma once
-
-#include <nanobind/nanobind.h>
-
-namespace oversub::python {
-
-void bind_cupy_blocks(nanobind::module_ attribution);
-
-}  // namespace oversub::python
