@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <algorithm>
 #include <unordered_map>
 
 #include "base/loaded_library.h"

@@ -10,21 +10,16 @@ from oversub._native import gpu
 Allocator = Callable[[int], Any]
 
 
-def watched(allocator: Allocator) -> Allocator:
-    """A CuPy pool's `malloc`, with its segments and blocks recorded."""
-    return native.watched(allocator)
-
-
 def watched_if_tracing(allocator: Allocator) -> Allocator:
     """For small arrays, whose operations would show the cost."""
-    return watched(allocator) if native.records_every_block() else allocator
+    return native.watched(allocator) if native.records_every_block() else allocator
 
 
 def observe_cupy() -> None:
     cupy = sys.modules["cupy"]
     allocator = cupy.cuda.get_allocator()
     if getattr(allocator, "__self__", None) is cupy.get_default_memory_pool():
-        cupy.cuda.set_allocator(watched(allocator))
+        cupy.cuda.set_allocator(native.watched(allocator))
     _add_explanation(sys.modules["cupy.cuda.memory"].OutOfMemoryError)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,14 +22,6 @@ class View(NamedTuple):
     block: Range  # the allocation that it lies in
     divisible: bool = True  # whether a launch may name part of that, rather than all
 
-    @property
-    def elements(self) -> int:
-        """Those that broadcasting repeats count once."""
-        count = 1
-        for length, stride in zip(self.shape, self.strides, strict=True):
-            count *= length if stride else min(length, 1)
-        return count
-
     def part(self, box: Box) -> View:
         """What `box` selects. Its axes line up from the right, as in broadcasting."""
         cuts = cut_for(self.shape, box)
@@ -43,9 +36,7 @@ class View(NamedTuple):
         axes = [(s, n) for s, n in zip(self.strides, self.shape, strict=True) if s and n > 1]
         lowest = self.address + sum(stride * (length - 1) for stride, length in axes if stride < 0)
         axes = sorted(((abs(stride), length) for stride, length in axes), reverse=True)
-        count = 1
-        for _, length in axes:
-            count *= length
+        count = math.prod(length for _, length in axes)
         run = self.itemsize
         while axes and (axes[-1][0] - run < gap or count > _MOST_RANGES):
             stride, length = axes.pop()

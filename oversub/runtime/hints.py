@@ -1,6 +1,7 @@
 """`keep`, `prefetch` and `evict`: from a framework's array to the pager's addresses."""
 
 import functools
+import math
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -78,8 +79,6 @@ def _span(
     if 0 in shape:
         return first, 0
     if strides is None:
-        for length in shape:
-            itemsize *= length
-        return first, itemsize
+        return first, math.prod(shape) * itemsize
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     return first + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + itemsize

@@ -14,11 +14,7 @@ namespace {
 // The first that can make a frame on no node in particular.
 constexpr int kVersionWithAnyNode = 13000;
 
-bool has_any_node_location() {
-  int version = 0;
-  driver().cuDriverGetVersion(&version);
-  return version >= kVersionWithAnyNode;
-}
+bool has_any_node_location() { return driver().version >= kVersionWithAnyNode; }
 
 bool are_numa_calls_forbidden() {
   return syscall(SYS_get_mempolicy, nullptr, nullptr, 0, nullptr, 0) != 0 && errno == EPERM;

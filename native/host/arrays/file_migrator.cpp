@@ -9,7 +9,6 @@
 #include "host/arrays/arrays.h"
 #include "host/arrays/async_io.h"
 #include "host/arrays/evictor.h"
-#include "host/arrays/pages.h"
 #include "host/watchdog/gauge.h"
 
 namespace oversub::host {

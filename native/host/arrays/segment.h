@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "host/arrays/advice.h"
 #include "host/arrays/extent_store.h"

@@ -5,10 +5,8 @@
 #include <cerrno>
 #include <cstring>
 
-#include "base/notice.h"
 #include "base/observers.h"
 #include "base/own_memory.h"
-#include "base/own_threads.h"
 #include "base/soft_limit.h"
 #include "budget/budget_table.h"
 #include "budget/host_claim.h"

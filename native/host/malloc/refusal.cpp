@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/loaded_library.h"
-#include "base/notice.h"
+#include "base/message.h"
 #include "budget/limit_cause.h"
 #include "host/malloc/malloc_hooks.h"
 #include "host/watchdog/cells.h"

@@ -3,7 +3,6 @@
 #include <dirent.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <utility>

@@ -3,7 +3,6 @@
 #include <csignal>
 #include <cstdlib>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <utility>
 

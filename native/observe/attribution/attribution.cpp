@@ -1,6 +1,5 @@
 #include "observe/attribution/attribution.h"
 
-#include "intercept/hook.h"
 #include "observe/attribution/breakdown.h"
 #include "observe/attribution/contexts.h"
 #include "observe/attribution/guarded.h"

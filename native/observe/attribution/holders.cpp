@@ -1,7 +1,6 @@
 #include "observe/attribution/holders.h"
 
 #include <algorithm>
-#include <cstdio>
 
 #include "budget/ledger.h"
 #include "observe/attribution/breakdown.h"

@@ -5,7 +5,6 @@
 #include "host/arrays/arrays.h"
 #include "host/watchdog/gauge.h"
 #include "observe/attribution/breakdown.h"
-#include "observe/attribution/holders.h"
 #include "observe/attribution/host_registry.h"
 
 namespace oversub::attribution {

@@ -12,7 +12,7 @@ import cupy
 from cupy.cuda import Memory, MemoryPointer, MemoryPool, UnownedMemory, runtime
 from cupy.cuda.memory import OutOfMemoryError
 
-from oversub._native import gpu
+from oversub._native import attribution, gpu
 from oversub.config.sizes import MIB
 from oversub.frameworks import pool_observers
 from oversub.frameworks.releases import require_supported
@@ -67,7 +67,7 @@ class Pool(MemoryPool):  # type: ignore[misc]
         self._replaced = replaced
         self._parts = (self._small, self._large, replaced)
         self._choosing = threading.RLock()
-        self.malloc = pool_observers.watched(self._malloc_any)
+        self.malloc = attribution.watched(self._malloc_any)
         small_malloc = pool_observers.watched_if_tracing(self._small.malloc)
         self.allocator = gpu.small_first(_LARGE, small_malloc, self.malloc)
         """The same as `malloc`, but faster."""
