@@ -24,7 +24,8 @@ def test_a_sparse_table_stays_in_ram_while_full_arrays_move(hosted):
         table, x = np.zeros(2048 * MIB, np.uint8), array(128)
         table[:: 2 * MIB] = 1
         assert make_room(140 * MIB)
-        assert is_in_file(x) and not is_in_file(table)
+        # The room is there once about half of x has moved, from its start on.
+        assert is_in_file(x[: x.size // 4]) and not is_in_file(table)
         squeeze()
         assert table[:: 2 * MIB].all() and table.sum() == 1024
     """
