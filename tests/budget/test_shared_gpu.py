@@ -136,7 +136,7 @@ def test_two_launches_page_to_disk_and_one_is_killed(stage):
     pair = first, second = [stage.launch(*flags) for _ in range(2)]
     for each in pair:
         with watched(pair, "fill"):
-            fill(each, 160)
+            fill(each, 200)  # Together, more than both budgets.
     assert together(pair, CHECK) == [True, True] and first("oversub.stats().spill.peak") > 0
     first.kill()
     with watched([second], "the second takes the whole GPU budget"):

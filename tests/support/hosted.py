@@ -87,7 +87,9 @@ class Outcome:
 MEASURE = """
 import os, signal, sys
 report, *command = sys.argv[1:]
-child = os.posix_spawnp(command[0], command, os.environ, setsigdef=[signal.SIGPIPE, signal.SIGXFSZ])
+# Python ignores the first two, and a shell's background job the third.
+restored = [signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT]
+child = os.posix_spawnp(command[0], command, os.environ, setsigdef=restored)
 _, ended, usage = os.wait4(child, 0)
 with open(report, "w") as file:
     print(usage.ru_maxrss / 1024, usage.ru_oublock / 2048, file=file)
