@@ -3,10 +3,10 @@
 #include <link.h>
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
-#include <optional>
 #include "base/function_ref.h"
 
 namespace oversub {

@@ -7,10 +7,10 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <climits>
 #include <csignal>
 #include <cstdio>
 
-#include <climits>
 #include "base/directory.h"
 #include "base/own_memory.h"
 #include "base/signals_blocked.h"

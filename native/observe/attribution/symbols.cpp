@@ -11,6 +11,7 @@
 #include <memory>
 #include <optional>
 #include <utility>
+
 #include "base/descriptor.h"
 
 namespace oversub::attribution {

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+
 #include "base/descriptor.h"
 
 namespace oversub::status {

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -15,7 +16,6 @@
 #include <thread>
 #include <utility>
 
-#include <sys/stat.h>
 #include "base/notice.h"
 #include "base/own_threads.h"
 
