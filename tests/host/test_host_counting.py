@@ -1,5 +1,7 @@
 """Memory counts as the pages that it takes, and each of those once."""
 
+from pathlib import Path
+
 import pytest
 
 SMALL_PAGES = {"NUMPY_MADVISE_HUGEPAGE": 0}
@@ -42,6 +44,33 @@ def test_zeros_that_are_then_filled_keep_the_budget(hosted, count, mib):
         assert all(is_all(table, 3) for table in tables)
     """)
     assert outcome.peak_rss_mib < 1.05 * 256
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages"
+)
+def test_under_a_small_budget_zeros_get_huge_pages_only_as_far_as_they_fit(hosted):
+    """Beyond that, they could be filled faster than a thread can be paused."""
+    code = """
+        def in_huge_pages(x):
+            total = 0
+            for line in Path("/proc/self/smaps").read_text().splitlines():
+                if ":" not in line.split()[0]:
+                    start, end = (int(word, 16) for word in line.split()[0].split("-"))
+                elif line.startswith("VmFlags:") and "hg" in line.split():
+                    first = x.ctypes.data
+                    total += max(min(end, first + x.nbytes) - max(start, first), 0)
+            return round(total / MIB)
+
+        filled = np.zeros(250 * MIB, np.uint8)
+        filled[:] = 1
+        fitting = np.zeros(250 * MIB, np.uint8)
+        assert in_huge_pages(filled) == in_huge_pages(fitting) == 250
+        assert in_huge_pages(np.zeros(400 * MIB, np.uint8)) == 0
+        del filled, fitting
+        assert 250 < in_huge_pages(np.zeros(4096 * MIB, np.uint8)) < 512
+    """
+    hosted(code, budget="1G")
 
 
 def test_zeros_keep_the_budget_under_an_allocator_that_fills_them(hosted, library):

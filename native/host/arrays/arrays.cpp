@@ -69,8 +69,23 @@ Arrays& Arrays::instance() {
   return arrays;
 }
 
-void Arrays::add_ordinary(char* start, Bytes size, bool may_stay_zero) {
-  insert(start, {.size = size, .untouched = size, .may_stay_zero = may_stay_zero});
+void Arrays::add_ordinary(char* start, Bytes size) {
+  insert(start, {.size = size, .untouched = size});
+}
+
+void Arrays::add_zeros(char* start, Bytes size, Bytes huge_part) {
+  insert(start, {.size = size, .untouched = size, .may_stay_zero = true, .huge_part = huge_part});
+  keep_pages_small(start, size);
+}
+
+void Arrays::keep_pages_small(char* start, Bytes size) {
+  for (auto each = first_from(blocks_, start); each != blocks_.end() && each->first < start + size;
+       ++each) {
+    const Block& block = each->second;
+    if (block.region || !block.has_small_pages()) continue;
+    const Pages rest = whole_pages(each->first + block.huge_part, block.size - block.huge_part);
+    if (rest.size >= kHugePage) madvise(rest.start, rest.size, MADV_NOHUGEPAGE);
+  }
 }
 
 bool Arrays::expects_filling(Bytes size) const {
@@ -106,6 +121,7 @@ Arrays::Block Arrays::extract(Blocks::iterator place) {
 }
 
 void Arrays::set_untouched(Block& block, Bytes bytes) {
+  untouched_huge += std::min(bytes, block.huge_part) - std::min(block.untouched, block.huge_part);
   const Bytes change = bytes - std::exchange(block.untouched, bytes);
   untouched += change;
   if (block.may_stay_zero) untouched_zeros += change;
@@ -295,7 +311,7 @@ bool Arrays::pin(char* start, Bytes size) {
 
 void Arrays::recount_untouched(bool zeros_too) {
   for (auto& [start, block] : blocks_) {
-    if (block.untouched == 0 || (block.may_stay_zero && !zeros_too)) continue;
+    if (block.untouched == 0 || (block.has_small_pages() && !zeros_too)) continue;
     const Pages pages = whole_pages(start, block.size);
     const bool is_gone = msync(pages.start, pages.size, MS_ASYNC) != 0;
     set_untouched(block, is_gone ? 0 : pages.size - resident_bytes(pages.start, pages.size));

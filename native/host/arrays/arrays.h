@@ -31,9 +31,13 @@ class Arrays {
   // Never destroyed: blocks are freed to the very end of the process.
   static Arrays& instance();
 
-  // Notes a block that the allocator made. Of one that `may_stay_zero`, only the pages that have
-  // been touched are expected to take RAM.
-  void add_ordinary(char* start, Bytes size, bool may_stay_zero = false);
+  // Notes a block that the allocator made.
+  void add_ordinary(char* start, Bytes size);
+  // The same, but only the pages that have been touched are expected to take RAM. Past `huge_part`
+  // they are kept small.
+  void add_zeros(char* start, Bytes size, Bytes huge_part);
+  // After the program has asked for huge pages in this range.
+  void keep_pages_small(char* start, Bytes size);
   // Whether zeros of this size are likely to be filled, going by the program's earlier ones.
   bool expects_filling(Bytes size) const;
   void note_filled_zeros(Bytes size) {
@@ -74,8 +78,8 @@ class Arrays {
   // Keeps a range where it is from now on.
   bool pin(char* start, Bytes size);
 
-  // Looks at which ordinary blocks the program has filled, to bring `untouched` down. Tables of
-  // zeros can be vast, so those are looked at only if asked for.
+  // Looks at which ordinary blocks the program has filled, to bring `untouched` down. Zeros with
+  // small pages can be vast, so those are looked at only if asked for.
   void recount_untouched(bool zeros_too = false);
 
   // Makes every array copy-on-write, so that parent and child do not see each other's writes.
@@ -93,6 +97,7 @@ class Arrays {
   std::atomic<Bytes> ordinary{0};         // in blocks that could be adopted
   std::atomic<Bytes> untouched{0};        // in ordinary blocks, and perhaps not in RSS yet
   std::atomic<Bytes> untouched_zeros{0};  // the part of that which may stay so
+  std::atomic<Bytes> untouched_huge{0};   // the part of those zeros that may get huge pages
   std::atomic<Bytes> in_files{0};
   std::atomic<int> mlocks_under_way{0};
   std::atomic<bool> any_private{false};  // some region has had pages of its own
@@ -110,10 +115,12 @@ class Arrays {
     Bytes size;
     Bytes untouched = 0;
     bool may_stay_zero = false;
+    Bytes huge_part = 0;
     bool pinned = false;
     std::shared_ptr<Region> region;
     SlabInFile* slab = nullptr;
 
+    bool has_small_pages() const { return may_stay_zero && huge_part < size; }
     bool is_adoptable() const { return !region && !pinned; }
   };
 

@@ -69,12 +69,23 @@ int advise_for_good(char* start, Bytes size, int advice) {
   return result;
 }
 
+int allow_huge_pages(char* start, Bytes size) {
+  const int result = g_madvise(start, size, MADV_HUGEPAGE);
+  Arrays& arrays = Arrays::instance();
+  if (result == 0 && arrays.untouched_zeros > arrays.untouched_huge && may_lock()) {
+    const Arrays::Lock lock;
+    arrays.keep_pages_small(start, size);
+  }
+  return result;
+}
+
 int on_madvise(void* address, std::size_t length, int advice) noexcept try {
   char* start = static_cast<char*>(address);
   const Bytes size = round_up(length, getpagesize());
   if (advice == MADV_DONTNEED || advice == MADV_FREE || advice == kDontNeedLocked) {
     return size > 0 ? discard(start, size, advice) : g_madvise(address, length, advice);
   }
+  if (advice == MADV_HUGEPAGE) return allow_huge_pages(start, length);
   return Advice::is_lasting(advice) && size > 0 ? advise_for_good(start, size, advice)
                                                 : g_madvise(address, length, advice);
 } catch (const std::bad_alloc&) {

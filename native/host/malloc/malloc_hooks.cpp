@@ -31,6 +31,8 @@ namespace {
 
 // For a block this large, a fresh look at the process costs nothing by comparison.
 constexpr Bytes kWorthALook = 32 * kMiB;
+// Its plan leaves 640 MiB spare. A thread fills 200 MiB of huge pages in one tick of the scheduler.
+constexpr Bytes kLeastLimitForHugePages = 4 * kGiB;
 
 constinit std::atomic<Shim*> g_shim{nullptr};
 constinit Clock::time_point g_next_look;  // under the lock
@@ -103,10 +105,26 @@ bool may_stay_zero(Bytes size) {
           arrays_seem_able_to_move());
 }
 
+// Huge pages fill ten times faster than small ones, and would overrun a small budget before a
+// thread has been paused. There, zeros that do not fit get them only in a part that does.
+Bytes huge_part_of_zeros(Bytes size) {
+  if (size < kHugePage) return 0;
+  const Arrays& arrays = Arrays::instance();
+  const auto fits = [&] { return seems_to_fit(arrays.untouched_huge + size); };
+  if (Ledger::instance().host.limit() >= kLeastLimitForHugePages) return size;
+  if (fits() || (look_again(size) && fits())) return size;
+  return std::min(size, excess(birth_room() / 2, arrays.coming() + arrays.untouched_huge));
+}
+
 void note_ordinary(void* block, Bytes size, bool is_zeros = false) {
   try {
+    Arrays& arrays = Arrays::instance();
+    const Bytes huge_part = is_zeros ? huge_part_of_zeros(size) : 0;
     const Arrays::Lock lock;
-    Arrays::instance().add_ordinary(static_cast<char*>(block), size, is_zeros);
+    if (!is_zeros) return arrays.add_ordinary(static_cast<char*>(block), size);
+    arrays.add_zeros(static_cast<char*>(block), size, huge_part);
+    // The watchdog chose the length of its rest without these.
+    if (size >= kHugePage && arrays.untouched > birth_room()) wake_watchdogs();
   } catch (const std::bad_alloc&) {
     // It merely cannot move.
   }

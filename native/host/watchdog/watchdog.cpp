@@ -29,8 +29,9 @@
 namespace oversub::host {
 namespace {
 
-// One thread does not fill memory much faster than this.
+// One thread does not fill memory much faster than these.
 constexpr Bytes kBytesPerMicrosecond = 8 * kKiB;
+constexpr Bytes kBytesPerMicrosecondInHugePages = 40 * kKiB;
 
 constexpr char kBudgetVariable[] = "_OVERSUB_BUDGET";
 
@@ -103,10 +104,12 @@ class Watchdog {
       stop_growing_cell(state, resorts.signal_at, resorts.end_at);
     }
     const Bytes writers = std::min<Bytes>(1 + state.other_processes.busy, writers_);
-    const Bytes speed = kBytesPerMicrosecond * (state.has_files ? writers_ : writers);
-    const Clock::duration until_full =
-        std::clamp<Clock::duration>(std::chrono::microseconds(room_to_fill(state) / speed),
-                                    Ledger::instance().is_busy() ? 1ms : 10ms, 100ms);
+    const Bytes room = room_to_fill(state);
+    const Bytes speed = Arrays::instance().untouched_huge > room
+                            ? kBytesPerMicrosecondInHugePages * writers_
+                            : kBytesPerMicrosecond * (state.has_files ? writers_ : writers);
+    const Clock::duration until_full = std::clamp<Clock::duration>(
+        std::chrono::microseconds(room / speed), Ledger::instance().is_busy() ? 1ms : 10ms, 100ms);
     const bool streaming = follow_streaming(state, actions, until_full);
     // The evictor's surveys follow these ticks, and it must find a pass early to read ahead of it.
     const auto rest = std::min<Clock::duration>(until_full, streaming         ? 2ms
