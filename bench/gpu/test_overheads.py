@@ -85,6 +85,7 @@ def test_start_up(program, rounds, report, record, time_limit, judge):
         began = time.monotonic()
         done = subprocess.run(
             [sys.executable, *launcher, PROGRAMS / f"{program}.py"],
+            cwd=PROGRAMS,
             env=os.environ | report.settings,
             capture_output=True,
             text=True,

@@ -28,7 +28,8 @@ def program(budget=None):
     launcher = ["-m", "oversub", "run", "--quiet", "--host-budget", str(budget)] if budget else []
     command = [sys.executable, *launcher, Path(__file__).with_name("host_steps.py")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with subprocess.Popen(command, **pipes) as process:
+    # In the checkout's root, the source would hide the installed package.
+    with subprocess.Popen(command, cwd=Path(__file__).parent, **pipes) as process:
 
         def step(line):
             print(line, file=process.stdin)

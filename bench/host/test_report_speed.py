@@ -37,7 +37,7 @@ def measure(path, record_property, **outputs):
     for name, flags in outputs.items():
         output, start, before = path.with_name(name), time.perf_counter(), os.times()
         command = [sys.executable, "-m", "oversub", "report", path, "-o", output, *flags]
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run(command, cwd=path.parent, check=True, capture_output=True)
         seconds = time.perf_counter() - start
         record_property(f"{name} s", seconds)
         record_property(f"{name} CPU s", sum(os.times()[2:4]) - sum(before[2:4]))
