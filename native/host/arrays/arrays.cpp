@@ -309,9 +309,10 @@ bool Arrays::pin(char* start, Bytes size) {
   });
 }
 
-void Arrays::recount_untouched(bool zeros_too) {
+void Arrays::recount_untouched(Zeros zeros) {
   for (auto& [start, block] : blocks_) {
-    if (block.untouched == 0 || (block.has_small_pages() && !zeros_too)) continue;
+    const Zeros needed = block.has_small_pages() ? Zeros::kAll : Zeros::kInHugePages;
+    if (block.untouched == 0 || (block.may_stay_zero && zeros < needed)) continue;
     const Pages pages = whole_pages(start, block.size);
     const bool is_gone = msync(pages.start, pages.size, MS_ASYNC) != 0;
     set_untouched(block, is_gone ? 0 : pages.size - resident_bytes(pages.start, pages.size));

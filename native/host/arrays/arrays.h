@@ -78,9 +78,10 @@ class Arrays {
   // Keeps a range where it is from now on.
   bool pin(char* start, Bytes size);
 
-  // Looks at which ordinary blocks the program has filled, to bring `untouched` down. Zeros with
-  // small pages can be vast, so those are looked at only if asked for.
-  void recount_untouched(bool zeros_too = false);
+  // Looks at which ordinary blocks the program has filled, to bring `untouched` down. Tables of
+  // zeros can be vast, so only those are looked at that are asked for.
+  enum class Zeros { kNone, kInHugePages, kAll };
+  void recount_untouched(Zeros zeros = Zeros::kNone);
 
   // Makes every array copy-on-write, so that parent and child do not see each other's writes.
   void prepare_fork();

@@ -59,7 +59,7 @@ void FileMigrator::choose(const Mappings& mappings) {
       if (region->is_sparse == of_zeros) choose_from(region, mappings);
     }
     if (of_zeros || wanted_ == 0) return;
-    arrays.recount_untouched(true);
+    arrays.recount_untouched(Arrays::Zeros::kAll);
     while (wanted_ > 0) {
       const auto region = arrays.adopt_fullest();
       if (!region) break;

@@ -48,11 +48,11 @@ void* allocate_plainly(const Request& request) {
 bool seems_to_fit(Bytes size) { return Arrays::instance().coming() + size <= birth_room(); }
 
 // Both figures overstate: the reading may predate a free, and blocks get filled.
-bool look_again(Bytes size) {
+bool look_again(Bytes size, Arrays::Zeros zeros = Arrays::Zeros::kNone) {
   const Arrays::Lock lock;
   const auto start = Clock::now();
   if (size < kWorthALook && start < g_next_look) return false;
-  Arrays::instance().recount_untouched();
+  Arrays::instance().recount_untouched(zeros);
   read_state();
   g_next_look = Clock::now() + 20 * (Clock::now() - start);
   return true;
@@ -109,10 +109,10 @@ bool may_stay_zero(Bytes size) {
 // thread has been paused. There, zeros that do not fit get them only in a part that does.
 Bytes huge_part_of_zeros(Bytes size) {
   if (size < kHugePage) return 0;
+  if (Ledger::instance().host.limit() >= kLeastLimitForHugePages) return size;
   const Arrays& arrays = Arrays::instance();
   const auto fits = [&] { return seems_to_fit(arrays.untouched_huge + size); };
-  if (Ledger::instance().host.limit() >= kLeastLimitForHugePages) return size;
-  if (fits() || (look_again(size) && fits())) return size;
+  if (fits() || (look_again(size, Arrays::Zeros::kInHugePages) && fits())) return size;
   return std::min(size, excess(birth_room() / 2, arrays.coming() + arrays.untouched_huge));
 }
 

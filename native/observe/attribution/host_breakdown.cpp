@@ -53,7 +53,7 @@ Breakdown host_breakdown() {
   using enum Part::Basis;
   const Ledger& ledger = Ledger::instance();
   host::Arrays& arrays = host::Arrays::instance();
-  if (const host::Arrays::Lock lock; true) arrays.recount_untouched(true);
+  if (const host::Arrays::Lock lock; true) arrays.recount_untouched(host::Arrays::Zeros::kAll);
   host::recount_driver_pages(kMiB);
   const host::State state = host::read_state();
   const MemoryStatus resident = read_memory_status();
