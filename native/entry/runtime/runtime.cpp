@@ -45,11 +45,7 @@ void report_before_contexts_go() {
 
 }  // namespace
 
-int driver_version() {
-  int version = 0;
-  driver().cuDriverGetVersion(&version);
-  return version;
-}
+int driver_version() { return driver().version; }
 
 void start(const PagerOptions& options, const std::string& cupti_path, Moment moment) {
   if (has_started()) return GpuRegistry::instance().configure(options, nullptr);

@@ -17,14 +17,7 @@ Function* entry(const char* symbol) {
   return library ? reinterpret_cast<Function*>(dlsym(library, symbol)) : nullptr;
 }
 
-bool takes_locations() {
-  static const bool takes = [] {
-    int version = 0;
-    driver().cuDriverGetVersion(&version);
-    return version >= kFirstWithLocations;
-  }();
-  return takes;
-}
+bool takes_locations() { return driver().version >= kFirstWithLocations; }
 
 CUmemLocation location_of(CUdevice place) {
   if (place == kHost) return {CU_MEM_LOCATION_TYPE_HOST, 0};

@@ -25,10 +25,8 @@ bool has(CUdevice device, CUdevice_attribute attribute) {
 ManagedMemory::ManagedMemory(const PagerOptions& options, const ManagedOptions& own, bool hooked)
     : options_(options) {
   CUdevice device = 0;
-  int version = 0;
   OVERSUB_CU(cuCtxGetCurrent, &context_);
   OVERSUB_CU(cuCtxGetDevice, &device);
-  OVERSUB_CU(cuDriverGetVersion, &version);
   if (!has(device, CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)) {
     throw std::runtime_error("this GPU has no managed memory");
   }
@@ -41,7 +39,7 @@ ManagedMemory::ManagedMemory(const PagerOptions& options, const ManagedOptions& 
     if (!own.asked_for) throw std::runtime_error(problem);
     alert(problem + ", and the CPU must not touch it while a kernel runs");
   }
-  sees_arguments_ = hooked && version >= kFirstWithParameterLayouts;
+  sees_arguments_ = hooked && driver().version >= kFirstWithParameterLayouts;
   // `auto` has said so already, with all else that is lost.
   if (prefetcher_ && hooked && !sees_arguments_ && own.asked_for) {
     notice(

@@ -1,6 +1,5 @@
 #include "gpu/pager/explainer.h"
 
-#include <sys/resource.h>
 #include <sys/statvfs.h>
 
 #include <cctype>
@@ -8,6 +7,7 @@
 
 #include "base/notice.h"
 #include "base/observers.h"
+#include "base/soft_limit.h"
 #include "budget/limit_cause.h"
 
 namespace oversub {
@@ -30,11 +30,9 @@ std::string either(std::vector<std::string> choices) {
 // The largest that the file could become, whatever the budget says.
 Bytes reach_of(const SpillFile& file) {
   struct statvfs disk;
-  rlimit limit;
-  if (statvfs(file.folder().c_str(), &disk) != 0 || getrlimit(RLIMIT_FSIZE, &limit) != 0) {
-    return file.reserved();
-  }
-  return std::min<Bytes>(file.reserved() + Bytes{disk.f_bavail} * disk.f_frsize, limit.rlim_cur);
+  if (statvfs(file.folder().c_str(), &disk) != 0) return file.reserved();
+  return std::min<Bytes>(file.reserved() + Bytes{disk.f_bavail} * disk.f_frsize,
+                         soft_limit(RLIMIT_FSIZE));
 }
 
 }  // namespace

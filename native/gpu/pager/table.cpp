@@ -1,9 +1,10 @@
 #include "gpu/pager/table.h"
 
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #include <algorithm>
+
+#include "base/soft_limit.h"
 
 namespace oversub {
 namespace {
@@ -19,10 +20,8 @@ constexpr Bytes kWindow = 4 * kGiB;
 constexpr Bytes kSmallestWithOwnWindow = 128 * kMiB;
 
 Bytes preferred_arena_size() {
-  rlimit limit;
-  const bool limited = getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
   // Under `ulimit -v` the reservation counts, and the program needs its share.
-  const Bytes share = limited ? round_down(limit.rlim_cur / 2, kGranule) : kLargestArena;
+  const Bytes share = round_down(soft_limit(RLIMIT_AS) / 2, kGranule);
   return std::clamp(share, kSmallestArena, kLargestArena);
 }
 
