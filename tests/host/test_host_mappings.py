@@ -241,6 +241,26 @@ for attempt in range(4):
     hosted(DIRECT_FILE + code)
 
 
+def test_a_call_that_submits_to_io_uring_and_waits_is_not_cut_short(hosted):
+    code = """
+import mmap, struct
+parameters = (ctypes.c_uint32 * 30)()
+if (ring := libc.syscall(425, 4, parameters)) < 0:
+    sys.exit(print("no io_uring"))
+queues, entries = mmap.mmap(ring, 4096), mmap.mmap(ring, 256, offset=0x10000000)
+table = np.zeros(2048 * MIB, np.uint8)  # Zeros that could overrun have the program throttled.
+target = whole_pages(array(16))[:PIECE]
+entries[:32] = struct.pack("BBHiQQII", 22, 0, 0, file, PIECE, target.ctypes.data, PIECE, 0)
+for count in range(1, 2000):
+    struct.pack_into("I", queues, parameters[11], count)
+    assert libc.syscall(426, ring, 1, 1, 1, None, long(0)) == 1
+    assert struct.unpack_from("I", queues, parameters[21]) == (count,)
+    struct.pack_into("I", queues, parameters[20], count)
+"""
+    if hosted(DIRECT_FILE + code).stdout:
+        pytest.skip("needs io_uring")
+
+
 def test_a_buffer_that_io_uring_has_registered_gets_its_bytes_after_a_fork(hosted):
     code = """
 import mmap, struct

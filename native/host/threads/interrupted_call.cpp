@@ -210,6 +210,10 @@ std::optional<SystemCall> rest_of(const SystemCall& call, long done) {
     case SYS_io_getevents:
       if (done >= a[1]) return std::nullopt;
       return SystemCall{SYS_io_getevents, {a[0], a[1] - done, a[2] - done, a[3] + 32 * done, a[4]}};
+    case kIoUringEnter:
+      // It returns what it has submitted, even if its wait was cut short.
+      if (done != static_cast<unsigned>(a[1])) return std::nullopt;
+      return SystemCall{kIoUringEnter, {a[0], 0, a[2], a[3], a[4], a[5]}};
     default:
       return std::nullopt;
   }
@@ -224,7 +228,8 @@ bool SystemCall::can_be_resumed() const {
     case SYS_recvmsg:
       return (~arguments[2] & (MSG_WAITALL | MSG_PEEK)) != 0;
     case kIoUringEnter:
-      return arguments[1] == 0;
+      // Without a timeout, which may have been why it returned.
+      return arguments[1] == 0 || arguments[4] == 0;
     case SYS_close:
     case SYS_execve:
     case SYS_execveat:
