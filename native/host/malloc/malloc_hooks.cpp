@@ -146,6 +146,7 @@ void* allocate_in_file(const Request& request) {
     errno = ENOMEM;
   }
   if (!block) return nullptr;
+  if (request.size >= kWorthALook) wake_watchdogs();
   if (fresh.header_size) write_malloc_header(block, fresh.header_size);
   if (request.zeroed && !fresh.is_zero) std::memset(block, 0, request.size);
   return block;

@@ -82,7 +82,9 @@ inline Plan plan_for(const State& state) {
   const Bytes spare =
       excess(usable, state.own_held() + std::max(state.due, others.held + others.cached));
 
-  Bytes window = std::max(excess(spare, state.chunks), std::min(streaming, spare));
+  // Threads fill a file's huge pages faster than a small budget's braking allows for.
+  const Bytes more_braking = excess(std::min(state.limit / 4, 256 * kMiB), braking_of(state.limit));
+  Bytes window = std::max(excess(spare, state.chunks + more_braking), std::min(streaming, spare));
   window =
       std::min(window, excess(state.limit, state.stuck() + others.cached + state.slack * 3 / 4));
   const Bytes least_window = state.is_busy ? 4 * segment_size(state.limit / ways) : 0;

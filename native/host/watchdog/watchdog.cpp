@@ -105,9 +105,9 @@ class Watchdog {
     }
     const Bytes writers = std::min<Bytes>(1 + state.other_processes.busy, writers_);
     const Bytes room = room_to_fill(state);
-    const Bytes speed = Arrays::instance().untouched_huge > room
+    const Bytes speed = state.has_files || Arrays::instance().untouched_huge > room
                             ? kBytesPerMicrosecondInHugePages * writers_
-                            : kBytesPerMicrosecond * (state.has_files ? writers_ : writers);
+                            : kBytesPerMicrosecond * writers;
     const Clock::duration until_full = std::clamp<Clock::duration>(
         std::chrono::microseconds(room / speed), Ledger::instance().is_busy() ? 1ms : 10ms, 100ms);
     const bool streaming = follow_streaming(state, actions, until_full);
