@@ -37,6 +37,36 @@ def paused(hosted):
     return lambda code, **options: hosted(MOVES + textwrap.dedent(code), **options)
 
 
+@pytest.mark.parametrize("submits", [0, 1])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_wait_for_io_uring_lasts_its_whole_time(paused, submits, masked):
+    code = f"""
+        import mmap
+        parameters = (ctypes.c_uint32 * 30)()
+        if (ring := libc.syscall(425, 4, parameters)) < 0 or not parameters[5] & 1 << 8:
+            sys.exit(print("no io_uring"))
+        queues = mmap.mmap(ring, 4096)
+        # An entry of zeros completes at once, so only one of the two awaited completions comes.
+        struct.pack_into("I", queues, parameters[11], 1)
+        assert libc.syscall(426, ring, 1 - {submits}, 0, 0, None, ctypes.c_long(0)) >= 0
+        mask, timeout = signals(signal.SIGUSR2), timespec(2)
+        wait = (ctypes.c_long * 3)(ctypes.addressof(mask) * {masked}, 8, ctypes.addressof(timeout))
+        outcomes = []
+        def enter():
+            start = time.monotonic()
+            result = libc.syscall(426, ring, {submits}, 2, 1 | 8, wait, ctypes.c_long(24))
+            outcomes.append((result, time.monotonic() - start > 1.99, list(timeout)))
+        threading.Thread(target=enter, daemon=True).start()
+        while not outcomes:
+            x = array(24)
+            squeeze()
+            assert is_in_file(x)
+        assert outcomes == [({submits}, True, [2, 0])], outcomes
+    """
+    if paused(code).stdout:
+        pytest.skip("needs io_uring with timeouts")
+
+
 @pytest.mark.parametrize("late", [None, ""], ids=["run", "start"])
 def test_sleeps_and_timeouts_last_their_whole_time(paused, late):
     code = """

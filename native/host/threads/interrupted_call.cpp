@@ -55,6 +55,21 @@ std::array<long, 6> arguments_in(const ucontext_t& context) {
   return {r[REG_RDI], r[REG_RSI], r[REG_RDX], r[REG_R10], r[REG_R8], r[REG_R9]};
 }
 
+// Linux's io_uring_getevents_arg and the flags of io_uring_enter, which older headers lack.
+struct RingWait {
+  const sigset_t* mask;
+  std::uint32_t mask_size, batching_time;
+  const timespec* timeout;
+};
+constexpr long kRingWaits = 1, kRingExtended = 8, kRingAbsoluteTime = 32, kRingRegisteredWait = 64;
+
+RingWait ring_wait_of(const SystemCall& call) {
+  const auto& a = call.arguments;
+  if (!(a[3] & kRingWaits) || !a[4]) return {};
+  if (a[3] & kRingExtended) return *reinterpret_cast<const RingWait*>(a[4]);
+  return {.mask = reinterpret_cast<const sigset_t*>(a[4])};
+}
+
 // Such a call blocks signals of its own choosing while it waits.
 bool has_own_mask(const SystemCall& call) {
   const auto& a = call.arguments;
@@ -68,6 +83,8 @@ bool has_own_mask(const SystemCall& call) {
       return a[4];
     case SYS_pselect6:
       return a[5] && *reinterpret_cast<const long*>(a[5]);
+    case kIoUringEnter:
+      return ring_wait_of(call).mask;
     default:
       return false;
   }
@@ -116,6 +133,10 @@ class Timeout {
       case SYS_io_getevents:
         in_timespec(call, 4, began);
         break;
+      case kIoUringEnter:
+        ring_wait_ = ring_wait_of(call);
+        if (!(a[3] & kRingAbsoluteTime)) count_from(began, ring_wait_.timeout, 4);
+        break;
     }
   }
 
@@ -126,6 +147,9 @@ class Timeout {
     call.arguments[argument_] = is_timespec_
                                     ? reinterpret_cast<long>(&left_)
                                     : std::chrono::ceil<std::chrono::milliseconds>(left).count();
+    if (call.number != kIoUringEnter) return;
+    ring_wait_.timeout = &left_;
+    call.arguments[argument_] = reinterpret_cast<long>(&ring_wait_);
   }
 
  private:
@@ -159,6 +183,7 @@ class Timeout {
   bool is_timespec_ = false;
   Instant deadline_;
   timespec left_{};
+  RingWait ring_wait_{};
 };
 
 bool waits_for_all(long socket, long flags) {
@@ -219,6 +244,11 @@ std::optional<SystemCall> rest_of(const SystemCall& call, long done) {
   }
 }
 
+// With any completion at hand, an interrupted io_uring_enter reports success.
+bool may_mean_interrupted(const SystemCall& call, long result) {
+  return result == -EINTR || (result == 0 && call.number == kIoUringEnter && rest_of(call, 0));
+}
+
 }  // namespace
 
 bool SystemCall::can_be_resumed() const {
@@ -228,8 +258,7 @@ bool SystemCall::can_be_resumed() const {
     case SYS_recvmsg:
       return (~arguments[2] & (MSG_WAITALL | MSG_PEEK)) != 0;
     case kIoUringEnter:
-      // Without a timeout, which may have been why it returned.
-      return arguments[1] == 0 || arguments[4] == 0;
+      return !(arguments[3] & kRingRegisteredWait);
     case SYS_close:
     case SYS_execve:
     case SYS_execveat:
@@ -279,7 +308,8 @@ InterruptedCall::InterruptedCall(ucontext_t& context, std::optional<long> number
   is_resumed_call_ = at == reinterpret_cast<long>(oversub_resumed_call_returns);
   if (!number || is_resumed_call_ || registers[REG_RCX] != at) return;
   const SystemCall call{*number, arguments_in(context)};
-  if (call.can_be_resumed() && (result == -EINTR || (result > 0 && rest_of(call, result)))) {
+  if (call.can_be_resumed() &&
+      (may_mean_interrupted(call, result) || (result > 0 && rest_of(call, result)))) {
     number_ = number;
   }
 }
@@ -328,7 +358,7 @@ long InterruptedCall::resume(const SystemCall& call, long result) {
     }
     const bool was_cut = t_resumed_call_was_cut;
     t_resumed_call_was_cut = false;
-    if (result == -EINTR && was_cut) continue;
+    if (was_cut && may_mean_interrupted(*next, result)) continue;
     if (result <= 0) return done > 0 ? done : result;
     done += result;
     const bool filled_a_buffer = next->number != call.number && result == next->arguments[2];
