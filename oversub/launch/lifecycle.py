@@ -1,4 +1,4 @@
-"""Starts oversub in this process: the governor, the GPU's pager, and all that watches them."""
+"""Starts oversub in this process, carries it through a fork, and stops it at exit."""
 
 import _thread
 import atexit
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from oversub import private_imports
-from oversub._native import gpu, launch_group, notice, set_quiet
+from oversub._native import gpu, launch_group, notice, set_quiet, trace
 from oversub.config.resolution import doubtful_variables, resolve
 from oversub.config.settings import NOT_WHEN_OBSERVING, Settings
 from oversub.config.wording import listed
@@ -23,6 +23,8 @@ _FIXED_AT_START = ("spill_dir", "placement", "chunk_size")
 
 
 class _Running:
+    """Owns the parts, and the only exit and fork handlers that they have in Python."""
+
     def __init__(self, settings: Settings, inherited: bool, supervising: bool) -> None:
         self.settings = settings
         self._inherited = inherited
@@ -37,6 +39,8 @@ class _Running:
             self._governor = Governor(settings, self._gpu.spill_dir)
             self._governor.start(inherited)
         self._launch_group = launch_group.join_or_found()
+        atexit.register(self._stop)
+        os.register_at_fork(after_in_child=self._resume_in_child)
         set_quiet(settings.quiet)
         limitations = [
             self._gpu.kind.limitation,
@@ -53,8 +57,6 @@ class _Running:
                 adapters.install(settings, self._governor)
         self._announce(settings)
         fork_warning.ignore_own_threads()
-        atexit.register(self.finish)
-        os.register_at_fork(after_in_child=self._resume_in_child)
 
     def update(self, settings: Settings) -> None:
         before = self.settings
@@ -106,10 +108,29 @@ class _Running:
             inheritance.unexport()
 
     def _resume_in_child(self) -> None:
+        if self._governor:
+            self._governor.resume_in_child()
         status_page.publish()
         # multiprocessing ends its forks without calling exit handlers, but has some of its own.
         if util := sys.modules.get("multiprocessing.util"):
-            util.register_after_fork(self, lambda _: util.Finalize(None, finish, exitpriority=-99))
+            util.register_after_fork(
+                self, lambda _: util.Finalize(None, self._end_worker, exitpriority=-99)
+            )
+
+    def _end_worker(self) -> None:
+        # Its threads may run on after this, and still need the governor.
+        self.finish()
+        trace.stop()
+
+    def _stop(self) -> None:
+        """Runs before modules are taken apart, so "live at exit" is what the program left."""
+        try:
+            self.finish()
+        finally:
+            attribution.stop()
+            if self._governor:
+                self._governor.stop()
+            trace.stop()
 
     def finish(self) -> None:
         # No imports here: one that runs exec() makes Python forget that Ctrl-C is ending it.

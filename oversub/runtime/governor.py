@@ -6,7 +6,6 @@ whenever C code holds the GIL.
 """
 
 import _thread
-import atexit
 import contextlib
 import gc
 import os
@@ -93,8 +92,6 @@ class Governor:
         host_arrays.attach(self._spill_dir)
         if not self._start_thread():
             raise OversubError(_NO_THREAD)
-        atexit.register(self.stop)
-        os.register_at_fork(after_in_child=self._resume_in_child)
 
     def update(self, settings: Settings) -> None:
         """Put new settings in force, or raise OversubError and keep the old ones. A new size is for
@@ -110,10 +107,17 @@ class Governor:
 
     def stop(self) -> None:
         """Stop watching. The limits stay as they are."""
-        atexit.unregister(self.stop)
         thread, self._thread = self._thread, None
         if thread and thread.stop():
             native.stop_watchdog()
+
+    def resume_in_child(self) -> None:
+        """Call it after a fork, which leaves the thread behind."""
+        self._lock = _thread.allocate_lock()
+        if self._thread:
+            native.watch_this_fork()
+            # With no thread of its own, it follows the limits that the other governors set.
+            self._start_thread()
 
     @property
     def limitation(self) -> str | None:
@@ -155,13 +159,6 @@ class Governor:
                 self._has_failed = True
                 native.alert(f"the limits cannot follow the machine's free memory: {error!r}")
         return _TICK
-
-    def _resume_in_child(self) -> None:
-        self._lock = _thread.allocate_lock()
-        if self._thread:
-            native.watch_this_fork()
-            # With no thread of its own, it follows the limits that the other governors set.
-            self._start_thread()
 
     def _join(self, settings: Settings, inherited: bool) -> None:
         shared = budget.open_budget(settings.budget_name, self._unnamed_budget)

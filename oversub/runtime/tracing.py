@@ -1,9 +1,6 @@
 """Starts the native recorder."""
 
-import atexit
-import functools
 import os
-import sys
 
 from oversub._native import trace as native
 from oversub.config.settings import Settings
@@ -26,22 +23,6 @@ def start(settings: Settings) -> None:
     _conclude(native.start(os.fsencode(settings.trace), settings.trace_limit))
     for name, value in settings.as_text().items():
         native.describe(f"setting.{name}".encode(), os.fsencode(value))
-    _stop_at_exit()
-
-
-@functools.cache
-def _stop_at_exit() -> None:
-    """Before Python takes the modules apart, so that "live at exit" is what the program left."""
-    atexit.register(native.stop)
-    os.register_at_fork(after_in_child=_stop_when_a_worker_ends)
-
-
-def _stop_when_a_worker_ends() -> None:
-    # multiprocessing ends its forks without calling exit handlers, but has some of its own.
-    if util := sys.modules.get("multiprocessing.util"):
-        util.register_after_fork(
-            util, lambda _: util.Finalize(None, native.stop, exitpriority=-100)
-        )
 
 
 def _conclude(failure: bytes) -> None:

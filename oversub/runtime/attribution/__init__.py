@@ -1,7 +1,5 @@
 """Explains the memory: who holds what, how it adds up, and why it ran out."""
 
-import atexit
-import functools
 import os
 from pathlib import Path
 
@@ -11,13 +9,12 @@ from oversub.config.settings import Settings
 
 def start(settings: Settings) -> None:
     """Call it before the hook starts."""
-    _start()
-    native.set_host_patience(settings.stall_timeout / 12)
-
-
-@functools.cache
-def _start() -> None:
     standard_library = os.path.dirname(os.__file__)
     this_package = str(Path(__file__).parents[2])
     native.start([os.fsencode(folder + os.sep) for folder in (standard_library, this_package)])
-    atexit.register(native.stop_reading_stacks)
+    native.set_host_patience(settings.stall_timeout / 12)
+
+
+def stop() -> None:
+    """Call it before Python takes its frames apart."""
+    native.stop_reading_stacks()

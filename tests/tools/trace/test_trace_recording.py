@@ -15,6 +15,7 @@ import pytest
 from recording import Recording
 from support.paging import wait_until
 
+import oversub
 from oversub import _native
 from oversub.errors import SettingError
 from oversub.tools import trace
@@ -251,6 +252,7 @@ def allocate_at(library, line):
 
 
 def start_a_family(library):
+    oversub.start(observe=True, trace=os.path.abspath("job.trace"))
     recording = Recording(library)
     site = recording.site(1)
     block = recording.allocate(MIB, site)
