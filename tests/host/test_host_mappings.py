@@ -4,6 +4,7 @@ import os
 import textwrap
 
 import pytest
+from support.hosted import IO_URING
 
 # `x` is in a file once `settle()` has been called.
 KINDS = {
@@ -243,11 +244,6 @@ for attempt in range(4):
 
 def test_a_call_that_submits_to_io_uring_and_waits_is_not_cut_short(hosted):
     code = """
-import mmap, struct
-parameters = (ctypes.c_uint32 * 30)()
-if (ring := libc.syscall(425, 4, parameters)) < 0:
-    sys.exit(print("no io_uring"))
-queues, entries = mmap.mmap(ring, 4096), mmap.mmap(ring, 256, offset=0x10000000)
 table = np.zeros(2048 * MIB, np.uint8)  # Zeros that could overrun have the program throttled.
 target = whole_pages(array(16))[:PIECE]
 entries[:32] = struct.pack("BBHiQQII", 22, 0, 0, file, PIECE, target.ctypes.data, PIECE, 0)
@@ -257,17 +253,12 @@ for count in range(1, 2000):
     assert struct.unpack_from("I", queues, parameters[21]) == (count,)
     struct.pack_into("I", queues, parameters[20], count)
 """
-    if hosted(DIRECT_FILE + code).stdout:
+    if hosted(DIRECT_FILE + IO_URING + code).stdout:
         pytest.skip("needs io_uring")
 
 
 def test_a_buffer_that_io_uring_has_registered_gets_its_bytes_after_a_fork(hosted):
     code = """
-import mmap, struct
-parameters = (ctypes.c_uint32 * 30)()
-if (ring := libc.syscall(425, 4, parameters)) < 0:
-    sys.exit(print("no io_uring"))
-queues, entries = mmap.mmap(ring, 4096), mmap.mmap(ring, 256, offset=0x10000000)
 x = array(320)
 os.fork() or os._exit(0)
 os.wait()
@@ -284,5 +275,5 @@ assert libc.syscall(427, ring, 1, None, 0) == 0
 wait_until(lambda: squeeze() or mapping_of(target.ctypes.data)[0] == "rw-s")
 assert is_all(target, 1)
 """
-    if hosted(DIRECT_FILE + code).stdout:
+    if hosted(DIRECT_FILE + IO_URING + code).stdout:
         pytest.skip("needs io_uring")

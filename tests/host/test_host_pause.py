@@ -4,6 +4,7 @@ import os
 import textwrap
 
 import pytest
+from support.hosted import IO_URING
 
 # Moves three arrays, one after another, while the main thread is in the body of `with moves():`.
 MOVES = """
@@ -41,11 +42,8 @@ def paused(hosted):
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_wait_for_io_uring_lasts_its_whole_time(paused, submits, masked):
     code = f"""
-        import mmap
-        parameters = (ctypes.c_uint32 * 30)()
-        if (ring := libc.syscall(425, 4, parameters)) < 0 or not parameters[5] & 1 << 8:
-            sys.exit(print("no io_uring"))
-        queues = mmap.mmap(ring, 4096)
+        if not parameters[5] & 1 << 8:
+            sys.exit(print("no timeouts"))
         # An entry of zeros completes at once, so only one of the two awaited completions comes.
         struct.pack_into("I", queues, parameters[11], 1)
         assert libc.syscall(426, ring, 1 - {submits}, 0, 0, None, ctypes.c_long(0)) >= 0
@@ -63,7 +61,7 @@ def test_a_wait_for_io_uring_lasts_its_whole_time(paused, submits, masked):
             assert is_in_file(x)
         assert outcomes == [({submits}, True, [2, 0])], outcomes
     """
-    if paused(code).stdout:
+    if paused(IO_URING + textwrap.dedent(code)).stdout:
         pytest.skip("needs io_uring with timeouts")
 
 

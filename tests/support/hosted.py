@@ -73,6 +73,15 @@ def wait_until(condition):
         time.sleep(0.01)
 '''
 
+# Makes a ring, or prints why the test must be skipped.
+IO_URING = """
+import mmap, struct
+parameters = (ctypes.c_uint32 * 30)()
+if (ring := libc.syscall(425, 4, parameters)) < 0:
+    sys.exit(print("no io_uring"))
+queues, entries = mmap.mmap(ring, 4096), mmap.mmap(ring, 256, offset=0x10000000)
+"""
+
 
 @dataclasses.dataclass
 class Outcome:
