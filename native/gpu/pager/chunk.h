@@ -71,6 +71,7 @@ struct Chunk {
     hint = Hint::kNone;
     fetched_early = false;
   }
+  bool is_dead_by(std::uint64_t call) const { return dead_from != 0 && call >= dead_from; }
   bool idle() const { return !moving && pins == 0 && fences.passed(); }
   bool reachable() const { return mapped && !moving; }
   bool is_resident() const { return home == Tier::kDevice && reachable(); }

@@ -30,7 +30,7 @@ struct Move {
   std::optional<Digest> digest;
   SpillFile::Blocks blocks;
   std::string error;
-  // For a trace: when its bytes were on the link, and what the driver's other calls took.
+  // When its bytes were on the link, and what the driver's other calls took.
   Instant transfer_start{}, transfer_end{};
   Duration remapping{}, pinning{};
   bool out_of_memory = false;

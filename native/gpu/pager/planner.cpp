@@ -13,14 +13,14 @@ constexpr Bytes kNever = std::numeric_limits<Bytes>::max();
 constexpr Duration kSettleAfter = 250ms;
 // A kernel that holds a victim for longer than this is slower than the bus.
 constexpr Duration kBusIdleAfter = 300us;
-// What evicting a chunk costs, where loading it again costs 1. The first is what the bus could
-// carry while a chunk is unmapped and mapped. Writing back has a link of its own. Pinning costs as
-// much as twelve loads, but only once.
-constexpr double kRemapCostInBytes = 12 * kMiB;
-constexpr double kWriteBackCost = 1.0 / 3;
-constexpr double kPinningCost = 2;
-// What is fetched early takes the place of data that could have stayed. With a victim this many
-// times as far off, a loop moves at most a third more than it must, and only while the bus is idle.
+// The driver's work, which does not depend on the bus.
+constexpr Duration kRemapTime = 250us;
+constexpr double kPinnedBytesPerSecond = 4.5e9;
+// A frame is pinned only once, and writing back has a link of its own.
+constexpr double kUsesOfAFrame = 6;
+constexpr double kWriteBackExposed = 1.0 / 3;
+// What is fetched early takes the place of data that could have stayed. So its victim must be this
+// many times as far off, which wastes loads only while the bus is idle.
 constexpr Bytes kVictimFartherBy = 4;
 
 }  // namespace
@@ -37,6 +37,7 @@ void Planner::Ranking::pop() {
 
 void Planner::plan(const Situation& situation) {
   now_ = situation;
+  costs_ = measured_costs();
   ++pass_;
   met_unfinished_work_ = false;
   if (now_.demand && now_.demand->fits) {
@@ -51,6 +52,13 @@ void Planner::plan(const Situation& situation) {
   if (now_.demand && now_.demand->fits) serve_demand();
   keep_to_budgets();
   prefetch();
+}
+
+Planner::Costs Planner::measured_costs() const {
+  const double loading = residence_.inbound().bytes_per_second();
+  return {.remap_in_bytes = loading * seconds(kRemapTime),
+          .write_back = kWriteBackExposed * loading / residence_.outbound().bytes_per_second(),
+          .pinning = loading / kPinnedBytesPerSecond / kUsesOfAFrame};
 }
 
 bool Planner::is_idle(const Chunk& chunk) {
@@ -70,7 +78,7 @@ bool Planner::stays_on_host(const Chunk& chunk) const {
 }
 
 bool Planner::is_dead(const Chunk& chunk) const {
-  return chunk.dead_from != 0 && now_.latest_call >= chunk.dead_from && !is_wanted(chunk);
+  return chunk.is_dead_by(now_.latest_call) && !is_wanted(chunk);
 }
 
 // For how long its room would be free, over what that costs. For a chunk of full size that only has
@@ -82,10 +90,10 @@ Bytes Planner::score_as_victim(const Chunk& chunk, const Forecast& next) const {
   if (chunk.home != Tier::kDevice) return chunk.blocks.empty() ? next.distance / 4 : next.distance;
 
   const bool is_clean = dead || (chunk.host && !chunk.rewritten);
-  double cost = kRemapCostInBytes / chunk.size;
+  double cost = costs_.remap_in_bytes / chunk.size;
   Bytes span = next.distance;
   if (chunk.dead_from == 0 && !next.life) {
-    cost += is_clean ? 1 : 1 + kWriteBackCost;
+    cost += is_clean ? 1 : 1 + costs_.write_back;
   } else if (!is_clean) {
     // It would be written for nothing, and only to spare what is needed soon after its end.
     cost += 1;
@@ -93,8 +101,8 @@ Bytes Planner::score_as_victim(const Chunk& chunk, const Forecast& next) const {
   }
   const bool needs_frame = !dead && !chunk.host && !residence_.has_spare_host_frame(chunk.size);
   // A loop's first round finds out what should stream, and later ones keep to that.
-  if (needs_frame && forecaster_.is_settled()) cost += kPinningCost;
-  return static_cast<Bytes>(span * (1 + kRemapCostInBytes / now_.chunk_size) / cost);
+  if (needs_frame && forecaster_.is_settled()) cost += costs_.pinning;
+  return static_cast<Bytes>(span * (1 + costs_.remap_in_bytes / now_.chunk_size) / cost);
 }
 
 void Planner::survey() {

@@ -51,6 +51,12 @@ class Planner {
     std::vector<Candidate> heap_;
     bool built_ = false;
   };
+  // What the steps of an eviction cost on this bus, where loading the chunk again costs 1.
+  struct Costs {
+    double remap_in_bytes;  // It is the same for every size of chunk.
+    double write_back;
+    double pinning;
+  };
   // The room that this pass is making in one memory tier.
   struct Room {
     Ranking victims;
@@ -60,6 +66,7 @@ class Planner {
     Bytes busy_score = 0;  // The least among as many of those as are needed.
   };
 
+  Costs measured_costs() const;
   void survey();
   void serve_demand();
   void keep_to_budgets();
@@ -88,6 +95,7 @@ class Planner {
   const Forecaster& forecaster_;
 
   Situation now_{};
+  Costs costs_{};
   std::uint64_t pass_ = 0;
   Room device_;
   Room host_;

@@ -125,9 +125,11 @@ bool Residence::find_spill_room(const Chunk& chunk) {
 
 bool Residence::is_open(Lane lane) const {
   const bool on_bus = lane == Lane::kInbound || lane == Lane::kOutbound;
+  const LinkSpeed& link = lane == Lane::kInbound ? inbound_ : outbound_;
+  const Bytes enough = kLargeCopy + link.bytes_in(kTimeToPrepare);
   // What is on its way is lost to a small budget.
   if (on_bus && in_lane_[index(lane)] >= 2 &&
-      bytes_in_lane_[index(lane)] >= std::min(kEnoughOnTheBus, device_.capacity() / 12))
+      bytes_in_lane_[index(lane)] >= std::min(enough, device_.capacity() / 12))
     return false;
   if (lane == Lane::kDiskRead && in_lane_[index(lane)] >= 3 &&
       bytes_in_lane_[index(lane)] >= kEnoughOnTheDisk)
@@ -203,9 +205,11 @@ void Residence::commit(Move& move) {
   switch (move.action) {
     case Action::kPageIn:
       traffic_.to_device += copied;
+      inbound_.note(copied, move.transfer_end - move.transfer_start);
       break;
     case Action::kPageOut:
       traffic_.to_host += copied;
+      outbound_.note(copied, move.transfer_end - move.transfer_start);
       chunk.rewritten = chunk.last_digest && chunk.last_digest != move.digest;
       chunk.host_digest = chunk.last_digest = move.digest;
       if (chunk.spill_digest != move.digest) drop_file_copy(chunk);

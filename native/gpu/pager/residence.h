@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/clock.h"
+#include "gpu/pager/link_speed.h"
 #include "gpu/pager/move.h"
 #include "gpu/pager/table.h"
 
@@ -17,8 +18,9 @@ enum class Lane : std::uint8_t { kRemap, kInbound, kOutbound, kDiskWrite, kDiskR
 
 // Enough moves in each lane that one is on the link while the others map, unmap and wake up.
 inline constexpr std::array<int, 5> kLaneDepth = {3, 6, 6, 3, 4};
-// The bus carries this in 2 ms or more, which covers a hash behind a kernel and a remap.
-inline constexpr Bytes kEnoughOnTheBus = 96 * kMiB;
+// On the bus, one large copy, and enough behind it to cover a hash and a remap.
+inline constexpr Bytes kLargeCopy = 64 * kMiB;
+inline constexpr Duration kTimeToPrepare = 600us;
 // On the disk, two large ones and one that is ready. Each holds RAM that could have held data.
 inline constexpr Bytes kEnoughOnTheDisk = 192 * kMiB;
 inline constexpr int kMaxMoves = 22;
@@ -76,6 +78,8 @@ class Residence {
   std::uint64_t moves_done() const { return moves_done_; }
   Instant last_transfer() const { return last_transfer_; }
   const Traffic& traffic() const { return traffic_; }
+  const LinkSpeed& inbound() const { return inbound_; }
+  const LinkSpeed& outbound() const { return outbound_; }
   const std::string& last_error() const { return last_error_; }
 
  private:
@@ -116,6 +120,8 @@ class Residence {
   std::uint64_t moves_done_ = 0;
   Instant last_transfer_{};
   Traffic traffic_;
+  LinkSpeed inbound_;
+  LinkSpeed outbound_;
   std::string last_error_;
   std::set<std::string> alerted_;  // After a fault, every move fails, each in its own way.
 };

@@ -107,7 +107,7 @@ bool TableSearch::clear(Move& move) {
     monitor_.catch_up();
     const bool drops = move.action == Action::kDrop;
     // Its block may even have been used and freed again, and then has new calls of grace.
-    const bool is_dead = chunk.dead_from != 0 && chunks_.calls >= chunk.dead_from;
+    const bool is_dead = chunk.is_dead_by(chunks_.calls);
     // A call has come through the backlog, or a table has turned up whose work is still to finish.
     move.cancelled =
         (chunk.mapped && (chunk.pins > 0 || !chunk.fences.passed())) || (drops && !is_dead);

@@ -49,11 +49,13 @@ std::optional<UnpagedMemory::Block> UnpagedMemory::look_up(std::uint64_t word) {
 std::optional<UnpagedMemory::Block> UnpagedMemory::look_up_or_ask(std::uint64_t word) {
   if (const auto known = look_up(word)) return known;
   // The driver does not answer while it remaps, and a loop passes the same stale words each step.
-  const std::uint64_t question = word ^ allocations_ * 0x9e3779b97f4a7c15;
+  const std::uint64_t allocations = allocations_;
+  const std::uint64_t question = word ^ allocations * 0x9e3779b97f4a7c15;
   if (stale_words_.contains(question)) return std::nullopt;
   auto block = ask_driver(word);
   std::lock_guard lock(mutex_);
   if (!block) {
+    if (allocations != allocations_) return std::nullopt;  // The answer may be out of date.
     // Small allocations share a granule, so a freed one says nothing of its neighbours.
     drivers_granules_.contains(word / kGranule) ? stale_words_.insert(question)
                                                 : not_the_drivers_.insert(word / kGranule);

@@ -57,11 +57,14 @@ void Executable::read(CUgraph graph) {
     return nodes_.push_back({.opaque = true});
   }
   Pager* pager = pagers().of_context(context_);
-  CUgraph clone;
-  if (pager && std::ranges::all_of(nodes_, &NodeUse::is_movable) &&
-      exceeds(whole(), *pager, pager->device_limit() / kClonedFromOneIn) &&
-      driver().cuGraphClone(&clone, graph) == CUDA_SUCCESS) {
-    clone_.reset(clone);
+  if (!pager || !std::ranges::all_of(nodes_, &NodeUse::is_movable) ||
+      !exceeds(whole(), *pager, pager->device_limit() / kClonedFromOneIn)) {
+    return;
+  }
+  try {
+    clone_ = clone_of(graph);
+  } catch (const DriverError&) {
+    // It is launched whole.
   }
 }
 

@@ -45,7 +45,8 @@ def against_the_best(lines, capacity, chunk_size, marks, folder):
     best = clairvoyant.best(lines, capacity, chunk_size, Speeds(), marks)
     ratios = ours.seconds / best.seconds, ours.to_device / best.loaded
     print("{:.2f} x the time, {:.2f} x the bytes".format(*ratios))
-    assert min(ratios) > 0.9, "the schedule to compare with is a poor one"
+    # It is chosen for its time, and may load more than a slower one.
+    assert ratios[0] > 0.99, "the schedule to compare with is a poor one"
     return ratios
 
 
@@ -137,8 +138,7 @@ JOBS = {
 }
 # The most time and bytes, for those that miss the target. docs/benchmarks.md says why they do.
 SHORT_OF_TARGET = {
-    "a sixteenth over, quick": (1.2, TARGET),
-    "a sixteenth over, slow": (TARGET, 1.5),
+    "a sixteenth over, slow": (TARGET, 1.4),
     "an eighth over, slow": (TARGET, 1.3),
     "a quarter over, quick": (1.2, TARGET),
     "a quarter over, slow": (TARGET, 1.6),
