@@ -14,8 +14,9 @@ import time
 from pathlib import Path
 
 from runs import Record, Run
-from workloads import MIB, WORKLOADS, Workload
+from workloads import WORKLOADS, Workload
 
+from oversub.frameworks.torch.pool import smallest_unsplit_mib
 from oversub.tools import trace
 from oversub.tools.tune.findings import largest_program
 from oversub.tools.tune.script import script_of
@@ -26,7 +27,7 @@ TIME_LIMIT = 120
 
 def record(workload: Workload, target: Path) -> None:
     # PyTorch's pool must cut its blocks as it would under the workload's own budget.
-    unsplit = max(workload.device_budget // MIB // 100, 21)
+    unsplit = smallest_unsplit_mib(workload.device_budget)
     variables = {"PYTORCH_ALLOC_CONF": f"max_split_size_mb:{unsplit}"}
     with tempfile.TemporaryDirectory() as folder:
         path, times = Path(folder) / "trace", []

@@ -213,13 +213,15 @@ WORKLOADS = [
     _variant(
         LORA,
         "wider",
-        "--width 4096 --layers 16 --batch 2",
+        "--width 4096 --layers 16 --batch 2 --deterministic",
+        tolerance=0,
         data=2 * _llama_matrices(4096, 11008, 16),
     ),
     _variant(
         LORA,
         "tenfold",
-        "--width 6144 --layers 73",
+        "--width 6144 --layers 73 --deterministic",
+        tolerance=0,
         data=2 * _llama_matrices(6144, 16384, 73),
         device_budget=20 * GIB,
         host_budget=60 * GIB,

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -15,6 +16,7 @@ parser.add_argument("steps", type=int)
 parser.add_argument("--width", type=int, default=3072)
 parser.add_argument("--layers", type=int, default=27)
 parser.add_argument("--batch", type=int, default=4)
+parser.add_argument("--deterministic", action="store_true")
 
 
 def build(options: argparse.Namespace) -> PeftModel:
@@ -51,4 +53,8 @@ def train(model: PeftModel, options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     options = parser.parse_args()
+    if options.deterministic:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False
     train(build(options), options)

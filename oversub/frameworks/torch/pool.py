@@ -23,7 +23,8 @@ def install(settings: Settings) -> bool:
     """False for a build without CUDA."""
     if not pool_observers.observe_torch(_BAD_ADVICE):
         return False
-    _amend_allocator_settings(sys.modules["torch"], _smallest_unsplit_mib(settings))
+    budget = settings.device_budget and settings.device_budget.size
+    _amend_allocator_settings(sys.modules["torch"], smallest_unsplit_mib(budget))
     return True
 
 
@@ -33,10 +34,9 @@ def empty_pinned_cache() -> None:
         torch._C._host_emptyCache()
 
 
-def _smallest_unsplit_mib(settings: Settings) -> int:
+def smallest_unsplit_mib(device_budget: int | None) -> int:
     """A split segment moves as one, so it must be small beside the GPU."""
-    budget = settings.device_budget and settings.device_budget.size
-    share = budget // MIB // 100 if budget else _UNSPLIT_FROM_MIB[-1]
+    share = device_budget // MIB // 100 if device_budget else _UNSPLIT_FROM_MIB[-1]
     return min(max(share, _UNSPLIT_FROM_MIB[0]), _UNSPLIT_FROM_MIB[-1])
 
 
