@@ -6,10 +6,14 @@ from pathlib import Path
 
 import pytest
 from support import simulator
-from support.cuda import OUT
-from support.paging import evicted, settle, start
+from support.cuda import OUT, MiB
+from support.paging import Array, evicted, settle, start
 
+import oversub
 from oversub import _native
+from oversub.tools import trace
+from oversub.tools.tune.program import Launch, read_program
+from oversub.tools.tune.records import Flag
 
 SLOTS = {1: 110, 2: 64, 3: 48, 4: 36, 5: 30}
 PLAIN, FUSED = "18TensorListMetadataI", "32FusedOptimizerTensorListMetadataI"
@@ -86,16 +90,37 @@ def test_anything_unfamiliar_is_left_to_the_plain_scan(decode):
     assert decode(name, argument, blocks=1) is None
 
 
-def test_a_launch_pages_in_no_stale_slot(cuda):
-    start(device="32M", torture=True)
-    arrays, argument, name = evicted(cuda, 4), metadata(PLAIN, 1), kernel_name(PLAIN, 1)
-    for slot, array in enumerate(arrays):
-        argument.addresses[0][slot], argument.lengths[slot] = array.pointer, array.words
-        argument.slot_of_block[slot] = slot
+def plain_kernel(cuda, argument):
+    name = kernel_name(PLAIN, 1)
     text = b".version 8.0\n.target sm_75\n.address_size 64\n"
     text += b".visible .entry %s(.param .align 8 .b8 list[%d]) { trap; }"
     module = cuda.cuModuleLoadData(OUT, text % (name, ctypes.sizeof(argument)))
-    cuda.launch(cuda.cuModuleGetFunction(OUT, module, name), argument, grid=2)
+    return cuda.cuModuleGetFunction(OUT, module, name)
+
+
+def test_a_launch_pages_in_no_stale_slot(cuda):
+    start(device="32M", torture=True)
+    arrays, argument = evicted(cuda, 4), metadata(PLAIN, 1)
+    for slot, array in enumerate(arrays):
+        argument.addresses[0][slot], argument.lengths[slot] = array.pointer, array.words
+        argument.slot_of_block[slot] = slot
+    cuda.launch(plain_kernel(cuda, argument), argument, grid=2)
     assert settle().moved.to_device == 2 * arrays[0].size
     for array, added in zip(arrays, [1, 1, 0, 0], strict=True):
         array.check(added)
+
+
+def traced_launches(bare_cuda):
+    oversub.start(trace="run.trace")
+    cuda = bare_cuda.start()
+    array, argument = Array(cuda, 4 * MiB), metadata(PLAIN, 1)
+    argument.addresses[0][0], argument.lengths[0] = array.pointer, array.words
+    cuda.launch(plain_kernel(cuda, argument), argument, grid=1)
+    cuda.synchronize()
+
+
+def test_a_trace_tells_foreach_launches_from_others(run, tmp_path):
+    run(traced_launches)
+    calls = read_program(trace.read(tmp_path / "run.trace"), 0).calls
+    kernels = [call.kernel for call in calls if isinstance(call, Launch)]
+    assert [bool(kernel.flags & Flag.FOREACH) for kernel in kernels] == [False, True]

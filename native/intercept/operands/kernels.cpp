@@ -169,9 +169,13 @@ KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
   const bool small = alone && threads <= kMostThreadsOfSmallKernel;
   // A grid that was cut to the size of the GPU loops over its data.
   const bool loops = !small && launch.blocks % kernel.multiprocessors == 0;
-  return {alone && !loops, kernel.single_pass,
-          threads,         static_cast<std::uint64_t>(kernel.stack_bytes),
-          launch.function, kernel.module};
+  return {alone && !loops,
+          kernel.single_pass,
+          threads,
+          static_cast<std::uint64_t>(kernel.stack_bytes),
+          launch.function,
+          kernel.module,
+          kernel.multi_tensor && !kernel.multi_tensor->is_fused_optimizer()};
 }
 
 }  // namespace

@@ -26,6 +26,7 @@ struct KernelTraits {
   std::uint64_t stack_bytes = 0;  // For each thread.
   const void* id = nullptr;       // The handle of the kernel, or of the graph.
   const void* module = nullptr;   // Or library.
+  bool foreach = false;           // One of PyTorch's foreach operations.
 };
 
 // Appends each argument word that could be a GPU address.

@@ -19,6 +19,7 @@ class MultiTensorLayout {
   // appended, if the contents make no sense.
   bool read(const void* argument, std::uint64_t blocks, std::vector<std::uint64_t>& words) const;
 
+  bool is_fused_optimizer() const { return steps_offset_ != 0; }
   bool operator==(const MultiTensorLayout&) const = default;
 
  private:

@@ -76,7 +76,8 @@ std::uint64_t shape_of(const ObservedCall& call, const KernelTraits& traits,
   Shape shape{
       .kernel = number_of(traits.id), .threads = traits.threads, .stream = number_of(work.stream)};
   shape.flags = traits.plain * Shape::kPlain | traits.single_pass * Shape::kSinglePass |
-                (work.kind == Work::Kind::kGraph) * Shape::kGraph;
+                (work.kind == Work::Kind::kGraph) * Shape::kGraph |
+                traits.foreach * Shape::kForeach;
   // Large structs are full of host addresses, old and new, which would fill the trace.
   if (words.size() > kFewWords && pagers().first() && !GpuRegistry::instance().managed()) {
     std::erase_if(words, [](std::uint64_t word) { return !pagers().at(word); });

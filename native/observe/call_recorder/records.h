@@ -12,7 +12,8 @@ inline constexpr const char* kVersion = "1";
 // What launches have in common when they repeat. The argument words that could be addresses follow.
 struct Shape {
   static constexpr std::uint8_t kKind = 128;
-  enum Flag : std::uint32_t { kPlain = 1, kSinglePass = 2, kGraph = 8 };  // Older traces use 4.
+  // Older traces use 4.
+  enum Flag : std::uint32_t { kPlain = 1, kSinglePass = 2, kGraph = 8, kForeach = 16 };
   std::uint64_t id, kernel, threads, stream;
   std::uint32_t flags;
   std::int32_t device;

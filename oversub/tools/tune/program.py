@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from oversub.config.sizes import MIB
 from oversub.tools.trace import Trace, TraceError, format, model
+from oversub.tools.trace.paging import Move, move_of, stall_of
 from oversub.tools.tune import records
 from oversub.tools.tune.heap import Block, Heap, Operand
 
@@ -79,13 +80,6 @@ class Change(NamedTuple):
     numbers: tuple[int, ...]
 
 
-class Move(NamedTuple):
-    start: int
-    end: int
-    size: int
-    route: str
-
-
 Call = Launch | Copy | Wait | Stall | Change
 
 
@@ -97,6 +91,9 @@ class Program:
     device: int
     calls: list[Call] = field(default_factory=list)
     moves: list[Move] = field(default_factory=list)
+    """Those that copied data."""
+    remaps: list[tuple[int, int]] = field(default_factory=list)
+    """From when until when the driver was mapping or pinning memory, in no order."""
     slabs: set[int] = field(default_factory=set)
     """The allocations that hold small arrays, whose pools tell the pager nothing."""
     peak: int = 0
@@ -233,14 +230,17 @@ class _Reader:
             self._calls.append(Change(letter, (array.name, array.offset, array.size)))
 
     def _moved(self, time: int, payload: bytes) -> None:
-        duration, _, size, device, route, copied = format.MOVE.unpack_from(payload)
-        if device == self._program.device and copied:
-            self._program.moves.append(Move(time - duration, time, size, model.ROUTES[route]))
+        if (move := move_of(time, payload)).device != self._program.device:
+            return
+        if move.copied:
+            self._program.moves.append(move)
+        self._program.remaps += [
+            (start, end) for what, start, end in move.phases() if what != move.route
+        ]
 
     def _stalled(self, time: int, payload: bytes) -> None:
-        duration, _, device = format.STALL.unpack_from(payload)
-        if device == self._program.device:
-            self._calls.append(Stall(time, duration))
+        if (stall := stall_of(time, payload)).device == self._program.device:
+            self._calls.append(Stall(time, stall.end - stall.start))
 
     def _shape(self, time: int, payload: bytes) -> None:
         number, function, threads, stream, flags, device = records.SHAPE.unpack_from(payload)

@@ -21,6 +21,7 @@ class Flag(IntFlag):
     PLAIN = 1
     SINGLE_PASS = 2
     GRAPH = 8  # Older traces use 4.
+    FOREACH = 16
 
 
 SHAPE = Struct("<4QIi")

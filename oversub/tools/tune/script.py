@@ -16,15 +16,16 @@ Memory is named by its allocation's number, or by -1 if it is the program's own 
 """
 
 import heapq
-import statistics
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 from oversub.config.sizes import MIB
 from oversub.tools.tune import records
+from oversub.tools.tune.delays import delays_by_paging
 from oversub.tools.tune.gpu_queue import GpuQueue, copy_time
 from oversub.tools.tune.heap import Operand
 from oversub.tools.tune.kernels import KernelCosts
+from oversub.tools.tune.optimizers import in_groups
 from oversub.tools.tune.program import (
     Call,
     Change,
@@ -58,7 +59,7 @@ class _Writer:
         self._speeds = speeds
         self._was_paged = program.was_paged
         self._costs = KernelCosts(program, speeds)
-        self._delays = _delays_by_paging(program, speeds)
+        self._delays = delays_by_paging(program, speeds)
         self._launches: dict[tuple[Kernel, tuple[Operand, ...]], tuple[int, str]] = {}
         marked = ((time, "m", "") for time in marks)
         self._timed = deque(heapq.merge(marked, _host_memory_steps(program)))
@@ -69,6 +70,8 @@ class _Writer:
 
     def lines(self) -> Iterator[str]:
         calls = self._program.calls
+        if not self._was_paged:
+            calls = list(in_groups(calls))
         for index, call in enumerate(calls):
             if isinstance(call, Launch):
                 time, numbers = self._launch(call)
@@ -139,34 +142,6 @@ class _Writer:
         if self._was_paged:
             self._owed = min(self._owed, most_if_paged)
         self._queue.end_wait(time, work_done_at)
-
-
-def _delays_by_paging(program: Program, speeds: Speeds) -> dict[int, int]:
-    """For launches by their index: how much later they came than they would have without paging.
-
-    Paging slows every call a little, and the driver holds up some for a remap. Those stand out from
-    the usual time between the same two kernels.
-    """
-    if not program.moves:
-        return {}
-    gaps: dict[tuple[int, int], dict[int, tuple[int, int]]] = defaultdict(dict)
-    time = stalled = function = 0
-    for index, call in enumerate(program.calls):
-        if isinstance(call, Stall):
-            stalled += call.duration
-        elif not isinstance(call, Change):
-            if isinstance(call, Launch) and call.time > program.moves[0].start:
-                pair = function, (function := call.kernel.function)
-                gaps[pair][index] = max(call.time - time - stalled, 0), stalled
-            time, stalled = call.time, 0
-    delays = {}
-    for alike in gaps.values():
-        usual = statistics.median_low(gap for gap, _ in alike.values())
-        for index, (gap, stalled) in alike.items():
-            own = usual if 0 < gap - usual < 2e9 * speeds.driver_lock else gap
-            own -= min(int(speeds.paging_call * 1e9), own // 2)
-            delays[index] = stalled + gap - own
-    return delays
 
 
 def _host_memory_steps(program: Program) -> Iterator[tuple[int, str, str]]:

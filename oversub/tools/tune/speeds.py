@@ -4,8 +4,9 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from oversub.config.sizes import MIB
+from oversub.tools.trace.paging import Move
 from oversub.tools.tune import records
-from oversub.tools.tune.program import Launch, Move, Program
+from oversub.tools.tune.program import Launch, Program
 
 _GB = 1e9
 # Of each direction's speed, what is left while the other is busy too.

@@ -88,6 +88,11 @@ class MadeUp(Trace):
         route = model.ROUTES.index(route)
         self.add(format.Kind.MOVED, format.MOVE.pack(duration, 0, size, 0, route, True))
 
+    def remap(self, duration):
+        """A move that copies nothing, and has just ended."""
+        move = format.MOVE.pack(duration, 0, MiB, 0, len(model.ROUTES), False)
+        self.add(format.Kind.MOVED, move + format.MOVE_TIMES.pack(0, 0, duration, 0))
+
     def synchronize(self):
         self.think(waited := max(self._gpu_idle_at - self.duration_ns, 0))
         self.add(records.Kind.WAIT, records.WAIT.pack(records.ALL_STREAMS, waited))

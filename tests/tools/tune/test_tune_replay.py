@@ -99,6 +99,44 @@ def test_a_paged_runs_stalls_are_not_the_programs_own_time():
     assert trace.loop(step).per_step(ROOMY).seconds == approx(0.005, rel=0.02)
 
 
+@pytest.mark.parametrize(("remaps", "own_time"), [(True, 0.010), (False, 0.016)])
+def test_nor_are_the_waits_for_its_remaps(remaps, own_time):
+    trace = MadeUp()
+    (array,) = trace.filled(1, 64 * MiB)
+    trace.move("to_host", MiB, US)
+
+    def step():
+        for index in range(10):
+            trace.think(4 * MS if index % 5 == 4 else MS)
+            if remaps and index % 5 >= 3:  # One that delays nothing takes nothing off.
+                trace.remap(3 * MS if index % 5 == 4 else MS // 2)
+            trace.launch(array, takes=US)
+
+    assert trace.loop(step).per_step(ROOMY).seconds == approx(own_time, rel=0.03)
+
+
+@pytest.mark.parametrize(("flags", "passes"), [(records.Flag.FOREACH, 1), (0, 4)])
+def test_an_optimizer_that_fitted_is_replayed_a_group_at_a_time(flags, passes):
+    size = 128 * MiB
+    trace = MadeUp()
+    weights, spare = trace.filled(24, size), [trace.allocate(size) for _ in range(24)]
+
+    def step():
+        for kernel in 1, 2:
+            for weight in weights:
+                trace.launch(weight, weight, takes=100 * US, kernel=kernel, flags=flags)
+        for weight, temporary in zip(weights, spare, strict=True):
+            trace.hand_out(temporary, size)
+            trace.launch(weight, temporary, takes=100 * US, kernel=3, flags=flags)
+        for weight, temporary in zip(weights, spare, strict=True):
+            trace.launch(weight, temporary, takes=100 * US, kernel=4, flags=flags)
+        for temporary in spare:
+            trace.take_back(temporary, size)
+
+    loaded = trace.loop(step).per_step(THIRD).to_device
+    assert passes * OVERFLOW <= loaded <= passes * 1.8 * OVERFLOW
+
+
 def test_launches_that_were_not_timed_take_as_long_as_their_like():
     trace = MadeUp()
     small, large = trace.filled(1, 8 * MiB) + trace.filled(1, 64 * MiB)
