@@ -15,7 +15,7 @@ from oversub.tools.tune.program import Call, Change, Launch
 
 def in_groups(calls: list[Call]) -> Iterator[Call]:
     for is_step, run in groupby(calls, _may_be_in_a_step):
-        yield from _reordered(list(run)) if is_step else run
+        yield from (_reordered if is_step else iter)(list(run))
 
 
 def _may_be_in_a_step(call: Call) -> bool:
