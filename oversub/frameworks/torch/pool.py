@@ -23,7 +23,7 @@ def install(settings: Settings) -> bool:
     """False for a build without CUDA."""
     if not pool_observers.observe_torch(_BAD_ADVICE):
         return False
-    budget = settings.device_budget and settings.device_budget.size
+    budget = settings.device_budget.size if settings.device_budget else None
     _amend_allocator_settings(sys.modules["torch"], smallest_unsplit_mib(budget))
     return True
 
