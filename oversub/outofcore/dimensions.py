@@ -1,0 +1,263 @@
+"""Cuts an operation along the dimensions in which it is independent, such as batch, head or row.
+
+A front end names those dimensions, and says which axes of each operand and result follow them. The
+operation's own kernel then runs on one tile after another.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from oversub.outofcore import planner
+from oversub.outofcore.call import Array
+from oversub.outofcore.layout import Box, Range, Shape, View
+from oversub.outofcore.tiler import Tiler
+
+Tile = Mapping[str, slice]  # a stretch of each dimension
+# The stretch of an axis that goes with a stretch of its dimension: with a halo, say, or reversed.
+Span = Callable[[slice], slice]
+
+# Of `Tiler.tile_size()`. Leaves room on the GPU for the next tile to arrive and the last to leave.
+_TILE_SIZES = 3
+
+
+class Axis(NamedTuple):
+    dimension: str
+    span: Span = lambda cut: cut
+
+
+# For an array's leading axes. An axis that is None, or past the end, is never cut.
+Axes = Sequence[Axis | None]
+
+
+class Operand(NamedTuple):
+    array: Array
+    axes: Axes
+    written: bool = False
+
+
+class Result(NamedTuple):
+    """Tiles that differ only in dimensions that a result lacks give the same, or terms of a sum."""
+
+    axes: Axes
+    summed: bool = False
+    out: Array | None = None  # by default it is allocated, in the layout of the first tile's
+
+
+@dataclass(frozen=True)
+class Operation:
+    lengths: Mapping[str, int]  # of the independent dimensions
+    operands: Sequence[Operand]
+    results: Sequence[Result]
+    # Given a tile and each operand's part, returns each result's part. One that is not an array, or
+    # is empty, is returned as it is. The part of a dense operand is dense too, in the same order.
+    compute: Callable[[Tile, list[Array]], Sequence[Any]]
+    allocated: int  # bytes that it would allocate if run whole, for its results and its workspace
+
+
+def scaled(factor: int) -> Span:
+    """For an axis with several elements to each index, like the channels of a group."""
+    return lambda cut: slice(cut.start * factor, cut.stop * factor)
+
+
+def run_in_tiles(tiler: Tiler, operation: Operation) -> list[Any] | None:
+    """The results. None if no tile is small enough, and then nothing has been changed."""
+    plan = _Planner(tiler, operation).plan()
+    if plan is None:
+        return None
+    results = [_Assembly(tiler, result, plan) for result in operation.results]
+    for tile in _tiles(tiler, operation, plan):
+        views = [_part(operand.array, operand.axes, tile) for operand in operation.operands]
+        parts = [
+            tiler.copy(view) if _is_copied(tiler, operand, tile, plan.compact) else view
+            for operand, view in zip(operation.operands, views, strict=True)
+        ]
+        for result, value in zip(results, operation.compute(tile, parts), strict=True):
+            result.put(tile, value)
+        for operand, view, part in zip(operation.operands, views, parts, strict=True):
+            if operand.written and part is not view:
+                view[...] = part
+    return [result.finished() for result in results]
+
+
+class _Plan(NamedTuple):
+    cuts: dict[str, list[slice]]  # of each dimension
+    compact: bool  # whether parts that are spread thinly over memory are copied out first
+
+
+class _Planner:
+    def __init__(self, tiler: Tiler, operation: Operation) -> None:
+        self._tiler = tiler
+        self._operation = operation
+        self._shape = tuple(operation.lengths.values())
+        self._views = [(o, view) for o in operation.operands if (view := tiler.view(o.array))]
+
+    def plan(self) -> _Plan | None:
+        tiler, shape = self._tiler, self._shape
+        if math.prod(shape) < 2:
+            return None
+        least = (1,) * len(shape)
+        # Small arrays cost their whole allocations, whatever the tile.
+        small = [operand.array for operand, view in self._views if not view.divisible]
+        room = tiler.pager.capacity() - tiler.need(small)
+        in_place, copied = self._cost(least, compact=False), self._cost(least, compact=True)
+        compact = in_place > max(room // 4, 2 * copied) or in_place > room * 3 // 4
+        if compact and copied > room * 3 // 4:
+            return None
+        # Each compact tile takes a pass over its arrays, so those are as large as they can be.
+        wanted = room if compact else max(_TILE_SIZES * tiler.tile_size(), in_place * 3 // 2)
+        extents = planner.tile_extents(
+            shape, lambda e: self._cost(e, compact), min(wanted, room // 2), least, self._strides()
+        )
+        cuts = {
+            name: [cut for (cut,) in planner.boxes((length,), (extent,))]
+            for (name, length), extent in zip(self._operation.lengths.items(), extents, strict=True)
+        }
+        return _Plan(cuts, compact)
+
+    def _cost(self, extents: Shape, compact: bool) -> int:
+        # One from the middle, which has a halo on both sides.
+        starts = [
+            (n - 1) // extent // 2 * extent for n, extent in zip(self._shape, extents, strict=True)
+        ]
+        tile = {
+            name: slice(start, start + extent)
+            for name, start, extent in zip(self._operation.lengths, starts, extents, strict=True)
+        }
+        ranges: list[Range] = []
+        copies = 0
+        for operand, view in self._views:
+            part = view.part(_box(view.shape, operand.axes, tile))
+            copied = _is_copied(self._tiler, operand, tile, compact)
+            copies += _size(part) if copied else 0
+            if view.divisible and not (compact and copied):
+                ranges += part.ranges(self._tiler.pager.granule)
+        allocated = self._operation.allocated * math.prod(extents) // math.prod(self._shape)
+        return self._tiler.pager.footprint(ranges) + copies + allocated
+
+    def _strides(self) -> Shape:
+        strides = dict.fromkeys(self._operation.lengths, 0)
+        for operand, view in self._views:
+            for axis, stride in zip(operand.axes, view.strides, strict=False):
+                if axis and axis.dimension in strides:
+                    strides[axis.dimension] = max(strides[axis.dimension], abs(stride))
+        return tuple(strides.values())
+
+
+class _Assembly:
+    """Puts one result together from its parts."""
+
+    def __init__(self, tiler: Tiler, result: Result, plan: _Plan) -> None:
+        self._tiler = tiler
+        self._result = result
+        self._whole = {name: slice(0, cuts[-1].stop) for name, cuts in plan.cuts.items()}
+        axes = [axis for axis in result.axes if axis and axis.dimension in plan.cuts]
+        lacking = plan.cuts.keys() - {axis.dimension for axis in axes}
+        self._widens = result.summed and any(len(plan.cuts[name]) > 1 for name in lacking)
+        # Halos overlap, and strides leave gaps.
+        self._adds = self._widens or (
+            result.summed
+            and any(
+                axis.span(first).stop != axis.span(second).start
+                for axis in axes
+                for first, second in itertools.pairwise(plan.cuts[axis.dimension])
+            )
+        )
+        self._value: Any = None
+        self._dtype: Any = None
+
+    def put(self, tile: Tile, part: Any) -> None:
+        if not isinstance(part, self._tiler.array_type) or 0 in part.shape:  # type: ignore[attr-defined]
+            self._value = part
+            return
+        self._put_array(tile, part)
+
+    def finished(self) -> Any:
+        out = self._result.out
+        if self._dtype is None or not self._widens:
+            return self._value
+        if out is None:
+            return self._tiler.cast(self._value, self._dtype)
+        out[...] = self._value
+        return out
+
+    def _put_array(self, tile: Tile, part: Array) -> None:
+        if self._dtype is None:
+            self._dtype, self._value = part.dtype, self._allocate(part)
+        target = _part(self._value, self._result.axes, tile)
+        if target.shape != part.shape:
+            raise AssertionError(f"oversub: a tile gave {part.shape} in place of {target.shape}")
+        if self._adds:
+            target += part
+        else:
+            target[...] = part
+
+    def _allocate(self, part: Array) -> Array:
+        tiler, value = self._tiler, self._result.out
+        if value is None or self._widens:
+            shape = tuple(cut.stop for cut in _box(part.shape, self._result.axes, self._whole))
+            like = tiler.cast(part, tiler.widened(part.dtype)) if self._widens else part
+            value = tiler.empty(shape, like, keep_order=True)
+        if self._adds:
+            value[...] = 0
+        return value
+
+
+def _tiles(tiler: Tiler, operation: Operation, plan: _Plan) -> Iterator[Tile]:
+    """Every tile, each being loaded while the one before it is computed."""
+    pager = tiler.pager
+    views = [(o.axes, view) for o in operation.operands if (view := tiler.view(o.array))]
+
+    def ranges(tile: Tile) -> list[Range]:
+        parts = [view.part(_box(view.shape, axes, tile)) for axes, view in views if view.divisible]
+        return [found for part in parts for found in part.ranges(pager.granule)]
+
+    tiles = [
+        dict(zip(plan.cuts, box, strict=True)) for box in itertools.product(*plan.cuts.values())
+    ]
+    # Those in memory go first, unless the order would show in the rounding of a sum.
+    if not any(result.summed for result in operation.results):
+        tiles.sort(key=lambda tile: pager.spilled(ranges(tile)))
+    for tile, following in itertools.zip_longest(tiles, tiles[1:]):
+        yield tile
+        coming = ranges(following) if following else []
+        if pager.footprint(coming) <= _TILE_SIZES * tiler.tile_size():
+            for address, size in coming:
+                pager.prefetch(address, size)
+
+
+def _box(shape: Shape, axes: Axes, tile: Tile) -> Box:
+    return tuple(
+        axis.span(tile[axis.dimension]) if axis and axis.dimension in tile else slice(0, length)
+        for length, axis in zip(shape, itertools.chain(axes, itertools.repeat(None)), strict=False)
+    )
+
+
+def _part(array: Array, axes: Axes, tile: Tile) -> Array:
+    box = _box(array.shape, axes, tile)
+    return array if box == _box(array.shape, (), tile) else array[box]
+
+
+def _is_copied(tiler: Tiler, operand: Operand, tile: Tile, compact: bool) -> bool:
+    """Kernels take it for granted that what an earlier kernel gave them is dense."""
+    view = tiler.view(operand.array)
+    if view is None or 0 in view.shape:
+        return False
+    part = view.part(_box(view.shape, operand.axes, tile))
+    if _is_dense(part) or _is_dense(view):
+        return not _is_dense(part)
+    spread = tiler.pager.footprint(part.ranges(tiler.pager.granule)) if compact else 0
+    return view.divisible and spread > 2 * _size(part)
+
+
+def _is_dense(view: View) -> bool:
+    shape, strides = planner.coalesced(view.shape, view.strides)
+    return shape == (1,) or strides == (view.itemsize,)
+
+
+def _size(view: View) -> int:
+    return math.prod(view.shape) * view.itemsize
