@@ -53,8 +53,8 @@ class Operation:
     lengths: Mapping[str, int]  # of the independent dimensions
     operands: Sequence[Operand]
     results: Sequence[Result]
-    # Given a tile and each operand's part, returns each result's part. One that is not an array, or
-    # is empty, is returned as it is. The part of a dense operand is dense too, in the same order.
+    # Given a tile and each operand's part, returns each result's part: None or an empty vector for
+    # one that was not asked for. The part of a dense operand is dense too, in the same order.
     compute: Callable[[Tile, list[Array]], Sequence[Any]]
     allocated: int  # bytes that it would allocate if run whole, for its results and its workspace
 
@@ -171,10 +171,19 @@ class _Assembly:
         self._dtype: Any = None
 
     def put(self, tile: Tile, part: Any) -> None:
-        if not isinstance(part, self._tiler.array_type) or 0 in part.shape:  # type: ignore[attr-defined]
+        axes, summed, out = self._result
+        if part is None or not (axes or summed or out is not None) or part.shape == (0,):
             self._value = part
             return
-        self._put_array(tile, part)
+        if self._dtype is None:
+            self._dtype, self._value = part.dtype, self._allocate(part)
+        target = _part(self._value, axes, tile)
+        if target.shape != part.shape:
+            raise AssertionError(f"oversub: a tile gave {part.shape} in place of {target.shape}")
+        if self._adds:
+            target += part
+        else:
+            target[...] = part
 
     def finished(self) -> Any:
         out = self._result.out
@@ -184,17 +193,6 @@ class _Assembly:
             return self._tiler.cast(self._value, self._dtype)
         out[...] = self._value
         return out
-
-    def _put_array(self, tile: Tile, part: Array) -> None:
-        if self._dtype is None:
-            self._dtype, self._value = part.dtype, self._allocate(part)
-        target = _part(self._value, self._result.axes, tile)
-        if target.shape != part.shape:
-            raise AssertionError(f"oversub: a tile gave {part.shape} in place of {target.shape}")
-        if self._adds:
-            target += part
-        else:
-            target[...] = part
 
     def _allocate(self, part: Array) -> Array:
         tiler, value = self._tiler, self._result.out

@@ -34,8 +34,8 @@ from oversub.outofcore.tiler import Rule
 
 # Every thread's calls pass this key last, and only factories have kernels for it.
 _KEY = torch._C.DispatchKey.BackendSelect
-# Composites: the first launches by itself, and the second has a rule.
-_ALSO = ["aten::copy_", "aten::addr_"]
+# Composites: the first launches by itself, and the others have rules.
+_ALSO = ["aten::copy_", "aten::addr_", "aten::convolution", "aten::convolution_backward"]
 # They take tensors and launch nothing.
 _IDLE = {"record_stream", "is_set_to", "is_pinned", "_fused_sdp_choice", "set_", "resize_"}
 _UNCHANGED = contextlib.nullcontext()

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from oversub.outofcore.call import Array, Call
 from oversub.outofcore.layout import Shape
+
+Arguments = dict[str, Any]
 
 
 class Operator:
@@ -30,6 +33,10 @@ class Operator:
             for position, argument in enumerate(arguments)
             if str(argument.type) in ("Tensor", "Optional[Tensor]")
         ]
+        self.operands = [name for _, name in self._tensors if name not in self.outs]
+        self.defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
+        returns = overload._schema.returns
+        self.in_place = not self.outs and any(result.alias_info for result in returns)
 
     def has_numbers_for_tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         for position, name in self._tensors:
@@ -49,6 +56,24 @@ def named(call: Call) -> dict[str, Any]:
     return dict(zip(operator_of(call).names, call.args, strict=False)) | call.kwargs
 
 
+def with_defaults(call: Call) -> Arguments:
+    return operator_of(call).defaults | named(call)
+
+
+def with_arguments(call: Call, changes: Arguments) -> Call:
+    """The same call with some arguments changed, and with new, empty `out` tensors."""
+    operator = operator_of(call)
+    positions = dict(zip(operator.names, call.args, strict=False))
+    args = tuple(changes.get(name, value) for name, value in positions.items())
+    keywords = {name: value for name, value in changes.items() if name not in positions}
+    spares = {name: call.kwargs[name].new_empty(0) for name in operator.outs}
+    return replace(call, args=args, kwargs=call.kwargs | keywords | spares)
+
+
+def as_list(returned: Any) -> list[Any]:
+    return list(returned) if isinstance(returned, tuple) else [returned]
+
+
 def outs(call: Call) -> list[Array]:
     return [call.kwargs[name] for name in operator_of(call).outs]
 
@@ -60,6 +85,12 @@ def sized(out: Array, shape: Shape) -> Array:
 def deliver(call: Call, results: Sequence[Array]) -> Any:
     """Returns the results as the operator would, through its `out` arguments if it has any."""
     if targets := outs(call):
-        pairs = zip(targets, results, strict=True)
-        results = [sized(out, tuple(result.shape)).copy_(result) for out, result in pairs]
+        results = [_fill(out, result) for out, result in zip(targets, results, strict=True)]
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _fill(out: Array, result: Array) -> Array:
+    alike = (out.dtype, out.device) == (result.dtype, result.device)
+    if alike and not out.untyped_storage().nbytes():
+        return out.set_(result)  # It has no memory that a view could see, so no copy is needed.
+    return sized(out, tuple(result.shape)).copy_(result)

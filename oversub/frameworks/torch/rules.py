@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from oversub.frameworks.torch import fills, indexing, reductions
+from oversub.frameworks.torch import (
+    attention,
+    convolutions,
+    decompositions,
+    fills,
+    independent,
+    indexing,
+    losses,
+    reductions,
+)
 from oversub.frameworks.torch.operator import Operator, named, operator_of, outs, sized
 from oversub.outofcore import elementwise, products
 from oversub.outofcore.call import Array, Call
@@ -38,13 +48,20 @@ def rule_for(operator: Operator, pointwise: set[str]) -> Rule | None:
     family = operator.family
     if not family:
         return None
-    if family in _RULES:
-        return _RULES[family]
+    if rules := [table[family] for table in _TABLES if family in table]:
+        return rules[0] if len(rules) == 1 else functools.partial(_first_that_applies, rules)
     if "_foreach_" in family or family in _FUSED_OPTIMIZERS:
         return _foreach
     if family in pointwise and torch.Tag.nondeterministic_seeded not in operator.overload.tags:
         return _pointwise
     return None
+
+
+def _first_that_applies(rules: Sequence[Rule], tiler: Tiler, call: Call) -> Any:
+    for rule in rules:
+        if (result := rule(tiler, call)) is not NotImplemented:
+            return result
+    return NotImplemented
 
 
 def _pointwise(tiler: Tiler, call: Call) -> Any:
@@ -216,22 +233,16 @@ def _equal(tiler: Tiler, call: Call) -> Any:
     return bool((a == b).all()) if tiler.must_tile([a, b], a.numel()) else NotImplemented
 
 
-def _sort(tiler: Tiler, call: Call) -> Any:
-    """Never tiled; this only lets its refusal name a budget that is enough."""
-    x = call.args[0]
-    if outs(call) or tiler.need([x]) <= tiler.pager.capacity():
-        return NotImplemented
-    return tiler.run_whole(call, workspace=x.numel() * (2 * x.itemsize + 24))
-
-
 _RULES: dict[str, Rule] = {
     "addr": _addr,
     "copy": _copy,
     "cat": _cat,
     "equal": _equal,
-    "sort": _sort,
     **dict.fromkeys(("mm", "bmm", "dot", "vdot", "addmm", "addmv", "baddbmm"), _product),
-    **fills.RULES,
-    **indexing.RULES,
-    **reductions.RULES,
 }
+# Where an operator has several rules, they are tried in this order.
+_TABLES: Sequence[Mapping[str, Rule]] = (
+    *(_RULES, fills.RULES, indexing.RULES, reductions.RULES),
+    *(independent.RULES, attention.RULES, convolutions.RULES, losses.RULES),
+    decompositions.RULES,
+)

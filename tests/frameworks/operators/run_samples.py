@@ -47,15 +47,13 @@ def in_place(op, sample):
     return op.inplace_variant(sample.input.clone(), *sample.args, **sample.kwargs)
 
 
-def backward(op, sample):
+def backward(op, sample, weights_for=torch.ones_like):
     def differentiable(tree):
         return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.requires_grad]
 
     results = differentiable(sample.output_process_fn_grad(forward(op, sample)))
     inputs = differentiable((sample.input, sample.args, sample.kwargs))
-    return torch.autograd.grad(
-        results, inputs, list(map(torch.ones_like, results)), allow_unused=True
-    )
+    return torch.autograd.grad(results, inputs, list(map(weights_for, results)), allow_unused=True)
 
 
 def tangent(op, sample):

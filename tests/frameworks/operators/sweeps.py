@@ -102,15 +102,15 @@ def with_values(results):
 def differences(expected, actual, may_refuse=False):
     """A line for each operator that differs, of those that ran to their end in `expected`."""
     found = {
-        name: _difference(outcomes, actual.get(name, "not run"), may_refuse)
+        name: difference(outcomes, actual.get(name, "not run"), may_refuse)
         for name, outcomes in sorted(expected.items())
         if isinstance(outcomes, dict)
     }
     found["start-up"] = actual.get("start-up")
-    return [f"{name}: {difference}" for name, difference in found.items() if difference]
+    return [f"{name}: {line}" for name, line in found.items() if line]
 
 
-def _difference(expected, actual, may_refuse):
+def difference(expected, actual, may_refuse):
     if isinstance(actual, str):
         return actual
     for call, got in actual.items():
