@@ -14,6 +14,7 @@ from oversub.config.wording import listed
 from oversub.errors import SettingError
 from oversub.frameworks import adapters, notebook
 from oversub.launch import exit_summary, fork_warning, inheritance
+from oversub.outofcore.progress import Progress
 from oversub.runtime import attribution, spill_dir, status_page
 from oversub.runtime.governor import Governor
 from oversub.runtime.gpu_setup import GpuSetup
@@ -41,7 +42,7 @@ class _Running:
         self._launch_group = launch_group.join_or_found()
         atexit.register(self._stop)
         os.register_at_fork(after_in_child=self._resume_in_child)
-        set_quiet(settings.quiet)
+        _set_quiet(settings.quiet)
         limitations = [
             self._gpu.kind.limitation,
             self._governor.limitation if self._governor else None,
@@ -68,7 +69,7 @@ class _Running:
             self._update_paging(self._governor, settings)
         else:
             _trace(settings)
-        set_quiet(settings.quiet)
+        _set_quiet(settings.quiet)
         self.settings = settings
         self._announce(settings)
 
@@ -138,6 +139,11 @@ class _Running:
             self._finished_in = os.getpid()
             if summary := exit_summary.text(self.settings):
                 notice(summary)
+
+
+def _set_quiet(quiet: bool) -> None:
+    set_quiet(quiet)
+    Progress.quiet = quiet
 
 
 def _trace(settings: Settings) -> None:

@@ -6,21 +6,24 @@ back here, fits, and is run whole with its own ranges declared to the pager.
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from oversub.config.sizes import format_size
 from oversub.outofcore import planner
 from oversub.outofcore.call import Array, Call
 from oversub.outofcore.layout import Box, Range, Shape, View, at_origin, cut_for
 from oversub.outofcore.pager import Pager
+from oversub.outofcore.progress import Progress
 from oversub.runtime.attribution.out_of_memory import host_cure, with_holders
 
 # Returns the call's result, or NotImplemented to have it run whole.
 Rule = Callable[[Any, Call], Any]
+Step = TypeVar("Step")
 
 _GIB = 2**30
 _DEEPEST = 24  # rules within rules; past this, tiles are no longer getting smaller
@@ -28,9 +31,12 @@ _TILES_AHEAD = 2
 
 
 class _Thread(threading.local):
-    depth = 0
     declared: dict[Range, list[Range]] | None = None  # by allocation, for the call in progress
     cancelled = 0
+    progress: Progress | None = None  # of the outermost call, once it has begun a pass
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []  # those whose rules are running, the outermost first
 
 
 class Tiler(ABC):
@@ -66,6 +72,20 @@ class Tiler(ABC):
     @abstractmethod
     def out_of_memory(self, need: int, message: str) -> Exception: ...
 
+    # These are spelled as in the array API standard, which NumPy and PyTorch follow.
+
+    def argsort(self, array: Array) -> Array:
+        """Stable and ascending, along the last axis."""
+        return self.xp.argsort(array, stable=True)
+
+    def arange(self, length: int, like: Array) -> Array:
+        """As 64-bit integers, on the device of `like`."""
+        return self.xp.arange(length, device=like.device)
+
+    def upload(self, numbers: list[int], like: Array) -> Array:
+        """As 64-bit integers, on the device of `like`."""
+        return self.xp.asarray(numbers, device=like.device)
+
     def block_of(self, memory: Range, borrowed: bool) -> tuple[Range, bool]:
         """The allocation around an array's memory, and whether a launch may name part of it.
 
@@ -82,12 +102,15 @@ class Tiler(ABC):
 
     def handle(self, call: Call, rule: Rule | None) -> Any:
         thread = self._thread
-        if rule and thread.depth < _DEEPEST:
-            thread.depth += 1
+        if rule and len(thread.calls) < _DEEPEST:
+            thread.calls.append(call)
             try:
                 result = rule(self, call)
             finally:
-                thread.depth -= 1
+                thread.calls.pop()
+                if thread.progress and not thread.calls:
+                    thread.progress.erase()
+                    thread.progress = None
             if result is not NotImplemented:
                 return result
         return self.run_whole(call)
@@ -219,21 +242,55 @@ class Tiler(ABC):
             extents = within(self.pager.capacity() // 2)
         return extents
 
-    def tiles(self, shape: Shape, extents: Shape, arrays: Sequence[Array]) -> Iterator[Box]:
-        """Every tile. Those in memory come first, before the others push them out to disk."""
-        large = self._views([array for array in arrays if self.is_large(array)])
-        order = sorted(
-            planner.boxes(shape, extents),
-            key=lambda box: self.pager.spilled(self._ranges(large, box)),
-        )
-        most_ahead = 2 * self.tile_size()
-        for index, box in enumerate(order):
-            yield box
-            for coming in order[index + 1 : index + 1 + _TILES_AHEAD]:
-                ranges = self._ranges(large, coming)
-                if self.pager.footprint(ranges) <= most_ahead:
-                    for address, size in ranges:
-                        self.pager.prefetch(address, size)
+    def tiles(
+        self, shape: Shape, extents: Shape, arrays: Sequence[Array], in_order: bool = False
+    ) -> Iterator[Box]:
+        """Every tile, for `arrays` that broadcast to `shape`.
+
+        Unless `in_order`, those in memory come first, before the others push them out to disk.
+        """
+        ranges_of = functools.partial(self._ranges, self._large_views(arrays))
+        order = list(planner.boxes(shape, extents))
+        if not in_order:
+            order.sort(key=lambda box: self.pager.spilled(ranges_of(box)))
+        return self._pass(order, ranges_of)
+
+    def steps(
+        self, steps: Sequence[Step], operands: Callable[[Step], Sequence[Array]]
+    ) -> Iterator[Step]:
+        """As `tiles` in order, for work whose operands are not all cut by one box."""
+
+        def ranges_of(step: Step) -> list[Range]:
+            return [r for view in self._large_views(operands(step)) for r in self._named(view)]
+
+        return self._pass(steps, ranges_of)
+
+    def _pass(
+        self, steps: Sequence[Step], ranges_of: Callable[[Step], list[Range]]
+    ) -> Iterator[Step]:
+        """The one loop over tiles: it prefetches those to come, and shows the progress."""
+        ranges = functools.lru_cache(_TILES_AHEAD + 1)(lambda index: ranges_of(steps[index]))
+        room = (_TILES_AHEAD + 1) * self.tile_size()
+        for index in self._counted(len(steps)):
+            yield steps[index]
+            wanted = list(ranges(index))
+            most = self.pager.footprint(wanted) + room
+            for coming in range(index + 1, min(index + 1 + _TILES_AHEAD, len(steps))):
+                wanted += ranges(coming)
+                if self.pager.footprint(wanted) > most:
+                    break
+                for address, size in ranges(coming):
+                    self.pager.prefetch(address, size)
+
+    def _counted(self, count: int) -> Iterator[int]:
+        thread = self._thread
+        if not thread.calls:
+            return iter(range(count))
+        if not thread.progress:
+            # CuPy's kernels are entered through `__call__`, and named by the rule within.
+            names = (call.name for call in thread.calls if not call.name.startswith("__"))
+            thread.progress = Progress(next(names, thread.calls[0].name.strip("_")))
+        return thread.progress.count(count)
 
     def cut(self, array: Array, box: Box) -> Array:
         """The part of an array that is broadcast to `box`."""
@@ -253,6 +310,9 @@ class Tiler(ABC):
 
     def _views(self, arrays: Sequence[Array]) -> list[View]:
         return [view for view in map(self.view, arrays) if view]
+
+    def _large_views(self, arrays: Sequence[Array]) -> list[View]:
+        return [view for view in self._views(arrays) if view.divisible]
 
     def _named(self, view: View) -> list[Range]:
         if view.divisible:
