@@ -52,6 +52,15 @@ def boxes(shape: Shape, extents: Shape) -> Iterator[Box]:
     return itertools.product(*cuts)
 
 
+def serpentine(shape: Shape, extents: Shape) -> Iterator[Box]:
+    """As `boxes`, but each axis runs to and fro, so that neighbours differ along one axis only."""
+    order: list[Box] = [()]
+    for length, extent in zip(shape, extents, strict=True):
+        cuts = [cut for (cut,) in boxes((length,), (extent,))]
+        order = [(*box, cut) for n, box in enumerate(order) for cut in cuts[:: -1 if n % 2 else 1]]
+    return iter(order)
+
+
 def pieces(count: int, most: int, period: int) -> Iterator[slice]:
     """Cuts a run of random numbers where a generator's threads all stand at the same point.
 

@@ -8,8 +8,12 @@ from typing import Any
 from oversub.outofcore import planner
 from oversub.outofcore.call import Array
 from oversub.outofcore.elementwise import apart
-from oversub.outofcore.layout import Box, Shape, broadcast
+from oversub.outofcore.layout import Box, Shape, at_origin, broadcast
 from oversub.outofcore.tiler import Tiler
+
+_WORTH_OF_WHOLE_DEPTH = 1.5  # in traffic, against tiles that cut it
+# Multiplications for each element read. Below this, 10 TFLOP/s keep up with a bus of 16 GB/s.
+_COMPUTE_BOUND = 512
 
 
 def product_shape(a: Array, b: Array) -> Shape | None:
@@ -48,24 +52,81 @@ def matmul(
     shape = (*matrix.shape, depth)
     spread = [a[..., :, None, :], b.swapaxes(-1, -2)[..., None, :, :], matrix[..., None]]
     wide = tiler.widened(dtype)
-    # Every element is read many times, so tiles must stay on the GPU, and larger ones move less.
-    extents = tiler.plan(
-        shape, spread, scratch=2 * max(4, out.itemsize, dtype.itemsize), limit=5 * tiler.tile_size()
-    )
+    scratch = 2 * max(2, out.itemsize, dtype.itemsize, wide.itemsize if widen else 0)
+    extents, order = _schedule(tiler, shape, spread, scratch)
 
-    for box in planner.boxes(shape[:-1], extents[:-1]):
-        *batch, rows, columns = box
-        block = None
-        for (inner,) in planner.boxes((depth,), extents[-1:]):
-            left = tiler.cut(a, (*batch, rows, inner))
-            right = tiler.cut(b, (*batch, inner, columns))
-            if widen or extents[-1] < depth:
-                left, right = tiler.cast(left, wide), tiler.cast(right, wide)
-            if block is None:
-                block = left @ right
-            else:
-                block += left @ right
-        assert block is not None
-        kept = (slice(None) if has_rows else 0, slice(None) if has_columns else 0)
-        place = (*batch, *[rows][:has_rows], *[columns][:has_columns])
-        out[place or ...] = finish(block[(..., *kept)], place)
+    def operands(box: Box) -> list[Array]:
+        *batch, rows, columns, inner = box
+        return [tiler.cut(a, (*batch, rows, inner)), tiler.cut(b, (*batch, inner, columns))]
+
+    block, summed = None, 0
+    for box in tiler.steps(order, lambda box: [*operands(box), matrix[box[:-1]]]):
+        left, right = operands(box)
+        if widen:
+            product = tiler.cast(left, wide) @ tiler.cast(right, wide)
+        elif extents[-1] < depth:
+            product = _partial_product(tiler, left, right, wide)
+        else:
+            product = left @ right
+        if block is None:
+            block = product
+        else:
+            block += product
+        summed += left.shape[-1]
+        if summed == depth:
+            *batch, rows, columns, _ = box
+            kept = (slice(None) if has_rows else 0, slice(None) if has_columns else 0)
+            place = (*batch, *[rows][:has_rows], *[columns][:has_columns])
+            out[place or ...] = finish(block[(..., *kept)], place)
+            block, summed = None, 0
+
+
+def _schedule(
+    tiler: Tiler, shape: Shape, spread: list[Array], scratch: int
+) -> tuple[Shape, list[Box]]:
+    """The extents of the tiles, and their order. Those of one block of the result are adjacent."""
+    *batch, rows, columns, depth = shape
+
+    def traffic(extents: Shape) -> tuple[int, int]:
+        """Elements read for each matrix, with rows in the outer loop and with columns there."""
+        *_, down, across, deep = planner.grid_shape(shape, extents)
+        if deep == 1:  # The outer loop's operand stays on the GPU.
+            return (rows + columns * down) * depth, (rows * across + columns) * depth
+        return ((rows * across + columns * down) * depth,) * 2
+
+    # Every element is read many times, so tiles must stay on the GPU, and larger ones move less.
+    limit = 5 * tiler.tile_size()
+    extents = tiler.plan(shape, spread, scratch, limit=limit)
+    least = (*[1] * (len(shape) - 1), depth)
+    thinnest = [tiler.cut(array, at_origin(least)) for array in spread]
+    if tiler.need(list(filter(tiler.is_large, thinnest))) + scratch * depth <= limit:
+        # With the depth whole, each sum is made by one launch and rounded once.
+        whole = tiler.plan(shape, spread, scratch, least, limit)
+        if min(traffic(whole)) <= _WORTH_OF_WHOLE_DEPTH * min(traffic(extents)):
+            extents = whole
+
+    by_rows, by_columns = traffic(extents)
+    if by_rows <= by_columns:
+        return extents, list(planner.serpentine(shape, extents))
+    swapped = planner.serpentine((*batch, columns, rows, depth), _swap_middle(extents))
+    return extents, [_swap_middle(box) for box in swapped]
+
+
+def _swap_middle(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    *batch, rows, columns, depth = items
+    return (*batch, columns, rows, depth)
+
+
+def _partial_product(tiler: Tiler, left: Array, right: Array, wide: Any) -> Array:
+    """As `wide`, the type that sums are kept in.
+
+    Where arithmetic would take longer than the bus, half precision stays on the tensor cores. It is
+    then rounded once for each part of the depth, as in cuBLAS's own split sums.
+    """
+    rows, columns = left.shape[-2], right.shape[-1]
+    if rows * columns >= _COMPUTE_BOUND * (rows + columns):
+        product = left @ right
+        # A part may overflow where the whole sum does not.
+        if product.dtype != tiler.xp.float16 or tiler.xp.isfinite(product).all():
+            return tiler.cast(product, wide)
+    return tiler.cast(left, wide) @ tiler.cast(right, wide)

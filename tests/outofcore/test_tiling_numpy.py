@@ -1,46 +1,20 @@
 """The algorithms on NumPy arrays of every layout, against NumPy's own answers."""
 
+import itertools
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.model_pager import ModelPager
+from support.numpy_tiler import NumpyTiler
 
 from oversub.outofcore import elementwise, indexing, printing, products, reductions
 from oversub.outofcore.call import Call
-from oversub.outofcore.layout import View
-from oversub.outofcore.tiler import Tiler
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 shapes = st.sampled_from([(9000,), (90, 101), (2, 4100), (4100, 3), (17, 1, 23, 29), (5, 40, 41)])
-
-
-class NumpyTiler(Tiler):
-    xp = np
-    array_type = np.ndarray
-
-    def view(self, array):
-        base = array
-        while isinstance(base.base, np.ndarray):
-            base = base.base
-        block = self.block_of((base.ctypes.data, base.nbytes), borrowed=False)
-        return View(array.ctypes.data, array.shape, array.strides, array.itemsize, *block)
-
-    def empty(self, shape, like, keep_order=False):
-        return np.full_like(like, 77, order="K" if keep_order else "C", shape=shape)
-
-    def cast(self, array, dtype):
-        return np.asarray(array, dtype)
-
-    def widened(self, dtype):
-        return np.dtype(np.float32) if dtype == np.float16 else dtype
-
-    def positions(self, mask):
-        return np.flatnonzero(mask)
-
-    def out_of_memory(self, need, message):
-        return MemoryError(message)
-
 
 TILER = NumpyTiler(ModelPager(capacity=32 * 1024, device=24 * 1024))
 
@@ -173,6 +147,55 @@ def test_matmul_into_its_own_operand():
     expected = x @ x
     products.matmul(TILER, x, x, x, x.dtype)
     assert_same(x, expected)
+
+
+class Product(np.ndarray):
+    """Notes the operands of each product that it is on the left of."""
+
+    def __matmul__(self, other):
+        self.log.append((np.asarray(self), other))
+        return np.asarray(self) @ other
+
+
+def products_made(a, b, out):
+    with mock.patch.object(Product, "log", [], create=True):
+        products.matmul(TILER, a.view(Product), b, out, out.dtype)
+        return Product.log
+
+
+def test_matmul_keeps_the_depth_whole_and_changes_one_operand_at_a_time():
+    a, b = np.ones((150, 60), "f"), np.ones((140, 60), "f").T
+    with mock.patch.object(TILER.pager, "prefetch") as prefetch:
+        made = products_made(a, b, np.empty((150, 140), "f"))
+    assert len(made) > 8 and {left.shape[1] for left, _ in made} == {60}
+    places = [[operand.ctypes.data for operand in pair] for pair in made]
+    assert all(p[0] == q[0] or p[1] == q[1] for p, q in itertools.pairwise(places))
+    prefetched = {call.args[0] for call in prefetch.call_args_list}
+    assert prefetched >= {address for place in places[1:] for address in place}
+
+
+@mock.patch.object(products, "_COMPUTE_BOUND", 1)
+def test_large_half_precision_tiles_are_multiplied_as_they_are_and_summed_wide():
+    a, out = np.ones((2, 30000), "e"), np.empty((2, 2), "e")
+    a[1] = 2.0**-14
+    a[1, :2] = 1024  # In half precision, the later parts would add nothing to this.
+    made = products_made(a, np.ones((2, 30000), "e").T, out)
+    assert len(made) > 8 and {operand.dtype for pair in made for operand in pair} == {a.dtype}
+    assert_same(out[:, 0], np.array([30000, 2050], "e"))
+
+
+def test_thin_half_precision_tiles_are_not_rounded():
+    a, out = np.repeat(np.array([200, -200, 1], "e"), [15000, 15000, 3]), np.empty((), "e")
+    products.matmul(TILER, a, np.ones_like(a), out, out.dtype)
+    assert out == 3
+
+
+@mock.patch.object(products, "_COMPUTE_BOUND", 0)
+def test_half_precision_parts_may_overflow_where_the_sum_does_not():
+    a, out = np.repeat(np.array([1024, -1024], "e"), 15000), np.empty((), "e")
+    with np.errstate(over="ignore"):
+        products.matmul(TILER, a, np.ones_like(a), out, out.dtype)
+    assert out == 0
 
 
 @seeded
