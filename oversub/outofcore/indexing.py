@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 
@@ -16,6 +17,21 @@ _BYTES_PER_INDEX = 32  # masks, positions and shifted indices
 
 def gathered_shape(table: Array, axis: int, indices: Array) -> Shape:
     return (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
+
+
+def merged(array: Array, start: int, stop: int) -> Array:
+    """With the axes from `start` to `stop` as one. A copy, if they are not adjacent in memory."""
+    shape = tuple(array.shape)
+    return array.reshape((*shape[:start], math.prod(shape[start:stop]), *shape[stop:]))
+
+
+@contextlib.contextmanager
+def merged_for_writing(tiler: Tiler, array: Array, start: int, stop: int) -> Iterator[Array]:
+    flat = merged(array, start, stop)
+    yield flat
+    view, original = tiler.view(flat), tiler.view(array)
+    if view and original and view.address != original.address:
+        array[...] = flat.reshape(tuple(array.shape))
 
 
 def gather(tiler: Tiler, table: Array, axis: int, indices: Array, out: Array) -> None:
@@ -60,9 +76,8 @@ def _block_tile_pairs(
         row_shape: Shape = tuple(row_strip.shape)
         row_length = math.prod(row_shape) // row_shape[axis]
         scratch = 2 * table.itemsize + -(-_BYTES_PER_INDEX // row_length)
-        for block_box in planner.boxes(
-            row_shape, tiler.plan(row_shape, [row_strip], scratch, limit=limit)
-        ):
+        block_extents = tiler.plan(row_shape, [row_strip], scratch, limit=limit)
+        for block_box in tiler.tiles(row_shape, block_extents, [row_strip], in_order=True):
             block, wanted = row_strip[block_box], indices[block_box[axis]]
             columns = strip[(*block_box[:axis], slice(None), *block_box[axis + 1 :])]
             lowest, highest = int(wanted.min()), int(wanted.max())
