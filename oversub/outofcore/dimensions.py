@@ -206,26 +206,19 @@ class _Assembly:
 
 
 def _tiles(tiler: Tiler, operation: Operation, plan: _Plan) -> Iterator[Tile]:
-    """Every tile, each being loaded while the one before it is computed."""
-    pager = tiler.pager
-    views = [(o.axes, view) for o in operation.operands if (view := tiler.view(o.array))]
+    def parts(tile: Tile) -> list[Array]:
+        return [_part(operand.array, operand.axes, tile) for operand in operation.operands]
 
-    def ranges(tile: Tile) -> list[Range]:
-        parts = [view.part(_box(view.shape, axes, tile)) for axes, view in views if view.divisible]
-        return [found for part in parts for found in part.ranges(pager.granule)]
+    def spilled(tile: Tile) -> int:
+        views = [view for view in map(tiler.view, parts(tile)) if view and view.divisible]
+        return tiler.pager.spilled([r for view in views for r in view.ranges(tiler.pager.granule)])
 
-    tiles = [
-        dict(zip(plan.cuts, box, strict=True)) for box in itertools.product(*plan.cuts.values())
-    ]
+    boxes = itertools.product(*plan.cuts.values())
+    tiles: list[Tile] = [dict(zip(plan.cuts, box, strict=True)) for box in boxes]
     # Those in memory go first, unless the order would show in the rounding of a sum.
     if not any(result.summed for result in operation.results):
-        tiles.sort(key=lambda tile: pager.spilled(ranges(tile)))
-    for tile, following in itertools.zip_longest(tiles, tiles[1:]):
-        yield tile
-        coming = ranges(following) if following else []
-        if pager.footprint(coming) <= _TILE_SIZES * tiler.tile_size():
-            for address, size in coming:
-                pager.prefetch(address, size)
+        tiles.sort(key=spilled)
+    return tiler.steps(tiles, parts)
 
 
 def _box(shape: Shape, axes: Axes, tile: Tile) -> Box:

@@ -8,9 +8,7 @@ from support.model_pager import ModelPager
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-from support.cpu_tiler import CpuTiler  # noqa: E402
-
-from oversub.frameworks.torch import dispatch  # noqa: E402
+from support.cpu_tiler import CpuTiler, intercepting  # noqa: E402
 
 
 def own_kernel(x):
@@ -23,12 +21,8 @@ def tiler():
     library = torch.library.Library("own", "DEF")
     library.define("square(Tensor x) -> (Tensor, Tensor)")
     library.impl("square", own_kernel, "CPU")
-    tiler = CpuTiler(ModelPager(capacity=128 * 1024, device=96 * 1024))
-    dispatch.prepare_for_interception()
-    interceptor = dispatch.Interceptor(tiler)
-    interceptor.register()
-    yield tiler
-    interceptor.unregister()
+    with intercepting(CpuTiler(ModelPager(capacity=128 * 1024, device=96 * 1024))) as tiler:
+        yield tiler
 
 
 @pytest.fixture
@@ -155,11 +149,11 @@ def test_results_equal_the_plain_ones(tiling, name):
 @pytest.mark.parametrize(
     ("name", "work"),
     [
-        ("sort", lambda x: x.sort()),
-        ("cumsum", lambda x: x.cumsum_(0)),
-        ("tril", lambda x: x.tril_()),
+        ("linalg_qr", torch.linalg.qr),
+        ("put", lambda x: x.put_(rows(5), data(5))),
+        ("scatter_reduce", lambda x: x.view(-1).scatter_reduce_(0, rows(5), data(5), "amax")),
         # Only its result is too large, so it is the hook that stops it.
-        ("upsample", lambda x: F.interpolate(x[None, :10], scale_factor=40)),
+        ("upsample", lambda x: F.interpolate(x[None, :1], scale_factor=400)),
     ],
 )
 def test_what_cannot_fit_is_refused_with_the_data_intact(tiling, name, work):
@@ -197,7 +191,7 @@ def test_threads_are_covered_without_being_told(tiling):
 
     def work(factor):
         with pytest.raises(torch.OutOfMemoryError):
-            x.sort()
+            torch.linalg.qr(x)
         return (x * factor).sum()
 
     with tiling(), ThreadPoolExecutor(2) as pool:

@@ -7,8 +7,20 @@ import contextlib
 
 import torch
 
+from oversub.frameworks.torch.dispatch import Interceptor, prepare_for_interception
 from oversub.frameworks.torch.tiler import TorchTiler
 from oversub.outofcore.call import Call
+
+
+@contextlib.contextmanager
+def intercepting(tiler):
+    prepare_for_interception()
+    interceptor = Interceptor(tiler)
+    interceptor.register()
+    try:
+        yield tiler
+    finally:
+        interceptor.unregister()
 
 
 class CpuTiler(TorchTiler):

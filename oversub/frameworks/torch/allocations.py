@@ -31,6 +31,12 @@ def copies(count: int = 2, per_element: int = 0) -> Estimate:
     )
 
 
+# A segmented sort holds keys, indices and the numbers of segments, each twice.
+TO_SORT = copies(3, per_element=32)
+# A contiguous copy, a complex result and cuFFT's workspace.
+TO_TRANSFORM = copies(5)
+
+
 def resized(count: int = 1) -> Estimate:
     """So many copies of the inputs and of the results, whose sizes a meta kernel gives."""
     inputs = copies(count)

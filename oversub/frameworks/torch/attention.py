@@ -57,7 +57,7 @@ def _allocated_by_layer(call: Call) -> int:
     return int(copies(1)(call) + x.shape[0] * x.shape[1] * per_token * x.itemsize)
 
 
-_FUSED = {
+FUSED = {
     "flash_attention": "bH, bh, bh -> bH, bH, , , , , , , ",
     "flash_attention_backward": "bH, bH, bh, bh, bH, bH, , , , -> bH, bh, bh",
     "efficient_attention": "bH, bh, bh, ?bH.. -> bH, bH, , ",
@@ -69,7 +69,7 @@ _FUSED = {
 }
 
 RULES: dict[str, Rule] = {
-    **{f"_scaled_dot_product_{name}": _attention(text) for name, text in _FUSED.items()},
+    **{f"_scaled_dot_product_{name}": _attention(text) for name, text in FUSED.items()},
     # What torch.nn's layers call for inference.
     "_native_multi_head_attention": Independent(
         lambda arguments: f"n, n, n, , , , , {_mask_of_layer(arguments)} -> n, n",

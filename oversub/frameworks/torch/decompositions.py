@@ -29,6 +29,6 @@ _OF_LONG_ROWS = (
     *("native_group_norm_backward", "glu", "glu_backward", "roll"),
 )
 # cuDNN's two become native_batch_norm, since what they reserve for each other cannot be cut.
-_OTHERS = ("cudnn_batch_norm", "cudnn_batch_norm_backward", "renorm", "trace", "take")
+_OTHERS = ("cudnn_batch_norm", "cudnn_batch_norm_backward", "norm", "renorm", "trace", "take")
 
 RULES: dict[str, Rule] = dict.fromkeys((*_OF_LONG_ROWS, *_OTHERS), _decompose)

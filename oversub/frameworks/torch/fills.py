@@ -18,6 +18,7 @@ from oversub.outofcore.tiler import Rule, Tiler
 
 # Each thread draws this many 32-bit numbers at a time, and makes up to as many elements of them.
 _DRAW = 4
+_LONGEST_VECTOR = 16  # in elements, of those that the dropout kernel loads
 
 
 def _random(tiler: TorchTiler, call: Call) -> Any:
@@ -57,6 +58,25 @@ def _skip_unused_draws(tiler: Tiler, call: Call, threads: int) -> None:
     per_draw = _DRAW * _DRAW // trial.get_offset()
     generator = call.kwargs.get("generator") or torch.cuda.default_generators[x.device.index]
     generator.set_offset(generator.get_offset() + -(-x.numel() // (threads * per_draw)) * _DRAW)
+
+
+def _dropout(tiler: TorchTiler, call: Call) -> Any:
+    """As `_random`. The kernel's vectors must be as long in each piece as they are in the whole."""
+    x, _, train = call.args
+    if train is False or not tiler.must_tile([x], x.numel() * (x.itemsize + 1)):
+        return NotImplemented
+    shape, strides = planner.coalesced(tuple(x.shape), x.stride())
+    if strides != (1,) or x.numel() % _LONGEST_VECTOR:
+        return NotImplemented
+    results = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+    source, *targets = (tensor.as_strided(shape, strides) for tensor in (x, *results))
+    period = _LONGEST_VECTOR * tiler.random_threads(x.device)
+    pieces = list(planner.pieces(x.numel(), tiler.tile_size() // x.itemsize, period))
+    for piece in tiler.steps(pieces, lambda piece: [source[piece]]):
+        parts = tiler.run_whole(replace(call, args=(source[piece], *call.args[1:])))
+        for target, part in zip(targets, parts, strict=True):
+            target[piece] = part
+    return results
 
 
 def _ramp(tile: Array, start: Any, step: Any, counts: Array, dtype: Any) -> None:
@@ -116,6 +136,7 @@ def _linspace(tiler: Tiler, call: Call) -> Any:
 _DISTRIBUTIONS = "uniform normal random bernoulli exponential cauchy log_normal geometric"
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_DISTRIBUTIONS.split(), _random),
+    "native_dropout": _dropout,
     "arange": _arange,
     "linspace": _linspace,
 }

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from oversub.frameworks.torch.allocations import copies, resized, size_of
+from oversub.frameworks.torch.allocations import TO_SORT, TO_TRANSFORM, copies, resized, size_of
 from oversub.frameworks.torch.operator import Arguments, named
 from oversub.frameworks.torch.signatures import Independent, Signature
 from oversub.outofcore.call import Call
@@ -136,22 +136,20 @@ def _with_backward(families: str, forward: Rule, backward: Rule) -> dict[str, Ru
     return _each(families, forward) | {f"{name}_backward": backward for name in families.split()}
 
 
-_ALONG_AXES = {
-    **_each("_softmax _log_softmax _logcumsumexp glu", Independent("~ -> ~")),
+_ALONG_AXES: dict[str, Rule] = {
+    **_each("_softmax _log_softmax glu", Independent("~ -> ~")),
     **_each("_softmax_backward_data _log_softmax_backward_data", Independent("~, ~ -> ~")),
     "glu_backward": Independent("~, ~ -> ~"),
-    **_each("cumsum cumprod", Independent("~ -> ~", copies(1, per_element=16))),  # may be int64
     **_each("_cummax_helper _cummin_helper", Independent("~, ~, ~ ->")),
-    # A segmented sort holds keys, indices and the numbers of segments, each twice.
-    **_each("sort topk mode", Independent("~ -> ~, ~", copies(3, per_element=32))),
+    **_each("sort topk mode", Independent("~ -> ~, ~", TO_SORT)),
     **_each("kthvalue median nanmedian", Independent("~ -> ~, ~", copies(1, per_element=8))),
-    **_each("_fft_c2c _fft_r2c _fft_c2r", Independent("~ -> ~", copies(5))),
+    **_each("_fft_c2c _fft_r2c _fft_c2r", Independent("~ -> ~", TO_TRANSFORM)),
     "linalg_cross": Independent("?~, ?~ -> ~"),
     "roll": Independent(_roll),
     "unfold_backward": Independent(_unfold_backward, resized()),
 }
 
-_INDEXING = {
+_INDEXING: dict[str, Rule] = {
     "gather": Independent("~, ~ -> ~", _allocated_by_gather),
     **_each(
         "scatter scatter_add scatter_reduce", Independent("~, ~, ~ -> ~ | ~, ~ -> ~", copies(1))
@@ -164,7 +162,7 @@ _INDEXING = {
     **_each("tril triu", Independent(_triangle, copies(1))),
 }
 
-_NORMALISATIONS = {
+_NORMALISATIONS: dict[str, Rule] = {
     "native_layer_norm": Independent(_layer_norm("~, , -> ~, ~, ~")),
     "native_layer_norm_backward": Independent(_layer_norm("~, ~, ~, ~, , -> ~, +, +")),
     "_fused_rms_norm": Independent(_layer_norm("~, -> ~, ~")),
@@ -180,7 +178,7 @@ _NORMALISATIONS = {
     "_weight_norm_interface_backward": Independent(_weight_norm("d, d, d, d -> d, d")),
 }
 
-_IMAGES = {
+_IMAGES: dict[str, Rule] = {
     **_with_backward(
         "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d "
         "upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d "
@@ -195,7 +193,7 @@ _IMAGES = {
         Independent("*., *. -> *"),
     ),
     **_with_backward(
-        "reflection_pad2d replication_pad2d _adaptive_avg_pool2d adaptive_avg_pool2d",
+        "reflection_pad2d replication_pad2d _adaptive_avg_pool2d",
         Independent("*.. -> *", resized()),
         Independent("*.., *.. -> *"),
     ),
@@ -204,6 +202,7 @@ _IMAGES = {
         Independent("*... -> *", resized()),
         Independent("*..., *... -> *"),
     ),
+    "adaptive_avg_pool2d": Independent("*.. -> *", resized()),
     "adaptive_max_pool2d": Independent("*.. -> *, *", resized()),
     "adaptive_max_pool3d": Independent("*... -> *, *", resized()),
     **_each(
@@ -231,7 +230,7 @@ _IMAGES = {
     "channel_shuffle": Independent("n.h -> n.h"),
 }
 
-_ELEMENTS = {
+_ELEMENTS: dict[str, Rule] = {
     "log_sigmoid_forward": Independent("* -> *, *"),
     "log_sigmoid_backward": Independent("*, *, * -> *"),
     "_prelu_kernel_backward": Independent("?*, ?*, ?* -> *, *"),
@@ -239,7 +238,7 @@ _ELEMENTS = {
 
 # Solvers work on copies in column-major order, and have a workspace beside them.
 _FACTORS = copies(5)
-_LINEAR_ALGEBRA = {
+_LINEAR_ALGEBRA: dict[str, Rule] = {
     **_each("cholesky cholesky_inverse _linalg_eigvals", Independent("*.. -> *", _FACTORS)),
     **_each(
         "linalg_cholesky_ex linalg_inv_ex linalg_qr geqrf _linalg_eigh linalg_eig",

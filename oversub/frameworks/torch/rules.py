@@ -17,6 +17,7 @@ from oversub.frameworks.torch import (
     fills,
     independent,
     indexing,
+    long_axes,
     losses,
     reductions,
 )
@@ -242,7 +243,7 @@ _RULES: dict[str, Rule] = {
 }
 # Where an operator has several rules, they are tried in this order.
 _TABLES: Sequence[Mapping[str, Rule]] = (
-    *(_RULES, fills.RULES, indexing.RULES, reductions.RULES),
+    *(_RULES, fills.RULES, indexing.RULES, reductions.RULES, long_axes.RULES),
     *(independent.RULES, attention.RULES, convolutions.RULES, losses.RULES),
-    decompositions.RULES,
+    *(indexing.LAST_RESORTS, decompositions.RULES),
 )

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from oversub._native import gates, gpu
+from oversub.frameworks.torch import compiled
 from oversub.frameworks.torch.dispatch import (
     Interceptor,
     hide_from_dynamo,
@@ -28,6 +29,21 @@ _PURE = {
     *("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "tensordot"),
     *("cat", "stack", "kron", "where", "index_select", "embedding", "__getitem__"),
     *("to", "cuda", "clone", "contiguous", "rand", "randn", "zeros", "ones", "full", "empty"),
+    # Operators that call others. None writes to an `out` argument before its last step.
+    *("scaled_dot_product_attention", "_native_multi_head_attention"),
+    *("_transformer_encoder_layer_fwd", "bilinear", "cdist", "cosine_similarity"),
+    *("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "group_norm"),
+    *("cross_entropy_loss", "nll_loss_nd", "binary_cross_entropy_with_logits", "kl_div"),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "one_hot", "pad", "grid_sampler"),
+    *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)),
+    *(f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3)),
+    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_linear1d"),
+    *("upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
+    *("sort", "argsort", "topk", "median", "quantile", "_unique2", "isin", "histc", "bincount"),
+    *("nonzero", "argwhere", "masked_select", "take_along_dim", "repeat_interleave", "roll"),
+    *("linalg_det", "linalg_slogdet", "linalg_svdvals", "linalg_eigvalsh", "linalg_pinv"),
+    *("linalg_lstsq", "linalg_matrix_exp", "linalg_matrix_norm", "linalg_norm", "stft", "istft"),
+    *(f"fft_{i}{kind}fft{n}" for i in ("", "i") for kind in ("", "r", "h") for n in ("", "2", "n")),
 }
 
 _switch = threading.RLock()
@@ -48,6 +64,7 @@ def install() -> None:
     hide_from_dynamo(switch_on)
     watch_entry_points()
     _watch_backward()
+    compiled.install(TorchTiler(NativePager()))
     gates.set_switch(switch_on)
     gpu.allow_oversized(True)
 

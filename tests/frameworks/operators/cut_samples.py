@@ -1,8 +1,8 @@
 """Runs PyTorch's operator samples whole and in tiny tiles: `cut_samples.py COUNT [OPERATOR...]`.
 
-Prints each operator, by default all, with `cut`, `whole` or what went wrong. It is `cut` if, in some
-sample, no kernel was given more than half of the largest tensor. Up to COUNT such samples are
-compared with the plain result, and so are their gradients, their in-place forms and those between.
+Prints each operator, by default all, with `cut`, `whole` or what went wrong. It is `cut` if, in
+some sample, no kernel was given more than half of the largest tensor. Every sample is compared with
+the plain result until COUNT were cut, and for those the gradients and the in-place form as well.
 """
 
 import contextlib
@@ -20,13 +20,13 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 sys.path.append(str(Path(__file__).parents[2]))
-from support.cpu_tiler import CpuTiler
+from support.cpu_tiler import CpuTiler, intercepting
 from support.model_pager import ModelPager
-
-from oversub.frameworks.torch.dispatch import Interceptor, prepare_for_interception
 
 ELEMENTS = range(4, 20000)  # of a sample's largest tensor
 MOST_SAMPLES = 120
+# Their strides follow from how the library went about the work, and differ between devices too.
+ANY_STRIDES = ("fft.", "linalg.lstsq")
 
 
 class EagerTiler(CpuTiler):
@@ -47,7 +47,7 @@ class EagerTiler(CpuTiler):
 
     def must_tile(self, arrays, fresh=0):
         large = any(array.numel() > self.half for array in arrays)
-        return large or (fresh > self.half_size and self._thread.depth == 1)
+        return large or (fresh > self.half_size and len(self._thread.calls) == 1)
 
     def tile_size(self):
         self.planned = True
@@ -82,6 +82,8 @@ def seeded(call):
 def difference(tiler, call, op, sample, largest):
     whole = run_samples.outcome(seeded(call), op, sample, contextlib.nullcontext)
     tiled = run_samples.outcome(seeded(call), op, sample, lambda _: tiler.halving(largest))
+    if op.name.startswith(ANY_STRIDES):
+        whole, tiled = ([(form.split(" strides")[0], x) for form, x in r] for r in (whole, tiled))
     return sweeps.difference({call.__name__: whole}, {call.__name__: tiled}, may_refuse=False)
 
 
@@ -119,13 +121,10 @@ def verdict(tiler, op, count):
 def main(count, *names):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    tiler = EagerTiler()
-    prepare_for_interception()
-    interceptor = Interceptor(tiler)
-    interceptor.register()
-    for op in op_db:
-        if (op.full_name in names or not names) and not op.has_nondeterministic_output:
-            print(op.full_name, verdict(tiler, op, int(count)), flush=True)
+    with intercepting(EagerTiler()) as tiler:
+        for op in op_db:
+            if (op.full_name in names or not names) and not op.has_nondeterministic_output:
+                print(op.full_name, verdict(tiler, op, int(count)), flush=True)
 
 
 if __name__ == "__main__":

@@ -133,7 +133,11 @@ def case_small_models_still_train():
 def case_refusal():
     same(lambda x: x + 1)
     x = data()
-    for name, work in ("sort", x.sort), ("tril", x.tril_):
+    refused = {
+        "linalg_qr": lambda: torch.linalg.qr(x),
+        "put": lambda: x.put_(rows(5), x[0, :5] + 1),
+    }
+    for name, work in refused.items():
         try:
             with shrunken():
                 work()

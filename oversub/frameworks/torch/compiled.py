@@ -1,0 +1,109 @@
+"""Runs a graph of torch.compile eagerly, for a call whose data exceeds GPU memory and RAM.
+
+Generated kernels cannot be tiled, and the graph's own operations can.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from oversub.frameworks.torch.tiler import TorchTiler
+
+# Libraries run these, on tensors that are in memory. Other results may be fused away, and a graph
+# must not be run eagerly for the sake of a tensor that its compiled form never makes.
+_UNFUSED = re.compile(r"linear|matmul|mm$|einsum|conv(_transpose)?\dd|attention|sort|topk|fft")
+# The margin for budgets that shrink after a graph of fixed sizes was found to be small.
+_SMALL_SHARE = 8
+
+
+def install(tiler: TorchTiler) -> None:
+    backend = torch._TorchCompileInductorWrapper
+    compile_graph = backend.__call__
+
+    @functools.wraps(compile_graph)
+    def with_fallback(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        return compile_with_fallback(
+            tiler, graph, lambda: compile_graph(self, graph, *args, **kwargs)
+        )
+
+    backend.__call__ = with_fallback
+
+
+def compile_with_fallback(
+    tiler: TorchTiler, graph: Any, compile_graph: Callable[[], Callable[..., Any]]
+) -> Callable[..., Any]:
+    need = _Need(graph, tiler.device_type)  # first, since the compiler rewrites the graph
+    compiled, capacity = compile_graph(), tiler.pager.capacity
+    if need.is_fixed and need(()) * _SMALL_SHARE <= capacity():
+        return compiled
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        # The capacity is 0 until memory is first allocated.
+        return graph(*args) if 0 < capacity() < need(args) else compiled(*args)
+
+    return run
+
+
+class _Need:
+    """Bytes that a call holds at once, at the least, with its backward pass.
+
+    Those are its inputs and results, and the two largest of the other tensors that are in memory.
+    """
+
+    def __init__(self, graph: Any, device_type: str) -> None:
+        self._device_type = device_type
+        nodes = list(graph.graph.nodes)
+        inputs = [node for node in nodes if node.op == "placeholder"]
+        # Each size that may vary is also an input of the graph.
+        self._symbols = {
+            str(value.node.expr): position
+            for position, node in enumerate(inputs)
+            if isinstance(value := node.meta.get("example_value"), torch.SymInt)
+        }
+        self.is_fixed = not self._symbols
+        self._seen: set[int] = set()
+        self._held = self._sizes([*inputs, *nodes[-1].all_input_nodes])
+        unfused = [n for n in nodes if n.op.startswith("call") and _UNFUSED.search(_name(n))]
+        self._passing = self._sizes(x for n in unfused for x in (n, *n.all_input_nodes))
+
+    def __call__(self, args: tuple[Any, ...]) -> int:
+        names = {"math": math} | {name: args[at] for name, at in self._symbols.items()}
+        held = sum(eval(size, names) * count for size, count in self._held)
+        passing = [eval(size, names) for size, count in self._passing for _ in range(min(count, 2))]
+        return int(held + sum(sorted(passing)[-2:]))
+
+    def _sizes(self, nodes: Iterable[Any]) -> list[tuple[Any, int]]:
+        """Compiled expressions for the sizes of tensors not yet seen, and how many have each."""
+        sizes: collections.Counter[str] = collections.Counter()
+        for tensor in tree_leaves([node.meta.get("example_value") for node in nodes]):
+            if type(tensor).__name__ != "FakeTensor" or tensor.device.type != self._device_type:
+                continue
+            if tensor.layout != torch.strided or not torch._C._has_storage(tensor):
+                continue
+            storage = tensor.untyped_storage()
+            if storage._cdata not in self._seen:
+                self._seen.add(storage._cdata)
+                sizes[self._expression(storage.nbytes())] += 1 + tensor.requires_grad
+        return [(compile(size, "<size>", "eval"), count) for size, count in sizes.items()]
+
+    def _expression(self, size: Any) -> str:
+        if isinstance(size, int):
+            return str(size)
+        from torch.utils._sympy.printers import PythonPrinter  # slow, but the compiler has it
+
+        if not {str(symbol) for symbol in size.node.expr.free_symbols} <= self._symbols.keys():
+            return "0"  # It depends on the data.
+        return str(PythonPrinter().doprint(size.node.expr))
+
+
+def _name(node: Any) -> str:
+    return str(getattr(node.target, "__name__", node.target))

@@ -1,0 +1,74 @@
+"""PyTorch's operators on more data than both budgets hold."""
+
+import re
+
+import pytest
+from batches import CASES, Batch, parameters
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(200)]
+
+
+class WithWork(Batch):
+    def cases(self):
+        source = (CASES / "torch_work.py").read_text()
+        return re.findall(r"^def ((?:exact|close)_\w+)", source, re.MULTILINE) + super().cases()
+
+
+OPERATORS = WithWork(
+    "torch_operators",
+    ("--device-budget", "4G", "--host-budget", "4G", "--memory", "paged"),
+    (("OVERSUB_CHUNK_SIZE", "2M"),),
+)
+
+
+@pytest.mark.parametrize("case_outcomes", parameters(OPERATORS), indirect=True)
+def test_tiles_give_the_whole_result(case_outcomes):
+    case_outcomes()
+
+
+# Tiling is switched on once, so each way of getting there takes a process.
+START = """
+import torch
+import torch.nn.functional as F
+from oversub._native import gpu
+
+def is_tiling():
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::mul.Tensor", "BackendSelect")
+
+torch.zeros(1, device="cuda")
+capacity = gpu.operand_capacity()
+"""
+# The scores fit, and have been computed by the time that their softmax does not.
+FROM_INSIDE = """
+heads = int(0.6 * capacity) // 2**23
+q = torch.randn(1, heads, 1024, 16, device="cuda", dtype=torch.double)
+last = F.scaled_dot_product_attention(*[q[:, -1:]] * 3)
+assert not is_tiling()
+torch.testing.assert_close(F.scaled_dot_product_attention(q, q, q)[:, -1:], last)
+assert is_tiling()
+
+# Its operand fits, and so it is one of its own launches that is cancelled.
+side = int((0.3 * capacity / 4) ** 0.5)
+x = torch.full((side, side), 1 / side, device="cuda")
+try:
+    corner = torch.linalg.matrix_exp(x)[0, 0].item()
+    assert abs(corner - 1) < 1e-2, corner
+except torch.OutOfMemoryError as error:
+    assert "--host-budget" in str(error), error
+assert abs((x[:9] @ x[:, :9]).sum().item() * side - 81) < 0.1
+"""
+COMPILED = """
+x = torch.randn(int(0.55 * capacity) // 2**16, 2**14, device="cuda")
+assert not is_tiling()
+y = torch.compile(lambda x: x.softmax(1))(x)
+assert is_tiling()
+torch.testing.assert_close(y[-9:], x[-9:].softmax(1))
+"""
+
+
+def test_calls_that_cross_the_budgets_half_way(start_program):
+    budgets = "--device-budget", "512M", "--host-budget", "2G", "--memory", "paged"
+    processes = [start_program(START + source, *budgets) for source in (FROM_INSIDE, COMPILED)]
+    endings = [(process.communicate(timeout=90)[1], process.returncode) for process in processes]
+    if failures := [f"exit status {status}\n{text[-3000:]}" for text, status in endings if status]:
+        pytest.fail("\n\n".join(failures), pytrace=False)
