@@ -215,9 +215,10 @@ def _tiles(tiler: Tiler, operation: Operation, plan: _Plan) -> Iterator[Tile]:
 
     boxes = itertools.product(*plan.cuts.values())
     tiles: list[Tile] = [dict(zip(plan.cuts, box, strict=True)) for box in boxes]
-    # Those in memory go first, unless the order would show in the rounding of a sum.
+    # Those in memory go first, unless the order would show in the rounding of a sum. The very first
+    # stays, as it decides the results' layout.
     if not any(result.summed for result in operation.results):
-        tiles.sort(key=spilled)
+        tiles[1:] = sorted(tiles[1:], key=spilled)
     return tiler.steps(tiles, parts)
 
 

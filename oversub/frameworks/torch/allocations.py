@@ -37,6 +37,14 @@ TO_SORT = copies(3, per_element=32)
 TO_TRANSFORM = copies(5)
 
 
+def to_scan(call: Call) -> int:
+    """The result, and the input converted to its type."""
+    x = call.args[0]
+    dtype = x.dtype if x.is_floating_point() or x.is_complex() else torch.int64
+    dtype = call.kwargs.get("dtype") or dtype
+    return int(x.numel() * dtype.itemsize * ((not operator_of(call).in_place) + (dtype != x.dtype)))
+
+
 def resized(count: int = 1) -> Estimate:
     """So many copies of the inputs and of the results, whose sizes a meta kernel gives."""
     inputs = copies(count)

@@ -7,7 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from oversub.frameworks.torch.allocations import TO_SORT, TO_TRANSFORM, copies, resized, size_of
+from oversub.frameworks.torch.allocations import (
+    TO_SORT,
+    TO_TRANSFORM,
+    copies,
+    resized,
+    size_of,
+    to_scan,
+)
 from oversub.frameworks.torch.operator import Arguments, named
 from oversub.frameworks.torch.signatures import Independent, Signature
 from oversub.outofcore.call import Call
@@ -138,6 +145,7 @@ def _with_backward(families: str, forward: Rule, backward: Rule) -> dict[str, Ru
 
 _ALONG_AXES: dict[str, Rule] = {
     **_each("_softmax _log_softmax glu", Independent("~ -> ~")),
+    **_each("cumsum cumprod _logcumsumexp", Independent("~ -> ~", to_scan)),
     **_each("_softmax_backward_data _log_softmax_backward_data", Independent("~, ~ -> ~")),
     "glu_backward": Independent("~, ~ -> ~"),
     **_each("_cummax_helper _cummin_helper", Independent("~, ~, ~ ->")),

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 
-from oversub.frameworks.torch.allocations import TO_SORT, TO_TRANSFORM, copies, is_too_large
+from oversub.frameworks.torch.allocations import (
+    TO_SORT,
+    TO_TRANSFORM,
+    copies,
+    is_too_large,
+    to_scan,
+)
 from oversub.frameworks.torch.operator import (
     deliver,
     operator_of,
@@ -40,11 +46,11 @@ def _has_long_lines(tiler: Tiler, x: Array, axes: Sequence[int], cost: int) -> b
 
 def _scan(accumulate: Callable[..., Array], combine: Callable[[Array, Array], Array]) -> Rule:
     def rule(tiler: Tiler, call: Call) -> Any:
-        x, dtype, in_place = call.args[0], call.kwargs.get("dtype"), operator_of(call).in_place
-        dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
-        fresh = 0 if in_place else x.numel() * dtype.itemsize * (1 if dtype == x.dtype else 2)
+        x, in_place = call.args[0], operator_of(call).in_place
         axis = _axis(x, call.args[1])
-        if axis is None or not tiler.must_tile(call.arrays(torch.Tensor), fresh):
+        if axis is None or not is_too_large(tiler, call, to_scan):
+            return NotImplemented
+        if not _has_long_lines(tiler, x, [axis], x.itemsize + to_scan(call) // x.numel()):
             return NotImplemented
         sample, shape = _sample(tiler, call), tuple(x.shape)
         if call.writes:

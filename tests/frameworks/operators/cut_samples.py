@@ -51,7 +51,7 @@ class EagerTiler(CpuTiler):
 
     def tile_size(self):
         self.planned = True
-        return max(1, self.half_size // 2)
+        return max(1, self.half_size // 2 ** len(self._thread.calls))
 
     def check(self, used):
         super().check(used)

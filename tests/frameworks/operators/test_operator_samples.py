@@ -1,6 +1,9 @@
 """Every operator gives what it does plain, on the samples that PyTorch ships for its own tests."""
 
+import subprocess
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import sweeps
@@ -40,6 +43,16 @@ def test_on_the_cpu_whole_and_in_tiles(tmp_path):
         Sweep("whole", "cpu", "intercepted", samples=6),
         Sweep("in tiles", "cpu", "tiled", samples=1, may_refuse=True),
     )
+
+
+def test_the_operators_that_are_counted_are_cut():
+    """The list is what `cut_samples.py 1` prints as cut. Its length is in docs/large-arrays.md."""
+    names = Path(__file__).with_name("cut_operators.txt").read_text().split()
+    command = [sys.executable, Path(__file__).with_name("cut_samples.py"), "1", *names]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    verdicts = dict(line.split(" ", 1) for line in done.stdout.splitlines())
+    assert verdicts == dict.fromkeys(names, "cut")
 
 
 @pytest.mark.gpu

@@ -134,7 +134,8 @@ def attention(x, backend, key_heads=4, dtype=torch.bfloat16, **options):
     query = x.view(-1, 16 if x.is_cpu else 256, 4, 16 if x.is_cpu else 64).to(dtype).transpose(1, 2)
     key, value = query[:, :key_heads].sin(), query[:, :key_heads].cos()
     if options.pop("masked", False):
-        options["attn_mask"] = noise(query, len(query), 1, query.shape[2], query.shape[2])
+        tokens = query.shape[2]
+        options["attn_mask"] = x.view(-1, 1, tokens, tokens)[: len(query)].to(dtype)
 
     def attend(*inputs):
         return F.scaled_dot_product_attention(*inputs, enable_gqa=key_heads < 4, **options)
