@@ -61,8 +61,12 @@ def unaliased(tiler: Tiler, array: Array, outputs: Sequence[Array]) -> Array:
 
 def apart(tiler: Tiler, array: Array, output: Array) -> Array:
     """The input itself, or a copy if it shares any memory with the output."""
-    view, target = tiler.view(array), tiler.view(output)
-    return tiler.copy(array) if view and target and view.may_overlap(target) else array
+    return tiler.copy(array) if may_overlap(tiler, array, output) else array
+
+
+def may_overlap(tiler: Tiler, array: Array, other: Array) -> bool:
+    view, target = tiler.view(array), tiler.view(other)
+    return bool(view and target and view.may_overlap(target))
 
 
 def generate(tiler: Tiler, out: Array, fill: Callable[[Array, Box], object], scratch: int) -> None:

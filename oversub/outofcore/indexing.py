@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from oversub.outofcore import planner
 from oversub.outofcore.call import Array
-from oversub.outofcore.elementwise import apart
+from oversub.outofcore.elementwise import apart, may_overlap
 from oversub.outofcore.layout import Shape
 from oversub.outofcore.tiler import Tiler
 
@@ -19,19 +19,13 @@ def gathered_shape(table: Array, axis: int, indices: Array) -> Shape:
     return (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
 
 
-def merged(array: Array, start: int, stop: int) -> Array:
-    """With the axes from `start` to `stop` as one. A copy, if they are not adjacent in memory."""
-    shape = tuple(array.shape)
-    return array.reshape((*shape[:start], math.prod(shape[start:stop]), *shape[stop:]))
-
-
 @contextlib.contextmanager
-def merged_for_writing(tiler: Tiler, array: Array, start: int, stop: int) -> Iterator[Array]:
-    flat = merged(array, start, stop)
-    yield flat
-    view, original = tiler.view(flat), tiler.view(array)
-    if view and original and view.address != original.address:
-        array[...] = flat.reshape(tuple(array.shape))
+def reshaped_for_writing(tiler: Tiler, array: Array, shape: Shape) -> Iterator[Array]:
+    """If reshaping takes a copy, that is copied back."""
+    reshaped = array.reshape(shape)
+    yield reshaped
+    if not may_overlap(tiler, reshaped, array):
+        array[...] = reshaped.reshape(tuple(array.shape))
 
 
 def gather(tiler: Tiler, table: Array, axis: int, indices: Array, out: Array) -> None:

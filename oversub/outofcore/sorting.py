@@ -7,7 +7,6 @@ own sort, so NaNs, signed zeros and complex numbers fall where it puts them.
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,14 +44,22 @@ def sort(
     tiler: Tiler,
     x: Array,
     axis: int,
-    values: Array,
+    values: Array | None,
     indices: Array | None = None,
     descending: bool = False,
 ) -> None:
     """Fills `values`, which may be `x`, and the 64-bit `indices`. `x` must not be empty."""
-    outs = [values] if indices is None else [values, indices]
-    short = functools.partial(_sorted, tiler, descending=descending)
-    long = functools.partial(_merge_sort, tiler, descending)
+    outs = [out for out in (values, indices) if out is not None]
+
+    def short(tile: Array) -> Columns:
+        if values is None:
+            return [_order(tiler, tile, descending)]
+        return _sorted(tiler, tile, descending)
+
+    def long(line: Array, *outs: Array) -> None:
+        keys = [tiler.empty(tuple(line.shape), line)] if values is None else []
+        _merge_sort(tiler, descending, line, *keys, *outs)
+
     lines.map_lines(tiler, unaliased(tiler, x, outs), axis, outs, bytes_per_element(x), short, long)
 
 

@@ -78,6 +78,7 @@ def assert_same(actual, expected):
 # The programs of the GPU tests
 
 WITHOUT_A_NUMPY_TWIN = ("own_elementwise_kernel", "generator", "random_state", "randint", "views")
+OPERATIONS = ("cupy_tiled_orders", "cupy_tiled_libraries")
 
 
 def gpu_cases(*modules):
@@ -89,13 +90,15 @@ def gpu_cases(*modules):
     ]
 
 
-@pytest.mark.parametrize(("module", "case"), gpu_cases("cupy_tiles", "cupy_tiled_reductions"))
+@pytest.mark.parametrize(
+    ("module", "case"), gpu_cases("cupy_tiles", "cupy_tiled_reductions", *OPERATIONS)
+)
 def test_the_gpu_tests_case(cuda, module, case):
     _, hook = started(cuda)
 
     def both_ways(_, make, work):
         x = make()
-        if case in WITHOUT_A_NUMPY_TWIN:
+        if case in WITHOUT_A_NUMPY_TWIN or module in OPERATIONS:
             with hook.with_capacity(2**40):
                 expected = work(make())
         else:
@@ -166,10 +169,34 @@ TILED = [
     "x[rows[:0]], x[:, rows[:0]], x.take(rows[:0])",
     "x[rows[:0]] = 7; x[:, rows[:0]] = x[:, :1]; x",
     "x[7:9][x[7:9] > 0] = 5; x",
-    # What is never tiled costs only its own size
+    "y = x.reshape(12, 20, -1)[:, 3:, 5:]; y[rows[:30] % 12, rows[:30] % 17], y[:, rows[:9] % 17]",
+    "y = x.reshape(12, 20, -1)[:, 3:]; y[[0, 11], [16, 2]] = x[:2] + 5; x",
+    "x.T.take(rows * 300), x.take([1, 239], 0, out=x[:2, ::-1])",
+    "xp.add.at(x, (slice(None), rows // 2), x[:, :200] + 1); x",
+    "x.T.put(rows * 300, x[0, :7] + 5); x.put(rows * 400, 9, 'clip'); x.put(rows, x[1], 'raise')",
+    "x.compress(x[:, 0] > 0, 0), x.compress([0, 1, 1], 1)",
+    # Masks
+    "x[x > 0], x.T[x.T > 0], x[x > 9], x[x[:, 0] > 0], x[..., x[0] > 0]",
+    "x[x[:, 0] > 5], x[[True, False] * 120], x[np.eye(240, 272, dtype=bool)]",
+    "x[x > 0] = x[0, :1]; x.T[x.T < 0] = x[x < 0] * 3; x",
+    "x[x[:, 0] > 0] = x[1]; x[5:, x[9] < 0] = 8; x",
+    "y = x.reshape(12, 20, -1); y[y[..., 0] > 0, [3]]",
+    "x.nonzero(), xp.argwhere(x.T > 1), x[:, 5].nonzero()",
+    # Sorts
+    "x.reshape(-1).sort(); wide.sort(0); x",
+    "x[3::7, 5] = np.nan; x.argsort(None, 'stable'), x.T.argsort(kind='stable')",
+    "xp.sort(x[:, 5]), x[20:40].sort(), x[50:70].sort(0), x[9].argsort(-1, 'stable')",
+    "xp.partition(wide, [5, -1])[:, [5, -1]], x.take(x.argpartition(999, None)[999])",
+    "x[3::7, 5] = np.nan; xp.unique(x), xp.unique(x, return_counts=True, equal_nan=False)",
+    # Scans
     "x[:, 5].cumsum(), x[:20].cumsum(1), xp.cumsum(x[0], out=x[1])",
-    "x[:, 5].sort(); x[20:40].sort(); x[50:70].sort(0); x",
-    "x[:, 5].nonzero(), x[9].argsort(-1).shape",
+    "x.cumsum(1, out=x[::-1]), (x > 0).cumsum(), x.T.cumsum(-1, 'd')",
+    "xp.where(x < 0, -1, 1).cumprod(0)",
+    # Histograms
+    "xp.histogram(x, 3), xp.histogram(x.T, [-1, 0, 2], density=True)",
+    "xp.histogram(x, 4, (-1, 1), weights=x.astype('d'))",
+    "xp.bincount(abs(wide).astype(int).reshape(-1) * 9999, wide.reshape(-1))",
+    "xp.searchsorted(xp.arange(-1, 2), x, 'right')",
 ]
 
 
@@ -201,6 +228,10 @@ FOREIGN = "type('Foreign', (), {'__cuda_array_interface__': x[5:].__cuda_array_i
         ),
         ("xp.cublas.scal(2, x[:, 3]); x", "x[:, 3] *= 2; x"),
         ("xp.cuda.cufft.Plan1d(np.sin).fft(x[0], x[1], 1); x", "x[1] = np.sin(x[0]); x"),
+        (
+            "xp.ElementwiseKernel('raw T a, T b', 'T c', 'c = a[int64(b)]')(x[0], x)",
+            "x[0][x.astype(int)]",
+        ),
         (f"xp.add({FOREIGN}, 1)", "x[5:] + 1"),
         ("x.take(rows[:9] + 480, 0)", "x[rows[:9]]"),
     ],
@@ -250,6 +281,8 @@ def test_printing_downloads_only_the_edges(cuda, options):
 
 # Errors
 
+MISTAKES = (IndexError, NotImplementedError, TypeError, ValueError)
+
 
 def raised_with_data_intact(cupy, program, kinds):
     names = variables(cupy)
@@ -262,10 +295,8 @@ def raised_with_data_intact(cupy, program, kinds):
 @pytest.mark.parametrize(
     ("name", "program"),
     [
-        ("sort", "x[:120].reshape(-1).sort()"),
-        ("argsort", "x[:120].argsort()"),
-        ("a cumulative sum or product", "x.cumsum(1, out=x)"),
-        ("fft", "xp.fft.fft(x[:100])"),
+        ("fft", "xp.fft.fftn(x, axes=(0, 0))"),
+        ("qr", "xp.linalg.qr(x[None])"),
         ("scal", "xp.cublas.scal(2, x)"),
         ("squares", f"{SQUARES}(x)"),
         ("a raw kernel", f"xp.cuda.Function({DOUBLE})(1, 1, (x,))"),
@@ -276,8 +307,7 @@ def raised_with_data_intact(cupy, program, kinds):
         ("kernel", f"{SUBTRACT}, loop_prep='int once')(x, 1, x)"),
         ("kernel", f"{SUBTRACT})(x, 1, x, stream=object())"),
         ("cupy_modf", "xp.modf(x, out=(None, x))"),
-        ("indexing", "x[x > 0]"),
-        ("assignment", "x[x > 0] = x[0, :1]"),
+        ("kernel", "xp.searchsorted(x.reshape(-1), x)"),
         ("standard_gamma", "xp.random.default_rng(0).standard_gamma(x[0], x.shape)"),
     ],
 )
@@ -303,14 +333,28 @@ def test_what_cannot_be_tiled_is_refused_by_name_with_the_data_intact(cuda, name
         "xp.concatenate([x, x], dtype=int)",
         "x[:9].take(rows, 2)",
         "x.take(rows, 0, x)",
+        "x[x[:9] > 0]",
+        "x[:, x[:, 0] > 0] = 1",
+        "x[x > 0] = x[0]",
+        "x.put(abs(rows) + x.size, 7, 'raise')",
+        "x.sort(2)",
+        "x.T.sort()",
+        "x.argsort(kind='any')",
+        "x.partition(272)",
+        "x.cumsum(2)",
+        "xp.histogram(x, 0)",
+        "xp.bincount(x.astype(int).reshape(-1))",
+        "xp.fft.fft(x, 0)",
+        "xp.fft.fftn(x, norm='none')",
+        "xp.linalg.inv(x.reshape(-1, 4, 2))",
         "xp.random.default_rng(0).standard_normal(out=x[:9])",
     ],
 )
 def test_a_mistake_gets_cupys_own_error(cuda, program):
     cupy, hook = started(cuda)
     with hook.with_capacity(2**40):
-        expected = raised_with_data_intact(cupy, program, (TypeError, ValueError))
-    assert raised_with_data_intact(cupy, program, (TypeError, ValueError)) == expected
+        expected = raised_with_data_intact(cupy, program, MISTAKES)
+    assert raised_with_data_intact(cupy, program, MISTAKES) == expected
 
 
 def test_a_product_with_what_is_no_array_is_left_to_that_operand(cuda):
@@ -351,6 +395,10 @@ def cross_the_budgets(cuda):
         (lambda: line[:, None] + line, host[:, None] + host),
         (lambda: line[:, None] @ line[None], host[:, None] * host),
         (draw, drawn),
+        (
+            lambda: cupy.broadcast_to(line > 0, (512, 512)).cumsum(0),
+            (host > 0) * (host + 1)[:, None].astype(int),
+        ),
     ]:
         pool.free_all_blocks()
         paging.wait_until(lambda: not gpu.exceeds_memory())

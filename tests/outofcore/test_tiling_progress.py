@@ -8,9 +8,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from support import paging
 from support.model_pager import ModelPager
 from support.numpy_tiler import NumpyTiler
 
+import oversub
 from oversub.outofcore.call import Call
 from oversub.outofcore.progress import Progress
 
@@ -68,3 +70,14 @@ def test_nothing_goes_to_a_pipe():
 def test_quiet_hides_it():
     with mock.patch.object(Progress, "quiet", True):
         assert shown(1) == []
+
+
+def follow_the_setting(cuda):
+    paging.start(device="32M", quiet=True)
+    assert Progress.quiet
+    oversub.start(quiet=False)
+    assert not Progress.quiet
+
+
+def test_the_setting_reaches_it(run):
+    run(follow_the_setting)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any
 
 import cupy
 
+from oversub.frameworks.cupy.arguments import signature
 from oversub.outofcore import planner
 from oversub.outofcore.call import Array, Call
 from oversub.outofcore.elementwise import generate
@@ -68,7 +68,7 @@ def curand_fill(tiler: Tiler, call: Call) -> Any:
 
 
 def _in_pieces(tiler: Tiler, call: Call, size_name: str, period: int) -> Any:
-    bound = _signature(call.function).bind(*call.args, **call.kwargs)
+    bound = signature(call.function).bind(*call.args, **call.kwargs)
     out, size = bound.arguments.get("out"), bound.arguments.get(size_name)
     if out is not None:
         position = list(bound.signature.parameters).index("out")
@@ -93,9 +93,6 @@ def _in_pieces(tiler: Tiler, call: Call, size_name: str, period: int) -> Any:
         out = tiler.empty(shape, values) if out is None else out
         out.reshape(-1)[piece] = values
     return out
-
-
-_signature = functools.cache(inspect.signature)
 
 
 def rejected_samples(tiler: Tiler, call: Call) -> Any:

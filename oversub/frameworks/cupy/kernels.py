@@ -9,13 +9,21 @@ from typing import Any
 
 import cupy
 
-from oversub.frameworks.cupy import fills
+from oversub.frameworks.cupy import fills, indexing, ndimage
 from oversub.outofcore.call import Call
-from oversub.outofcore.elementwise import elementwise
-from oversub.outofcore.tiler import Tiler
+from oversub.outofcore.elementwise import elementwise, may_overlap
+from oversub.outofcore.tiler import Rule, Tiler
 
 # Code that mentions one of these can tell a tile from the whole.
 _POSITION = re.compile(r"\b(i|_ind|_raw_\w+|blockIdx|threadIdx|gridDim|blockDim)\b")
+
+# CuPy's own kernels that use their position, by the start of their names.
+_RULES: dict[str, Rule] = {
+    "cupy_take": indexing.take_kernel,
+    "cupy_scatter_": indexing.scatter_kernel,
+    "cupy_put_": indexing.put_kernel,
+    "cupyx_scipy_ndimage_": ndimage.filter_kernel,
+}
 
 
 def ufunc(tiler: Tiler, call: Call) -> Any:
@@ -34,9 +42,37 @@ def elementwise_kernel(tiler: Tiler, call: Call) -> Any:
     call = _of_kernel(call)
     has_results = len(call.args) > 1 + kernel.nin or (kernel.nout and not kernel.no_return)
     on_this_stream = call.kwargs.get("stream") is None
-    return tiler.handle(
-        call, elementwise if has_results and on_this_stream and _ignores_position(kernel) else None
-    )
+    if not has_results or not on_this_stream or "size" in call.kwargs:
+        return tiler.run_whole(call)
+    return tiler.handle(call, _rule_for(kernel))
+
+
+@functools.lru_cache(maxsize=1024)
+def _rule_for(kernel: Any) -> Rule | None:
+    if _ignores_position(kernel):
+        return _with_tables if any(parameter.raw for parameter in kernel.in_params) else elementwise
+    if kernel.name.endswith("_mask"):  # These scatter by a running count of the whole mask.
+        return None
+    return next((rule for start, rule in _RULES.items() if kernel.name.startswith(start)), None)
+
+
+def _with_tables(tiler: Tiler, call: Call) -> Any:
+    """Each tile is given the whole of the `raw` inputs, as when `searchsorted` looks up bins."""
+    kernel, outputs = call.args[0], call.outputs(cupy.ndarray)
+    pairs = enumerate(zip(kernel.in_params, call.args[1:], strict=False), 1)
+    tables = {n: arg for n, (parameter, arg) in pairs if parameter.raw}
+    whole = [table for table in tables.values() if isinstance(table, cupy.ndarray)]
+    if any(may_overlap(tiler, table, out) for table in whole for out in outputs):
+        return NotImplemented
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        filled = tuple(tables.get(n, arg) for n, arg in enumerate(args))
+        return tiler.run_whole(replace(call, args=filled, kwargs=kwargs))
+
+    args = tuple(None if n in tables else arg for n, arg in enumerate(call.args))
+    rest = replace(call, function=run, args=args)
+    count = max((array.size for array in rest.arrays(cupy.ndarray)), default=0)
+    return elementwise(tiler, rest, scratch=tiler.need(whole) // count) if count else NotImplemented
 
 
 def reduction_kernel(tiler: Tiler, call: Call) -> Any:
@@ -71,12 +107,12 @@ def _as_cupy(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _ignores_position(kernel: Any) -> bool:
-    """Whether the kernel's code sees one element of each array, and not where it is."""
+    """Whether the kernel's code writes one element of each output, and cannot tell where it is."""
     if isinstance(kernel, cupy.ufunc):
         tables = [table for table in (kernel._ops, kernel._out_ops) if table is not None]
         code = [op.routine or "" for table in tables for op in table.ops]
         once, preamble = kernel._loop_prep, kernel._preamble
-    elif any(parameter.raw for parameter in kernel.in_params + kernel.out_params):
+    elif any(parameter.raw for parameter in kernel.out_params):
         return False
     else:
         code, preamble = [kernel.operation], kernel.preamble

@@ -34,6 +34,15 @@ class CupyTiler(Tiler):
     def positions(self, mask: Array) -> Array:
         return mask.nonzero()[0]
 
+    def argsort(self, array: Array) -> Array:
+        return array.argsort()
+
+    def arange(self, length: int, like: Array) -> Array:
+        return cupy.arange(length, dtype=np.int64)
+
+    def upload(self, numbers: list[int], like: Array) -> Array:
+        return cupy.asarray(numbers, np.int64)
+
     def out_of_memory(self, need: int, message: str) -> Exception:
         error: Exception = cupy.cuda.memory.OutOfMemoryError(need, -1)
         error.args = (message,)

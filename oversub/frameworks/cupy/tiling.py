@@ -7,7 +7,6 @@ on, in C. CuPy's own override hooks would not do: they miss CUB, and lose `size=
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import sys
 from typing import Any
@@ -15,19 +14,24 @@ from typing import Any
 import cupy
 
 from oversub._native import gates, gpu
-from oversub.frameworks.cupy import fills, kernels, reductions, rules
+from oversub.frameworks.cupy import (
+    fft,
+    fills,
+    histograms,
+    indexing,
+    kernels,
+    linalg,
+    reductions,
+    rules,
+    scans,
+    sorting,
+)
 from oversub.frameworks.cupy.tiler import CupyTiler
 from oversub.frameworks.import_hooks import after_import
 from oversub.outofcore.call import Call
 from oversub.outofcore.pager import NativePager
 from oversub.outofcore.tiler import Rule
 
-# These hand pointers to a library. They are never tiled, but their views cost their own size.
-_WHOLE = {
-    "cupy": "lexsort bincount histogram",
-    "cupy.fft": "fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn",
-    "cupy.linalg": "cholesky det eig eigh eigvals eigvalsh inv lstsq pinv qr slogdet solve svd",
-}
 _LIBRARY_WRAPPERS = ("cupy.cublas", "cupyx.cusparse", "cupyx.lapack")
 
 
@@ -74,21 +78,41 @@ def attach(tiler: CupyTiler) -> None:
     gate(ndarray, "dot", rules.dot, pure=True)
     gate(core, "tensordot_core", rules.tensordot, pure=True)
     gate(core, "concatenate_method", rules.concatenate, pure=True)
-    gate(ndarray, "take", rules.take, pure=True)
-    gate(ndarray, "__getitem__", rules.get_item, pure=True)
-    gate(ndarray, "__setitem__", rules.set_item)
     for name in "__repr__", "__str__", "__format__":
         gate(ndarray, name, rules.text)
 
+    gate(ndarray, "__getitem__", indexing.get_item, pure=True)
+    gate(ndarray, "__setitem__", indexing.set_item)
+    gate(ndarray, "_scatter_op", indexing.with_index)
+    gate(ndarray, "take", lambda _, call: call(), pure=True)
+    gate(ndarray, "compress", indexing.compress, pure=True)
+    gate(ndarray, "nonzero", indexing.nonzero, pure=True)
+    gate(core._routines_indexing, "_ndarray_argwhere", indexing.argwhere, pure=True)
+
     for name in "sort", "partition":
-        gate(ndarray, name, rules.reorder_in_place)
-    for name in "argsort", "argpartition", "nonzero":
-        gate(ndarray, name)
-    gate(core._routines_math, "scan_core", rules.scan)
-    for module, names in _WHOLE.items():
-        for name in names.split():
-            if hasattr(importlib.import_module(module), name):
-                gate(importlib.import_module(module), name)
+        gate(ndarray, name, sorting.sort)
+        gate(ndarray, f"arg{name}", sorting.argsort, pure=True)
+    gate(cupy._manipulation.add_remove, "_unique_1d", sorting.unique, pure=True)
+    math = core._routines_math
+    math.scan_core = scans.allocating_first(math.scan_core, tiler.pager.large)
+    gate(math, "scan_core", scans.scan)
+    gate(cupy, "histogram", histograms.histogram, pure=True)
+    gate(cupy, "bincount", histograms.bincount, pure=True)
+    for name in linalg.FUNCTIONS:
+        gate(cupy.linalg, name, linalg.batched, pure=True)
+    # These hand pointers to a library. They are never tiled, but their views cost their own size.
+    gate(cupy, "lexsort")
+    gate(cupy.linalg, "lstsq")
+
+    def gate_transforms(package: str, pure: bool) -> None:
+        for name in fft.FUNCTIONS:
+            gate(sys.modules[package], name, fft.transform, pure)
+            # Where `hfft` and its like look for it.
+            setattr(sys.modules[f"{package}._fft"], name, getattr(sys.modules[package], name))
+
+    gate_transforms("cupy.fft", pure=True)
+    # These may overwrite their input.
+    after_import("cupyx.scipy.fft", functools.partial(gate_transforms, "cupyx.scipy.fft", False))
 
     def gate_plans() -> None:
         for plan in list(vars(sys.modules["cupy.cuda.cufft"]).values()):

@@ -126,7 +126,12 @@ def case_printing():
 def case_refusal():
     same(lambda x: x + 1)
     x = data()
-    for name, work in ("sort", x.sort), ("fft", lambda: cp.fft.fft(x)), ("cumul", x.cumsum):
+    refused = {
+        "lstsq": lambda: cp.linalg.lstsq(x, x[:, 0]),
+        "svd": lambda: cp.linalg.svd(x),
+        "position": lambda: cp.ElementwiseKernel("", "T y", "y = i", "position")(x),
+    }
+    for name, work in refused.items():
         try:
             with shrunken():
                 work()

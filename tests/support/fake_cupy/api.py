@@ -7,15 +7,12 @@ import types
 import numpy as np
 
 from support import fake_cupy
-from support.fake_cupy import arrays, device, kernels, random
+from support.fake_cupy import arrays, device, kernels, libraries, random
 from support.fake_cupy.arrays import REDUCTIONS, UFUNCS, call_library, elementwise_copy
 from support.fake_cupy.device import Array, asarray
 
 _arange = kernels.ufunc("cupy_arange", 2, 1, "out0 = in0 + i * in1")
 _linspace = kernels.ufunc("cupy_linspace", 2, 1, "out0 = in0 + i * in1")
-_window_means = kernels.ElementwiseKernel(
-    "raw T x, int64 n", "T y", "y = apply_along_axis(convolve, -1, x, ones(n) / n, 'same')"
-)
 
 
 def _core():
@@ -75,30 +72,18 @@ class _GUFunc:
         return self._ops_register._default_func(a, b, out=out)
 
 
-def sort(a):
-    result = a.copy()
-    result.sort()
-    return result
+def _in_a_copy(method):
+    def function(a, *args, **kwargs):
+        result = a.copy()
+        getattr(result, method)(*args, **kwargs)
+        return result
+
+    return function
 
 
-def fft(a):
-    out = Array.new(a.shape, np.result_type(a.dtype, np.complex64))
-    Plan1d(np.fft.fft).fft(a.astype(out.dtype, "C", copy=False), out, -1)
-    return out
-
-
-def rfft(a):
-    out = Array.new((*a.shape[:-1], a.shape[-1] // 2 + 1), np.result_type(a.dtype, np.complex64))
-    Plan1d(np.fft.rfft).fft(a.astype(a.dtype, "C", copy=False), out, -1)
-    return out
-
-
-class Plan1d:
-    def __init__(self, transform):
-        self._transform = transform
-
-    def fft(self, a, out, direction):
-        call_library(self._transform, None, None, a, out=out)
+def take_along_axis(a, indices, axis):
+    others = [arange(n).reshape(-1, *[1] * (a.ndim - 1 - k)) for k, n in enumerate(a.shape)]
+    return a[(*others[:axis], indices, *others[axis + 1 :])]
 
 
 def scal(a, x):
@@ -118,10 +103,12 @@ _MODULES = {
         **{name: getattr(np, name) for name in ("dtype", "result_type", "int32", "int64")},
         **{name: getattr(np, name) for name in ("float16", "float32", "float64")},
         **{name: _calling(name) for name in ("sum", "prod", "ptp", "any", "all", "dot", "cumsum")},
-        **{name: _calling(name) for name in ("argmax", "argmin")},
+        **{name: _calling(name) for name in ("argmax", "argmin", "argsort", "cumprod", "put")},
+        **{name: _in_a_copy(name) for name in ("sort", "partition")},
+        **{name: getattr(libraries, name) for name in ("bincount", "histogram", "searchsorted")},
         **{name: REDUCTIONS[name] for name in REDUCTIONS if not hasattr(arrays.ndarray, name)},
         **{f.__name__: f for f in (arange, concatenate, copyto, empty_like, full, linspace)},
-        **{f.__name__: f for f in (sort, tensordot)},
+        **{f.__name__: f for f in (take_along_axis, tensordot, libraries.unique)},
         **dict.fromkeys(("array", "asarray", "asanyarray"), asarray),
         "ndarray": arrays.ndarray,
         "ufunc": kernels.ufunc,
@@ -130,7 +117,10 @@ _MODULES = {
         "amax": _calling("max"),
         "amin": _calling("min"),
         "asnumpy": _calling("get"),
-        "broadcast_to": lambda a, shape: a.viewed(np.broadcast_to(a.values, shape)),
+        "broadcast_to": arrays.broadcast_to,
+        "argwhere": lambda a: _core()._routines_indexing._ndarray_argwhere(a),
+        "flip": lambda a, axis: a.viewed(np.flip(a.values, axis)),
+        "lexsort": libraries.not_modelled,
         "empty": Array.new,
         "full_like": lambda a, value: full(a.shape, value, a.dtype),
         "hstack": lambda tup: concatenate(tup, 1),
@@ -147,7 +137,10 @@ _MODULES = {
     },
     "cupy._core._fusion_kernel": {"FusedKernel": kernels.FusedKernel},
     "cupy._core._reduction": {"_SimpleReductionKernel": kernels.SimpleReductionKernel},
+    "cupy._core._routines_indexing": {"_ndarray_argwhere": arrays.argwhere},
     "cupy._core._routines_math": {"scan_core": arrays.scan_core},
+    "cupy._manipulation": {},
+    "cupy._manipulation.add_remove": {"_unique_1d": libraries.unique_1d},
     "cupy.cublas": {"scal": scal},
     "cupy.cuda": {
         "Function": kernels.Function,
@@ -155,10 +148,14 @@ _MODULES = {
         "PinnedMemoryPool": fake_cupy.MemoryPool,
         "set_pinned_memory_allocator": lambda _: None,
     },
-    "cupy.cuda.cufft": {"Plan1d": Plan1d},
+    "cupy.cuda.cufft": {"Plan1d": libraries.Plan1d, "get_current_plan": lambda: None},
     "cupy.cuda.memory": {"PooledMemory": fake_cupy.PooledMemory},
-    "cupy.fft": {"fft": fft, "rfft": rfft},
-    "cupy.linalg": {"norm": lambda a: UFUNCS["sqrt"]((a * a).sum())},
+    "cupy.fft": {
+        **libraries.TRANSFORMS,
+        "config": types.SimpleNamespace(get_current_callback_manager=lambda: None),
+    },
+    "cupy.fft._fft": libraries.TRANSFORMS,
+    "cupy.linalg": {**libraries.LINALG, "norm": lambda a: UFUNCS["sqrt"]((a * a).sum())},
     "cupy.random": {
         "Generator": random.Generator,
         "RandomState": random.RandomState,
@@ -166,7 +163,7 @@ _MODULES = {
     },
     "cupyx": {},
     "cupyx.scipy": {},
-    "cupyx.scipy.ndimage": {"uniform_filter1d": lambda a, n: _window_means(a, n, empty_like(a))},
+    "cupyx.scipy.ndimage": libraries.FILTERS,
 }
 
 

@@ -13,6 +13,7 @@ from support.fake_cupy import device
 from support.fake_cupy.device import Array, asarray, launch
 from support.fake_cupy.kernels import ElementwiseKernel, SimpleReductionKernel, ufunc
 
+_UNARY = ("absolute", "conjugate", "exp", "floor", "isfinite", "sin", "sqrt")
 _OPERATORS = {
     "add": "add",
     "sub": "subtract",
@@ -41,8 +42,8 @@ def _like_numpys(name, nin, nout=1):
 
 
 UFUNCS = {
-    **{name: _like_numpys(name, 1) for name in ("absolute", "floor", "sin", "sqrt")},
-    **{name: _like_numpys(name, 2) for name in _OPERATORS.values()},
+    **{name: _like_numpys(name, 1) for name in _UNARY},
+    **{name: _like_numpys(name, 2) for name in (*_OPERATORS.values(), "minimum", "maximum")},
     "modf": _like_numpys("modf", 1, nout=2),
     "where": _like_numpys("where", 3),
 }
@@ -58,12 +59,38 @@ _fill = ElementwiseKernel("T x", "T y", "y = x", "cupy_fill")
 _join = ElementwiseKernel("raw P table", "T y", "pass", "cupy_concatenate")
 
 # Indices wrap around.
-_ROWS = "a[(s_[:],) * axis + (key if key.dtype == bool else key % a.shape[axis],)]"
-_gather = ElementwiseKernel(
-    "raw T a, raw S key, int64 axis", "raw T out", f"out = {_ROWS}", "cupy_take"
+_PLACE = "(i // (cdim * rdim) * adim + indices % adim) * rdim + i % rdim"
+_take = ElementwiseKernel(
+    "raw T a, S indices, int64 ldim, int64 cdim, int64 rdim, int64 adim",
+    "T out",
+    f"out = a.flat[{_PLACE}]",
+    "cupy_take",
 )
-_scatter = ElementwiseKernel(
-    "raw T v, raw S key, int64 axis", "raw T a", f"{_ROWS} = v", "cupy_scatter_update"
+_SCATTERS = {
+    op: ElementwiseKernel(
+        "T v, S indices, int64 cdim, int64 rdim, int64 adim", "raw T a", code, f"cupy_scatter_{op}"
+    )
+    for op, code in {
+        "update": f"a.flat[{_PLACE}] = v",
+        "add": f"add.at(a, unravel_index({_PLACE}, a.shape), v)",
+    }.items()
+}
+_PUTS = {
+    mode: ElementwiseKernel(
+        "S ind, raw T vals, int64 n_vals, int64 n",
+        "raw U data, raw bool err" if mode == "raise" else "raw U data",
+        f"ok = (-n <= ind) & (ind < n) | {mode != 'raise'}; err = ~ok.all(); "
+        f"put(data, ind[ok], vals.flat[i[ok] % n_vals], {mode!r})",
+        f"cupy_put_{mode}",
+    )
+    for mode in ("raise", "wrap", "clip")
+}
+_MASKED = "a[(s_[:],) * axis + (mask,)]"
+_select = ElementwiseKernel(
+    "raw T a, raw bool mask, int64 axis", "raw T out", f"out = {_MASKED}", "cupy_getitem_mask"
+)
+_assign = ElementwiseKernel(
+    "raw T v, raw bool mask, int64 axis", "raw T a", f"{_MASKED} = v", "cupy_scatter_update_mask"
 )
 
 
@@ -99,6 +126,10 @@ class ndarray(Array):
     def T(self):
         return self.viewed(self.values.T)
 
+    @property
+    def real(self):
+        return self.viewed(self.values.real)
+
     def swapaxes(self, a, b):
         return self.viewed(self.values.swapaxes(a, b))
 
@@ -131,46 +162,77 @@ class ndarray(Array):
         )
 
     def take(self, indices, axis=None, out=None):
-        table, axis = (self.reshape(-1), 0) if axis is None else (self, axis)
-        axis = np.lib.array_utils.normalize_axis_index(axis, table.ndim)
+        start = 0 if axis is None else np.lib.array_utils.normalize_axis_index(axis, self.ndim)
         indices = indices if isinstance(indices, ndarray) else asarray(indices, int)
-        shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
-        out = self.new(shape, self.dtype) if out is None else out
-        if (out.shape, out.dtype) != (shape, self.dtype):
-            raise ValueError("Output shape or dtype mismatch")
-        return _gather(table, indices, axis, out, size=out.size)
+        return self._take(indices, start, self.ndim if axis is None else start + 1, out)
+
+    def compress(self, condition, axis=None, out=None):
+        return self.take(argwhere(asarray(condition))[:, 0], axis, out)
+
+    def put(self, indices, values, mode="wrap"):
+        values = values if isinstance(values, ndarray) else asarray(values, self.dtype)
+        failed = [asarray(False)] if mode == "raise" else []
+        _PUTS[mode](asarray(indices).reshape(-1), values, values.size, self.size, self, *failed)
+        if any(failed):
+            raise IndexError("invalid entry in indices array")
 
     def __getitem__(self, key):
-        view, axis, index = self._split(key)
+        view, start, stop, index = self._split(key)
         if index is None:
             return view
         if index.dtype != bool:
-            return view.take(index, axis)
-        shape = (*view.shape[:axis], _count(index), *view.shape[axis + index.ndim :])
-        return _gather(view, index, axis, self.new(shape, self.dtype), size=math.prod(shape))
+            return view._take(index, start, stop)
+        shape = (*view.shape[:start], _count(index), *view.shape[stop:])
+        return _select(view, index, start, self.new(shape, self.dtype), size=math.prod(shape))
 
     def __setitem__(self, key, value):
-        view, axis, index = self._split(key)
-        if index is not None:
-            count = _count(index) if index.dtype == bool else index.size
-            _scatter(asarray(value, self.dtype), index, axis, view, size=count)
-        elif not isinstance(value, ndarray):
-            view.fill(value)
-        elif not view.flags.c_contiguous or _layout(view) != _layout(value):
-            elementwise_copy(value, view)
-        elif device.hook.copy():
-            view.values[...] = value.values
+        _scatter_op(self, key, value, "update")
+
+    def _scatter_op(self, key, value, op):
+        _scatter_op(self, key, value, op)
+
+    def _take(self, indices, start, stop, out=None):
+        indices, shape, sizes = self._around(indices, start, stop)
+        out = self.new(shape, self.dtype) if out is None else out
+        if (out.shape, out.dtype) != (shape, self.dtype):
+            raise ValueError("Output shape or dtype mismatch")
+        return _take(self._reduced_view(), indices, *sizes, out)
+
+    def _around(self, indices, start, stop):
+        """The indices with an axis for each of the result's, its shape, and the kernels' sizes."""
+        lead, trail = self.shape[:start], self.shape[stop:]
+        sizes = map(math.prod, (lead, indices.shape, trail, self.shape[start:stop]))
+        spread = indices[(*[None] * len(lead), ..., *[None] * len(trail))]
+        return spread, (*lead, *indices.shape, *trail), list(sizes)
+
+    def _reduced_view(self):
+        return self.reshape(-1) if self.flags.c_contiguous else self
 
     def _split(self, key):
-        """The view that numbers and slices select, and the one index array with its axis."""
+        """The view that numbers and slices select, and the axes of it that one array indexes.
+
+        That array is a mask, or stands for index arrays that were next to each other.
+        """
         items = list(key) if isinstance(key, tuple) else [key]
         places = [n for n, item in enumerate(items) if isinstance(item, list | np.ndarray | Array)]
-        axis = index = None
-        if places:
-            (place,) = places
-            index, items[place] = asarray(items[place]), slice(None)
-            axis = len([item for item in items[:place] if isinstance(item, slice)])
-        return self.viewed(self.values[(*items, *[...][: ... not in items])]), axis, index
+        if not places:
+            return self.viewed(self.values[(*items, *[...][: ... not in items])]), 0, 0, None
+        given = [asarray(items[n]) for n in places]
+        width = sum(each.ndim if each.dtype == bool else 1 for each in given)
+        before, after = items[: places[0]], items[places[0] + len(places) :]
+        view = self[(*before, *[slice(None)] * width, *after)]
+        start = sum(isinstance(item, slice) for item in before)
+        start = view.ndim - width - len(after) if ... in before else start
+        lengths = view.shape[start : start + width]
+        if len(given) == 1:
+            if given[0].dtype == bool and given[0].shape != lengths:
+                raise IndexError("boolean index did not match indexed array")
+            return view, start, start + width, given[0]
+        flat = 0
+        indices = [i for each in given for i in (_nonzero(each) if each.dtype == bool else [each])]
+        for index, length in zip(indices, lengths, strict=True):
+            flat = flat * length + index % length
+        return view, start, start + width, flat
 
     def dot(self, b, out=None):
         return dot(self, b, out)
@@ -178,22 +240,46 @@ class ndarray(Array):
     def __matmul__(self, other):
         return matmul(self, other) if isinstance(other, ndarray) else NotImplemented
 
-    def sort(self, axis=-1):
+    def sort(self, axis=-1, kind=None):
         """Thrust allocates its second buffer once it has begun."""
+        if not self.flags.c_contiguous:
+            raise NotImplementedError("Sorting non-contiguous array is not supported.")
+        np.zeros((1,) * self.ndim).sort(axis, kind)
         if launch(self):
             self.values[...] = np.flip(self.values)
         if launch(self, self.new(self.shape, self.dtype)):
             self.values[...] = np.sort(np.flip(self.values), axis)
 
-    def argsort(self, axis=-1):
-        return call_library(lambda a: a.argsort(axis, "stable"), self.shape, int, self)
+    def argsort(self, axis=-1, kind=None):
+        np.zeros((1,) * self.ndim).argsort(axis, kind)
+        shape = self.size if axis is None else self.shape
+        return call_library(lambda a: a.argsort(axis, "stable"), shape, int, self.copy())
+
+    def partition(self, kth, axis=-1):
+        np.zeros(self.shape[axis]).partition(kth)
+        self.sort(axis)
+
+    def argpartition(self, kth, axis=-1):
+        np.zeros(self.size if axis is None else self.shape[axis]).partition(kth)
+        return self.argsort(axis)
 
     def nonzero(self):
-        found = call_library(np.nonzero, (self.ndim, _count(self != 0)), int, self)
-        return tuple(found[axis] for axis in range(self.ndim))
+        return _nonzero(self)
 
     def cumsum(self, axis=None, dtype=None, out=None):
         return sys.modules["cupy"]._core._routines_math.scan_core(self, axis, 0, dtype, out)
+
+    def cumprod(self, axis=None, dtype=None, out=None):
+        return sys.modules["cupy"]._core._routines_math.scan_core(self, axis, 1, dtype, out)
+
+    def conj(self):
+        return UFUNCS["conjugate"](self)
+
+    def tolist(self):
+        return self.get().tolist()
+
+    def __float__(self):
+        return float(self.get())
 
     def __abs__(self):
         return UFUNCS["absolute"](self)
@@ -217,11 +303,39 @@ class ndarray(Array):
         return format(self.get(), specification)
 
 
-def not_modelled(*_, **__):
-    raise NotImplementedError("the stand-in for CuPy has only the name of this")
+def _scatter_op(a, key, value, op):
+    view, start, stop, index = a._split(key)
+    if index is None:
+        if not isinstance(value, ndarray):
+            view.fill(value)
+        elif not view.flags.c_contiguous or _layout(view) != _layout(value):
+            elementwise_copy(value, view)
+        elif device.hook.copy():
+            view.values[...] = value.values
+    elif index.dtype == bool:
+        shape = (*view.shape[:start], _count(index), *view.shape[stop:])
+        values = broadcast_to(asarray(value, a.dtype), shape)
+        _assign(values, index, start, view, size=values.size)
+    else:
+        index, shape, (_, *sizes) = view._around(index, start, stop)
+        spread = (broadcast_to(each, shape) for each in (asarray(value, a.dtype), index))
+        _SCATTERS[op](*spread, *sizes, view._reduced_view())
 
 
-ndarray.partition = ndarray.argpartition = not_modelled
+def broadcast_to(a, shape):
+    return a.viewed(np.broadcast_to(a.values, shape))
+
+
+def argwhere(a):
+    return call_library(np.argwhere, (_count(a != 0), a.ndim), int, a)
+
+
+def _nonzero(a):
+    rows = argwhere(a)
+    return tuple(rows[:, axis] for axis in range(a.ndim))
+
+
+UFUNCS["add"].at = lambda a, key, value: a._scatter_op(key, value, "add")
 
 
 def _add_operator(operator, function):
@@ -275,9 +389,15 @@ def tensordot_core(a, b, out, n, m, k, ret_shape):
 
 
 def scan_core(a, axis, op, dtype=None, out=None):
-    shape = a.size if axis is None else a.shape
-    dtype = np.cumsum(np.ones(1, a.dtype), dtype=dtype).dtype
-    return call_library(lambda values: values.cumsum(axis, dtype), shape, dtype, a, out=out)
+    """In place, in a converted copy."""
+    function = (np.cumsum, np.cumprod)[op]
+    dtype = function(np.ones((1,) * a.ndim, a.dtype), axis, dtype).dtype
+    result = a.astype(dtype, "C") if out is None else elementwise_copy(a, out)
+    result = result.reshape(-1) if axis is None else result
+    call_library(
+        lambda values: function(values, axis, values.dtype), None, None, result, out=result
+    )
+    return result if out is None else out
 
 
 def concatenate_method(tup, axis, out=None, dtype=None, casting="same_kind"):

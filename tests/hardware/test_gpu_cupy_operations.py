@@ -1,0 +1,22 @@
+"""CuPy's sorts, scans, indexing, transforms, linear algebra and filters, past both budgets."""
+
+import pytest
+from batches import Batch, parameters
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
+
+ROOMY = ("--device-budget", "3G", "--host-budget", "4G", "--memory", "paged")
+TIGHT = ("--device-budget", "256M", "--host-budget", "768M", "--memory", "paged")
+SMALL_CHUNKS = (("OVERSUB_CHUNK_SIZE", "2M"),)
+BATCHES = [
+    Batch("cupy_tiled_orders", ROOMY, SMALL_CHUNKS),
+    Batch("cupy_tiled_libraries", ROOMY, SMALL_CHUNKS),
+    Batch("cupy_spilled", TIGHT),
+]
+
+
+@pytest.mark.parametrize(
+    "case_outcomes", [case for batch in BATCHES for case in parameters(batch)], indirect=True
+)
+def test_operation(case_outcomes):
+    case_outcomes()
