@@ -188,6 +188,7 @@ TILED = [
     "xp.sort(x[:, 5]), x[20:40].sort(), x[50:70].sort(0), x[9].argsort(-1, 'stable')",
     "xp.partition(wide, [5, -1])[:, [5, -1]], x.take(x.argpartition(999, None)[999])",
     "x[3::7, 5] = np.nan; xp.unique(x), xp.unique(x, return_counts=True, equal_nan=False)",
+    "xp.lexsort(wide[:3])",
     # Scans
     "x[:, 5].cumsum(), x[:20].cumsum(1), xp.cumsum(x[0], out=x[1])",
     "x.cumsum(1, out=x[::-1]), (x > 0).cumsum(), x.T.cumsum(-1, 'd')",
@@ -231,6 +232,12 @@ FOREIGN = "type('Foreign', (), {'__cuda_array_interface__': x[5:].__cuda_array_i
         (
             "xp.ElementwiseKernel('raw T a, T b', 'T c', 'c = a[int64(b)]')(x[0], x)",
             "x[0][x.astype(int)]",
+        ),
+        (
+            "x[200, 3] = np.nan; "
+            "xp.ReductionKernel('T x', 'bool y', 'x != x', 'a + b', 'y = a', '0', '_exists_nan')"
+            "(x, axis=0)",
+            "x[200, 3] = np.nan; np.isnan(x).any(0)",
         ),
         (f"xp.add({FOREIGN}, 1)", "x[5:] + 1"),
         ("x.take(rows[:9] + 480, 0)", "x[rows[:9]]"),

@@ -33,7 +33,8 @@ def transform(tiler: Tiler, call: Call) -> Any:
     axes, lengths = found
     count = x.size // math.prod(x.shape[axis] for axis in axes) * math.prod(lengths)
     fresh = fourier.bytes_per_element(x) // 2 * count
-    if not tiler.must_tile([x], fresh) or _has_own_plan():
+    cannot_shrink = not tiler.is_large(x) and fresh <= 2 * tiler.tile_size()
+    if cannot_shrink or not tiler.must_tile([x], fresh) or _has_own_plan():
         return NotImplemented
 
     is_fortran = x.flags.f_contiguous and len(axes) > 1 and not real

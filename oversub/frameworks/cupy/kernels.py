@@ -51,8 +51,6 @@ def elementwise_kernel(tiler: Tiler, call: Call) -> Any:
 def _rule_for(kernel: Any) -> Rule | None:
     if _ignores_position(kernel):
         return _with_tables if any(parameter.raw for parameter in kernel.in_params) else elementwise
-    if kernel.name.endswith("_mask"):  # These scatter by a running count of the whole mask.
-        return None
     return next((rule for start, rule in _RULES.items() if kernel.name.startswith(start)), None)
 
 
@@ -76,7 +74,10 @@ def _with_tables(tiler: Tiler, call: Call) -> Any:
 
 
 def reduction_kernel(tiler: Tiler, call: Call) -> Any:
-    return tiler.run_whole(_of_kernel(call))
+    call = _of_kernel(call)
+    if call.name == "_exists_nan" and tiler.must_tile([x := call.args[1]]):  # in `median`
+        return (x != x).any(**call.kwargs)
+    return tiler.run_whole(call)
 
 
 def writes_anything(tiler: Tiler, call: Call) -> Any:

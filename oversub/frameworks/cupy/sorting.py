@@ -45,6 +45,18 @@ def argsort(tiler: Tiler, call: Call) -> Any:
     return order
 
 
+def lexsort(tiler: Tiler, call: Call) -> Any:
+    (keys,) = bind(call, "keys")
+    if not isinstance(keys, cupy.ndarray) or keys.ndim != 2 or not keys.size:
+        return NotImplemented
+    if not tiler.must_tile([keys], keys.nbytes + 16 * keys.shape[1]):
+        return NotImplemented
+    order = keys[0].argsort()
+    for row in range(1, keys.shape[0]):
+        order = order[keys[row][order].argsort()]
+    return order
+
+
 def unique(tiler: Tiler, call: Call) -> Any:
     call.name = "unique"
     given = by_name(call)

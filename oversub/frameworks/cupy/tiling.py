@@ -92,6 +92,7 @@ def attach(tiler: CupyTiler) -> None:
     for name in "sort", "partition":
         gate(ndarray, name, sorting.sort)
         gate(ndarray, f"arg{name}", sorting.argsort, pure=True)
+    gate(cupy, "lexsort", sorting.lexsort, pure=True)
     gate(cupy._manipulation.add_remove, "_unique_1d", sorting.unique, pure=True)
     math = core._routines_math
     math.scan_core = scans.allocating_first(math.scan_core, tiler.pager.large)
@@ -100,9 +101,7 @@ def attach(tiler: CupyTiler) -> None:
     gate(cupy, "bincount", histograms.bincount, pure=True)
     for name in linalg.FUNCTIONS:
         gate(cupy.linalg, name, linalg.batched, pure=True)
-    # These hand pointers to a library. They are never tiled, but their views cost their own size.
-    gate(cupy, "lexsort")
-    gate(cupy.linalg, "lstsq")
+    gate(cupy.linalg, "lstsq")  # It is never tiled, but its views cost their own size.
 
     def gate_transforms(package: str, pure: bool) -> None:
         for name in fft.FUNCTIONS:

@@ -17,6 +17,14 @@ def case_sort():
     assert int(result.min()) == int(result.max()) == 1
 
 
+def case_median_of_rows():
+    x = cp.empty((rows_for(1.05), WIDTH), cp.float32)
+    x[...] = cp.arange(WIDTH, 0, -1, dtype=cp.float32)
+    x[3, 9] = float("nan")
+    medians = cp.median(x, 1, overwrite_input=True).get()
+    assert np.isnan(medians[3]) and set(np.delete(medians, 3)) == {WIDTH / 2 + 0.5}
+
+
 def case_count_of_a_mask():
     count = rows_for(0.14) * WIDTH * 4
     sums = cp.ones(count, bool).cumsum()

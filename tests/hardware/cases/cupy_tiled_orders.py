@@ -22,7 +22,7 @@ def case_argsort_is_stable():
 
 
 def case_sort_of_columns_and_partition_of_rows():
-    same(lambda x: (cp.sort(varied(x), 0), cp.partition(x, 9)[:, 9]))
+    same(lambda x: (cp.sort(varied(x), 0), cp.partition(x, COLUMNS // 2)[:, COLUMNS // 2]))
 
 
 def case_unique():

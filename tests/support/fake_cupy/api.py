@@ -120,7 +120,7 @@ _MODULES = {
         "broadcast_to": arrays.broadcast_to,
         "argwhere": lambda a: _core()._routines_indexing._ndarray_argwhere(a),
         "flip": lambda a, axis: a.viewed(np.flip(a.values, axis)),
-        "lexsort": libraries.not_modelled,
+        "lexsort": lambda keys: call_library(np.lexsort, keys.shape[1], int, keys),
         "empty": Array.new,
         "full_like": lambda a, value: full(a.shape, value, a.dtype),
         "hstack": lambda tup: concatenate(tup, 1),

@@ -303,6 +303,10 @@ class ndarray(Array):
         return format(self.get(), specification)
 
 
+def not_modelled(*_, **__):
+    raise NotImplementedError("the stand-in for CuPy has only the name of this")
+
+
 def _scatter_op(a, key, value, op):
     view, start, stop, index = a._split(key)
     if index is None:

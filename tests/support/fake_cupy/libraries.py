@@ -11,10 +11,6 @@ from support.fake_cupy.device import Array
 from support.fake_cupy.kernels import ElementwiseKernel
 
 
-def not_modelled(*_, **__):
-    raise NotImplementedError("the stand-in for CuPy has only the name of this")
-
-
 def _like_numpys(function, *operands):
     """One launch that no gate sees, with results of the shapes and types that NumPy gives."""
     results = function(*map(device.values_of, operands))

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from support.fake_cupy.arrays import UFUNCS, call_library, elementwise_copy
+from support.fake_cupy.arrays import UFUNCS, call_library, elementwise_copy, not_modelled
 from support.fake_cupy.device import Array, asarray
-from support.fake_cupy.libraries import not_modelled
 
 THREADS = 96
 
