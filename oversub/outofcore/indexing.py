@@ -19,6 +19,21 @@ def gathered_shape(table: Array, axis: int, indices: Array) -> Shape:
     return (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
 
 
+def merged(array: Array, start: int, stop: int) -> Array:
+    """With the axes from `start` to `stop` as one. A copy, if they are not adjacent in memory."""
+    return array.reshape(_merged_shape(array, start, stop))
+
+
+def merged_for_writing(
+    tiler: Tiler, array: Array, start: int, stop: int
+) -> contextlib.AbstractContextManager[Array]:
+    return reshaped_for_writing(tiler, array, _merged_shape(array, start, stop))
+
+
+def _merged_shape(array: Array, start: int, stop: int) -> Shape:
+    return (*array.shape[:start], math.prod(array.shape[start:stop]), *array.shape[stop:])
+
+
 @contextlib.contextmanager
 def reshaped_for_writing(tiler: Tiler, array: Array, shape: Shape) -> Iterator[Array]:
     """If reshaping takes a copy, that is copied back."""

@@ -60,7 +60,7 @@ def nonzero(tiler: Tiler, x: Array) -> Array:
 
 def select(tiler: Tiler, x: Array, mask: Array, axis: int = 0) -> Array:
     """`x[mask]`."""
-    x = x.reshape(_with_flat_mask(x, mask, axis))
+    x = indexing.merged(x, axis, axis + mask.ndim)
     selection = Selection(tiler, x, mask.reshape(-1), axis)
     out = tiler.empty(selection.shape, x)
     for box, positions, place in selection:
@@ -71,12 +71,8 @@ def select(tiler: Tiler, x: Array, mask: Array, axis: int = 0) -> Array:
 def assign(tiler: Tiler, x: Array, mask: Array, values: Array, axis: int = 0) -> None:
     """`x[mask] = values`. Values that do not broadcast raise the framework's error, first."""
     mask, values = apart(tiler, mask, x), apart(tiler, values, x)
-    with indexing.reshaped_for_writing(tiler, x, _with_flat_mask(x, mask, axis)) as flat:
+    with indexing.merged_for_writing(tiler, x, axis, axis + mask.ndim) as flat:
         selection = Selection(tiler, flat, mask.reshape(-1), axis)
         values = tiler.xp.broadcast_to(values, selection.shape)
         for box, positions, place in selection:
             flat[box][(*[slice(None)] * axis, positions)] = values[place]
-
-
-def _with_flat_mask(x: Array, mask: Array, axis: int) -> Shape:
-    return (*x.shape[:axis], math.prod(mask.shape), *x.shape[axis + mask.ndim :])
