@@ -110,8 +110,10 @@ class _Planner:
             return None
         # Each compact tile takes a pass over its arrays, so those are as large as they can be.
         wanted = room if compact else max(_TILE_SIZES * tiler.tile_size(), in_place * 3 // 2)
+        # Beside a large operand that is never cut, there must still be room for many elements.
+        most = max(room // 2, (copied if compact else in_place) + room // 8)
         extents = planner.tile_extents(
-            shape, lambda e: self._cost(e, compact), min(wanted, room // 2), least, self._strides()
+            shape, lambda e: self._cost(e, compact), min(wanted, most), least, self._strides()
         )
         cuts = {
             name: [cut for (cut,) in planner.boxes((length,), (extent,))]

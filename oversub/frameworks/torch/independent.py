@@ -162,8 +162,7 @@ _INDEXING: dict[str, Rule] = {
     **_each(
         "scatter scatter_add scatter_reduce", Independent("~, ~, ~ -> ~ | ~, ~ -> ~", copies(1))
     ),
-    **_each("index_copy index_reduce", Independent("~, , ~ -> ~", copies(1))),
-    "index_fill": Independent("~, -> ~ | ~, , -> ~", copies(1)),
+    "index_reduce": Independent("~, , ~ -> ~", copies(1)),
     **_each("bucketize isin", Independent("*, -> *", copies(2, per_element=24))),
     "searchsorted": Independent(_searchsorted, copies(1, per_element=8)),
     "flip": Independent(_flip, copies(1)),
@@ -268,6 +267,8 @@ _LINEAR_ALGEBRA: dict[str, Rule] = {
     **_each("linalg_lu_solve linalg_ldl_solve", Independent("?*.., ?*., ?*.. -> *", _FACTORS)),
     "_linalg_solve_ex": Independent(_solver("*, *, *, *", "A", "B"), _FACTORS),
     "linalg_lstsq": Independent(_solver("*, *, *, *", "self", "b"), _FACTORS),
+    "_addmm_activation": Independent("?rc, r., .c -> rc", resized()),
+    "_int_mm": Independent("r., .c -> rc", resized()),
     "_cdist_forward": Independent("?*r., ?*s. -> *rs", _allocated_by_cdist),
     "_cdist_backward": Independent("*rs, *r., *s., *rs -> +*r", _allocated_by_cdist),
 }

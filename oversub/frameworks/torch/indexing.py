@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from oversub.frameworks.torch.allocations import copies, is_too_large
+from oversub.frameworks.torch.allocations import copies, is_too_large, size_of
 from oversub.frameworks.torch.operator import deliver, named, operator_of, outs, sized
 from oversub.outofcore import indexing, masks
 from oversub.outofcore.call import Array, Call
@@ -56,9 +56,13 @@ class _Key(NamedTuple):
 
 
 def _large_key(
-    tiler: Tiler, table: Array, indices: list[Array | None], *others: Array
+    tiler: Tiler,
+    table: Array,
+    indices: list[Array | None],
+    others: Sequence[Array] = (),
+    fresh: int = 0,
 ) -> _Key | None:
-    """None if the call fits, or if it is left to PyTorch."""
+    """None if the call fits with its `others` and `fresh` bytes, or if it is left to PyTorch."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if not given or len(indices) > table.ndim or not tiler.view(table):
         return None
@@ -71,7 +75,7 @@ def _large_key(
         return None
     # PyTorch turns a mask into an index for each of its axes.
     positions = 8 * key.indices[0].numel() * key.indices[0].ndim if key.is_mask else 0
-    fresh = math.prod(shape) * table.itemsize + positions
+    fresh += math.prod(shape) * table.itemsize + positions
     return key if tiler.must_tile([table, *key.indices, *others], fresh) else None
 
 
@@ -150,7 +154,7 @@ def _scatter(
 
 def _index_put(tiler: Tiler, call: Call) -> Any:
     table, indices, values = call.args[:3]
-    if not call.writes or not (key := _large_key(tiler, table, indices, values)):
+    if not call.writes or not (key := _large_key(tiler, table, indices, [values])):
         return NotImplemented
     shape = key.selected_shape()
     assert shape is not None
@@ -159,6 +163,26 @@ def _index_put(tiler: Tiler, call: Call) -> Any:
         return tiler.launch(call)
     _write(tiler, key, values, named(call).get("accumulate", False), negatives=True)
     return table
+
+
+def _index_copy(tiler: Tiler, call: Call) -> Any:
+    """And index_fill, which takes one value for all the rows, and indices from the end."""
+    table, dim, index, values = call.args
+    operator = operator_of(call)
+    fills = operator.family == "index_fill"
+    if not -table.ndim <= dim < table.ndim or index.ndim > 1 or index.dtype != torch.int64:
+        return tiler.launch(call)
+    indices = [*[None] * (dim % table.ndim), index.reshape(-1)]
+    copy = 0 if call.writes else size_of(table)
+    if not (key := _large_key(tiler, table, indices, call.arrays(torch.Tensor), copy)):
+        return NotImplemented
+    if fills:
+        values = table.new_empty(()).fill_(values)
+    elif (values.shape, values.dtype) != (key.selected_shape(), table.dtype):
+        return tiler.launch(call)
+    key = key if operator.in_place else key._replace(table=tiler.copy(table))
+    _write(tiler, key, values, accumulate=False, negatives=fills)
+    return deliver(call, [key.table])
 
 
 def _masked_select(tiler: Tiler, call: Call) -> Any:
@@ -175,7 +199,7 @@ def _masked_scatter(tiler: Tiler, call: Call) -> Any:
     fits = broadcast([x.shape, mask.shape]) == x.shape
     if not fits or (mask.dtype, source.dtype) != (torch.bool, x.dtype):
         return tiler.launch(call)
-    if not (key := _large_key(tiler, x, [mask.expand(x.shape)], source)):
+    if not (key := _large_key(tiler, x, [mask.expand(x.shape)], [source])):
         return NotImplemented
     if (count := int(key.indices[0].count_nonzero())) > source.numel():
         raise RuntimeError(f"masked_scatter_: the mask selects {count} of {source.numel()} values")
@@ -196,7 +220,9 @@ def _key_along(tiler: Tiler, call: Call) -> _Key | None:
     table, dim, index = call.args[:3]
     if index.ndim != table.ndim or not -table.ndim <= dim < table.ndim or index.dtype == torch.bool:
         return None
-    if not tiler.must_tile(call.arrays(torch.Tensor), index.numel() * table.itemsize):
+    arrays = call.arrays(torch.Tensor)
+    copy = 0 if call.writes or operator_of(call).family == "gather" else size_of(table)
+    if not tiler.must_tile(arrays, copy + index.numel() * table.itemsize):
         return None
     indices = [
         index
@@ -204,7 +230,7 @@ def _key_along(tiler: Tiler, call: Call) -> _Key | None:
         else tiler.arange(length, table).view(-1, *[1] * (table.ndim - axis - 1))
         for axis, length in enumerate(index.shape)
     ]
-    return _large_key(tiler, table, indices, *call.arrays(torch.Tensor))
+    return _large_key(tiler, table, indices, arrays, copy)
 
 
 def _gather_along_long_axis(tiler: Tiler, call: Call) -> Any:
@@ -291,6 +317,8 @@ RULES: dict[str, Rule] = {
     "index_add": _index_add,
     "embedding_dense_backward": _embedding_backward,
     "scatter": _scatter_one_to_a_line,
+    "index_copy": _index_copy,
+    "index_fill": _index_copy,
     "masked_select": _masked_select,
     "masked_scatter": _masked_scatter,
     "nonzero": _nonzero,

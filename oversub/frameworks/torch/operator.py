@@ -93,4 +93,7 @@ def _fill(out: Array, result: Array) -> Array:
     alike = (out.dtype, out.device) == (result.dtype, result.device)
     if alike and not out.untyped_storage().nbytes():
         return out.set_(result)  # It has no memory that a view could see, so no copy is needed.
-    return sized(out, tuple(result.shape)).copy_(result)
+    if out.shape != result.shape:  # Then the operator chooses the layout.
+        strides = torch.empty_like(result, device="meta").stride()
+        out.resize_(result.shape).as_strided_(result.shape, strides)
+    return out.copy_(result)

@@ -79,11 +79,15 @@ def seeded(call):
     return lambda op, sample: (torch.manual_seed(0), call(op, sample))[1]
 
 
+def comparable(op, form, values):
+    any_strides = op.name.startswith(ANY_STRIDES) or (values is not None and not values.size)
+    return form.partition(" strides")[0] if any_strides else form, values
+
+
 def difference(tiler, call, op, sample, largest):
     whole = run_samples.outcome(seeded(call), op, sample, contextlib.nullcontext)
     tiled = run_samples.outcome(seeded(call), op, sample, lambda _: tiler.halving(largest))
-    if op.name.startswith(ANY_STRIDES):
-        whole, tiled = ([(form.split(" strides")[0], x) for form, x in r] for r in (whole, tiled))
+    whole, tiled = ([comparable(op, *result) for result in found] for found in (whole, tiled))
     return sweeps.difference({call.__name__: whole}, {call.__name__: tiled}, may_refuse=False)
 
 
