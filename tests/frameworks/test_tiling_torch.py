@@ -88,6 +88,7 @@ EXACT = {
     "arange": lambda x: (torch.arange(50000), torch.arange(9, -9e3, -0.25)),
     "uniform": lambda x: after_seeding(lambda: torch.rand(200, 210)),
     "random view": lambda x: after_seeding(lambda: x.T[:190].random_(5)),
+    "dropout": lambda x: after_seeding(lambda: torch.native_dropout(x.T, 0.3, True)),
     "sum": lambda x: (x.sum(), x.sum(0), x.sum(-1, keepdim=True), x.T.sum((0, 1)), (x > 0).sum()),
     "sum into out": lambda x: torch.sum(x, 1, out=torch.empty(0, dtype=torch.double)),
     "sum of a short axis": lambda x: x.view(2, -1).sum(0),
@@ -101,6 +102,15 @@ EXACT = {
     "embedding": lambda x: F.embedding(rows(40).view(5, 8), x),
     "row assignment": lambda x: assign(x, torch.arange(0, 200, 3), data(210)),
     "mask assignment": lambda x: assign(x, x > 0, 1),
+    "assignment through a mask": lambda x: assign(x, x > 0, x[x > 0].flip(0)),
+    "indices apart": lambda x: assign(
+        x.view(200, 10, 21), (rows(1), ..., rows(1, 21)), x[0, :10] + 1
+    ),
+    "copied rows": lambda x: x.index_copy(0, torch.arange(3), x[5:8]).index_fill_(
+        1, rows(4) - 200, 7
+    ),
+    "integer matmul": lambda x: torch._int_mm(x.char().repeat(2, 1), x[:40].char().T),
+    "matmul with activation": lambda x: torch._addmm_activation(x[0, :200], x, x.T),
     "matmul": lambda x: (x @ x.T, x @ x[0], x[:, 0] @ x, x.view(-1) @ x.view(-1)),
     "batched matmul": lambda x: x.view(10, 20, 210) @ x.view(10, 210, 20),
     "linear": lambda x: (F.linear(x, x, x[:, 0]), torch.addmm(x, x[:, :200], x, beta=2, alpha=3)),

@@ -47,15 +47,15 @@ assert not is_tiling()
 torch.testing.assert_close(F.scaled_dot_product_attention(q, q, q)[:, -1:], last)
 assert is_tiling()
 
-# Its operand fits, and so it is one of its own launches that is cancelled.
-side = int((0.3 * capacity / 4) ** 0.5)
-x = torch.full((side, side), 1 / side, device="cuda")
+# This form has no rule, and only its result is too large, so a launch of cuBLAS's is cancelled.
+x = torch.ones(int((1.2 * capacity / 4) ** 0.5), 8, device="cuda", dtype=torch.half)
 try:
-    corner = torch.linalg.matrix_exp(x)[0, 0].item()
-    assert abs(corner - 1) < 1e-2, corner
+    torch.mm(x, x.T, out_dtype=torch.float)
 except torch.OutOfMemoryError as error:
     assert "--host-budget" in str(error), error
-assert abs((x[:9] @ x[:, :9]).sum().item() * side - 81) < 0.1
+else:
+    raise AssertionError("it was not refused")
+assert (x[:9] @ x[:9].T).sum().item() == 9 * 9 * 8
 """
 COMPILED = """
 x = torch.randn(int(0.55 * capacity) // 2**16, 2**14, device="cuda")

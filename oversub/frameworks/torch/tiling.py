@@ -64,9 +64,9 @@ def install() -> None:
     hide_from_dynamo(switch_on)
     watch_entry_points()
     _watch_backward()
-    compiled.install(TorchTiler(NativePager()))
     gates.set_switch(switch_on)
     gpu.allow_oversized(True)
+    compiled.install(TorchTiler(NativePager()))
 
 
 def watch_entry_points() -> None:
