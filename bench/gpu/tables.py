@@ -18,11 +18,22 @@ from report import (
     fastest,
     merge,
 )
-from workloads import DEFAULT, DISK, GIB, GROUPS, PEER, SETTLING_TARGET, SLOW_PEERS, VARIANTS
+from workloads import (
+    DEFAULT,
+    DISK,
+    GIB,
+    GROUPS,
+    OPERATIONS,
+    PEER,
+    SETTLING_TARGET,
+    SLOW_PEERS,
+    VARIANTS,
+)
 
 TITLES = {
     DEFAULT: "Against the floor",
     VARIANTS: "Variants of the jobs",
+    OPERATIONS: "Operations larger than the GPU",
     DISK: "Through the disk",
     SLOW_PEERS: "Slow peers",
 }
@@ -30,6 +41,7 @@ LEADS = {
     DEFAULT: "Time is the median step. The floor is the slowest of the plain run on the whole GPU, "
     "the bus and the disk. The ratio is to what the target names, or else to the floor.",
     VARIANTS: "These must be right and keep their limits. They have no target for time.",
+    OPERATIONS: "Each is one call on 6 GiB, repeated.",
     DISK: "The `large` workloads are timed from start to exit.",
     SLOW_PEERS: "These take too long for the default run.",
 }

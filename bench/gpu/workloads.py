@@ -13,7 +13,8 @@ GIB = 2**30
 PROGRAMS = Path(__file__).parent.parent / "programs"
 
 # Each group has its own part of the published page. Only the first runs without `--all`.
-GROUPS = DEFAULT, VARIANTS, DISK, SLOW_PEERS = "default", "variants", "disk", "slow_peers"
+GROUPS = "default", "variants", "operations", "disk", "slow_peers"
+DEFAULT, VARIANTS, OPERATIONS, DISK, SLOW_PEERS = GROUPS
 FLOOR, PLAIN, PEER = "floor", "plain", "peer"
 SETTLING_TARGET = 3  # the step by which a loop must run within 10% of its steady time
 
@@ -158,6 +159,14 @@ def _variant(job: Workload, name: str, arguments: str, **changes: Any) -> Worklo
     return replace(job, name=f"{job.name}_{name}", arguments=words, **usual | changes)
 
 
+def _operation(name: str, target: float, data: float, **rest: Any) -> Workload:
+    """One call whose operands exceed the GPU."""
+    usual = {"against": PLAIN, "tolerance": 1e-4, "group": OPERATIONS, "title": ""}
+    usual["program"] = "large_operation.py"
+    sizes = {"data": int(data * GIB), "warmup": 3, "steps": 3, "arguments": (name,)}
+    return replace(GRAPH, name=name, target=target, **usual | sizes | rest)
+
+
 WORKLOADS = [
     LORA,
     FINE_TUNING,
@@ -229,6 +238,11 @@ WORKLOADS = [
         steps=3,
         slow=True,
     ),
+    _operation("product_float32", 1.15, 6),
+    _operation("product_bfloat16", 1.3, 6, against=FLOOR, tolerance=1e-3),
+    _operation("attention", 1.5, 6, tolerance=1e-3),
+    _operation("convolution", 2, 6),
+    _operation("filter", 2, 6, program="large_filter.py", arguments=()),
     Workload("repeated_sum", "repeated_sum.py", 1.3, warmup=2, steps=3, data=12 * GIB, group=DISK),
     Workload(
         "large_tensor",

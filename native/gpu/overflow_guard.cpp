@@ -10,9 +10,12 @@ OverflowGuard& overflow_guard() noexcept {
   return state;
 }
 
-bool exceeds_memory() noexcept {
+Overflow overflow() noexcept {
   const KeepAlive alive;
-  return pagers().find([](const Pager& pager) { return pager.exceeds_memory(); }) != nullptr;
+  Overflow worst = Overflow::kNone;
+  pagers().for_each([&](const Pager& pager) { worst = std::max(worst, pager.overflow()); });
+  // A graph names whole allocations, so its tiles would move no less.
+  return worst == Overflow::kDevice && Fences::capturing() ? Overflow::kNone : worst;
 }
 
 }  // namespace oversub

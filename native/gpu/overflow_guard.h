@@ -18,7 +18,11 @@ struct OverflowGuard {
 // This thread's.
 OverflowGuard& overflow_guard() noexcept;
 
-// Whether allocated memory exceeds some GPU's device budget and the host's. Takes no lock.
-bool exceeds_memory() noexcept;
+// What one operation's operands could exceed: nothing, the GPU, or the GPU and host memory
+// together.
+enum class Overflow { kNone, kDevice, kMemory };
+
+// The worst of any GPU. Takes no lock.
+Overflow overflow() noexcept;
 
 }  // namespace oversub

@@ -16,8 +16,13 @@ class Pager(Protocol):
     def capacity(self) -> int:
         """Bytes that one launch may name: the room on the GPU and in RAM."""
 
-    def budgets(self) -> tuple[int, int]:
-        """The limits in force on one GPU and on the host."""
+    def device_budget(self) -> int:
+        """The limit in force on one GPU."""
+
+    def host_budget(self) -> int: ...
+
+    def may_exceed_device(self) -> bool:
+        """Whether an operation could be larger than the GPU, and tiles could help it."""
 
     def allocation_of(self, address: int) -> Range:
         """(0, 0) if the address is not in paged memory."""
@@ -45,8 +50,14 @@ class NativePager:
     def capacity(self) -> int:
         return gpu.operand_capacity()
 
-    def budgets(self) -> tuple[int, int]:
-        return gpu.device_limit(), statistics.read().host.limit
+    def device_budget(self) -> int:
+        return gpu.device_limit()
+
+    def host_budget(self) -> int:
+        return statistics.read().host.limit
+
+    def may_exceed_device(self) -> bool:
+        return gpu.may_exceed_device()
 
     def allocation_of(self, address: int) -> Range:
         return gpu.allocation_of(address)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from oversub.outofcore import planner
@@ -14,6 +14,8 @@ from oversub.outofcore.tiler import Tiler
 _WORTH_OF_WHOLE_DEPTH = 1.5  # in traffic, against tiles that cut it
 # Multiplications for each element read. Below this, 10 TFLOP/s keep up with a bus of 16 GB/s.
 _COMPUTE_BOUND = 512
+# With no more rows or columns than one block of a kernel takes, the large operand is read once.
+_ONE_PASS = 128
 
 
 def product_shape(a: Array, b: Array) -> Shape | None:
@@ -24,6 +26,12 @@ def product_shape(a: Array, b: Array) -> Shape | None:
     if batch is None:
         return None
     return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+
+
+def must_tile(tiler: Tiler, a: Array, b: Array, arrays: Sequence[Array], fresh: int) -> bool:
+    """`arrays` are all of the call's, and it allocates `fresh` bytes."""
+    rereads = min(a.ndim, b.ndim) > 1 and min(a.shape[-2], b.shape[-1]) > _ONE_PASS
+    return tiler.must_tile(arrays, fresh) or (rereads and tiler.exceeds_device(arrays, fresh))
 
 
 def matmul(

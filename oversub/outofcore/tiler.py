@@ -122,6 +122,15 @@ class Tiler(ABC):
         """Whether these and `fresh` bytes more leave too thin a margin: the capacity may shrink."""
         return self.need(arrays) + fresh > self.pager.capacity() * 3 // 4
 
+    def exceeds_device(self, arrays: Sequence[Array], fresh: int = 0) -> bool:
+        """For work that reads its operands many times, which is ruinous over the bus."""
+        # Within a pass, the tiles are as small as they will get.
+        if self._thread.progress or not self.pager.may_exceed_device():
+            return False
+        if not any(map(self.is_large, arrays)):
+            return False
+        return self.need(arrays) + fresh > self.pager.device_budget()
+
     def is_large(self, array: Array) -> bool:
         view = self.view(array)
         return view is not None and view.divisible
@@ -177,7 +186,7 @@ class Tiler(ABC):
 
     def refusal(self, name: str, need: int) -> Exception:
         capacity = self.pager.capacity()
-        enough = math.ceil((self.pager.budgets()[1] + max(0, need - capacity)) * 1.05 / _GIB)
+        enough = math.ceil((self.pager.host_budget() + max(0, need - capacity)) * 1.05 / _GIB)
         return self.out_of_memory(
             need,
             with_holders(
@@ -197,7 +206,7 @@ class Tiler(ABC):
 
     def tile_size(self) -> int:
         """Small enough for several tiles to be on the GPU: in use, arriving and leaving."""
-        return min(self.pager.budgets()[0], self.pager.capacity()) // 8
+        return min(self.pager.device_budget(), self.pager.capacity()) // 8
 
     def plan(
         self,

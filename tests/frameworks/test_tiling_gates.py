@@ -95,7 +95,7 @@ for work in (
 ):
     switches = []
     expected = eval(work)
-    gates.set_switch(lambda: switches.append(work))
+    gates.set_switch(lambda everything: switches.append(everything and work))
     with Hungry():
         actual = eval(work)
     assert torch.equal(actual, expected) and switches == [work], (work, switches)

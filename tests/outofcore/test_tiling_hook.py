@@ -3,7 +3,7 @@
 import ctypes
 
 import pytest
-from support.cuda import MiB
+from support.cuda import OUT, MiB
 from support.paging import settle, start
 
 from oversub._native import gates, gpu
@@ -77,3 +77,29 @@ def test_half_of_a_pointer_beside_an_integer_names_no_large_array(cuda):
     for pointer in pointers:
         for integer in 0, 1, 2**20, 2**31 - 1:
             assert gpu.allocation_of(pointer >> 32 << 32 | integer)[1] <= 4 * MiB
+
+
+def test_only_gates_that_reread_are_diverted_while_an_operation_may_exceed_the_gpu(cuda):
+    start(device="32M", host_room=256 * MiB)
+    inner = gates.gate(lambda: "plain", lambda: "tiled", True)
+    product = gates.gate(lambda: "plain", inner, True, rereads=True)
+    cuda.alloc(10 * MiB)
+    assert (product(), inner()) == ("plain", "plain")
+    others = [cuda.alloc(4 * MiB) for _ in range(8)]
+    assert (product(), inner()) == ("tiled", "plain")
+
+    stream = cuda.stream()
+    cuda.cuStreamBeginCapture_v2(stream, 2)
+    assert product() == "plain"
+    cuda.cuStreamEndCapture(stream, OUT)
+    assert product() == "tiled"
+    for each in others:
+        cuda.cuMemFree_v2(each)
+    assert product() == "plain"
+
+
+def test_many_small_arrays_divert_nothing(cuda):
+    start(device="32M", host_room=256 * MiB)
+    for _ in range(16):
+        cuda.alloc(4 * MiB)
+    assert gates.gate(lambda: "plain", lambda: "tiled", True, rereads=True)() == "plain"

@@ -31,8 +31,8 @@ class ModelHook(ModelPager):
     def with_capacity(self, capacity):
         return mock.patch.object(self, "_capacity", capacity)
 
-    def budgets(self):
-        return self._device, self._capacity
+    def host_budget(self):
+        return self._capacity
 
     def allocated(self, memory):
         memory.serial = next(self._serials)

@@ -10,12 +10,19 @@ class ModelPager:
         self._capacity = capacity
         self._device = device
         self.thread = threading.local()
+        self.is_crowded = False
 
     def capacity(self):
         return self._capacity
 
-    def budgets(self):
-        return self._device, self._capacity - self._device
+    def device_budget(self):
+        return self._device
+
+    def host_budget(self):
+        return self._capacity - self._device
+
+    def may_exceed_device(self):
+        return self.is_crowded
 
     def allocation_of(self, address):
         return 0, 0

@@ -12,6 +12,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/fast_thread_local.h"
 #include "entry/python/bindings.h"
 #include "entry/python/hidden_api.h"
 #include "entry/python/torch_arguments.h"
@@ -38,10 +39,10 @@ class OverflowGuardScope {
   OverflowGuard outer_;
 };
 
-// Returns what `plain` does, unless the data exceeds memory or the call would make it so.
+// Returns what `plain` does, unless the call is `diverted` or would take the data past memory.
 template <class Plain, class Tiled>
-PyObject* call_or_divert(bool pure, Plain plain, Tiled tiled) {
-  if (!exceeds_memory()) {
+PyObject* call_or_divert(bool diverted, bool pure, Plain plain, Tiled tiled) {
+  if (!diverted) {
     const OverflowGuardScope scope(pure ? OverflowGuard::refuse
                                         : OverflowGuard::refuse_until_launch);
     PyObject* result = plain();
@@ -53,25 +54,30 @@ PyObject* call_or_divert(bool pure, Plain plain, Tiled tiled) {
 }
 
 // Watched functions: PyTorch's compilers know its functions by identity and by hash, so these are
-// changed in place. Tiling is switched on once, and from then on they are only passed through.
+// changed in place. Tiling is switched on in two stages, after which they are only passed through.
 
 PyObject* switch_on = nullptr;
-bool switched_on = false;
+Overflow switched_for = Overflow::kNone;
+
+// False if Python has raised an error.
+bool switch_for(Overflow stage) {
+  // A tensor subclass or a mode may call back in while the switch is being thrown.
+  static thread_local bool switching = false;
+  if (std::exchange(switching, true)) return true;
+  PyObject* everything = stage == Overflow::kMemory ? Py_True : Py_False;
+  const nb::object done = nb::steal(PyObject_CallFunctionObjArgs(switch_on, everything, nullptr));
+  switching = false;
+  if (done.is_valid()) switched_for = std::max(switched_for, stage);
+  return done.is_valid();
+}
 
 template <class Call>
 PyObject* call_watched(bool pure, Call call) {
-  if (switched_on || !switch_on) return call();
-  // A tensor subclass or a mode may call back in while the switch is being thrown.
-  static thread_local bool switching = false;
-  return call_or_divert(pure, call, [&]() -> PyObject* {
-    if (!std::exchange(switching, true)) {
-      const nb::object done = nb::steal(PyObject_CallNoArgs(switch_on));
-      switching = false;
-      if (!done.is_valid()) return nullptr;
-      switched_on = true;
-    }
-    return call();
-  });
+  if (switched_for == Overflow::kMemory || !switch_on) return call();
+  const Overflow now = overflow();
+  if (now == Overflow::kDevice && now > switched_for && !switch_for(now)) return nullptr;
+  return call_or_divert(now == Overflow::kMemory, pure, call,
+                        [&] { return switch_for(Overflow::kMemory) ? call() : nullptr; });
 }
 
 Field<PyObject*> g_first_tuple_item;
@@ -177,12 +183,27 @@ struct Gate {
   PyObject* handler;
   PyObject* dict;
   bool pure;
+  bool rereads;  // It reads its operands many times, so they must fit on the GPU.
 };
+
+// A handler's own calls work on tiles, whose ranges only a handler declares.
+OVERSUB_FAST_THREAD_LOCAL bool t_is_in_handler = false;
+
+template <class Plain, class Handler>
+PyObject* pass_gate(const Gate& gate, Plain plain, Handler handler) {
+  const Overflow least = gate.rereads || t_is_in_handler ? Overflow::kDevice : Overflow::kMemory;
+  return call_or_divert(overflow() >= least, gate.pure, plain, [&] {
+    const bool outer = std::exchange(t_is_in_handler, true);
+    PyObject* result = handler();
+    t_is_in_handler = outer;
+    return result;
+  });
+}
 
 PyObject* call_gate(PyObject* self, PyObject* const* values, std::size_t count, PyObject* names) {
   const Gate& gate = *reinterpret_cast<Gate*>(self);
-  return call_or_divert(
-      gate.pure, [&] { return PyObject_Vectorcall(gate.original, values, count, names); },
+  return pass_gate(
+      gate, [&] { return PyObject_Vectorcall(gate.original, values, count, names); },
       [&] { return PyObject_Vectorcall(gate.handler, values, count, names); });
 }
 
@@ -228,7 +249,7 @@ PyTypeObject* make_gate_type() {
   return reinterpret_cast<PyTypeObject*>(type);
 }
 
-nb::object make_gate(nb::callable original, nb::callable handler, bool pure) {
+nb::object make_gate(nb::callable original, nb::callable handler, bool pure, bool rereads) {
   static PyTypeObject* const type = make_gate_type();
   nb::object object = nb::steal(PyType_GenericAlloc(type, 0));
   if (!object.is_valid()) throw nb::python_error();
@@ -237,6 +258,7 @@ nb::object make_gate(nb::callable original, nb::callable handler, bool pure) {
   gate.original = original.release().ptr();
   gate.handler = handler.release().ptr();
   gate.pure = pure;
+  gate.rereads = rereads;
   return object;
 }
 
@@ -272,8 +294,8 @@ class CallSlots {
   template <std::size_t kIndex>
   static PyObject* entry(PyObject* self, PyObject* args, PyObject* kwargs) {
     const auto& slot = slots_[kIndex];
-    return call_or_divert(
-        slot.second->pure, [&] { return slot.first(self, args, kwargs); },
+    return pass_gate(
+        *slot.second, [&] { return slot.first(self, args, kwargs); },
         [&] {
           const nb::object bound = nb::steal(new_method(slot.second->handler, self));
           return bound.is_valid() ? PyObject_Call(bound.ptr(), args, kwargs) : nullptr;
@@ -287,14 +309,14 @@ class CallSlots {
 }  // namespace
 
 void bind_gates(nb::module_ gates) {
-  gates.def("gate", &make_gate);
+  gates.def("gate", &make_gate, nb::arg(), nb::arg(), nb::arg(), nb::arg("rereads") = false);
   gates.def("set_attribute", &set_attribute);
   gates.def("set_call_gate", &CallSlots::install);
   gates.def("watch", &watch);
   gates.def("pass_all_tensors_to_python", &pass_all_tensors_to_python);
   gates.def("set_switch", [](nb::callable callback) {
     switch_on = callback.release().ptr();
-    switched_on = false;
+    switched_for = Overflow::kNone;
   });
 }
 

@@ -159,7 +159,8 @@ void bind_operands(nb::module_& gpu) {
     const Extent extent = allocation_at(address);
     return std::pair(extent.address, extent.size);
   });
-  gpu.def("exceeds_memory", &exceeds_memory);
+  gpu.def("exceeds_memory", [] { return overflow() == Overflow::kMemory; });
+  gpu.def("may_exceed_device", [] { return overflow() != Overflow::kNone; });
   gpu.def("footprint", [](const Ranges& ranges) { return footprint(ranges, std::nullopt); });
   gpu.def("spilled", [](const Ranges& ranges) { return footprint(ranges, Tier::kSpill); });
   gpu.def(

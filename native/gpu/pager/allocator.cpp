@@ -105,7 +105,7 @@ CUdeviceptr Allocator::allocate(Bytes size) {
   }
   allocation->ticket = ++Blocks::tickets;
   chunks_.table.publish(allocation);
-  largest_allocation_ = std::max<Bytes>(largest_allocation_, rounded);
+  chunks_.largest_allocation = std::max<Bytes>(chunks_.largest_allocation, rounded);
   engine_.update_pressure();
   return allocation->base;
 }

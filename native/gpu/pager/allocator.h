@@ -35,7 +35,6 @@ class Allocator {
   // Those that wait for their last users, apart from any that are being reaped.
   std::span<const std::shared_ptr<Allocation>> freed() const { return freed_; }
   bool is_reaping() const { return reaping_ > 0; }
-  Bytes largest_allocation() const { return largest_allocation_; }  // Takes no lock.
 
  private:
   void reserve_room(Bytes size);
@@ -56,7 +55,6 @@ class Allocator {
 
   std::vector<std::shared_ptr<Allocation>> freed_;
   int reaping_ = 0;
-  std::atomic<Bytes> largest_allocation_{0};
 };
 
 }  // namespace oversub

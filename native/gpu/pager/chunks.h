@@ -43,6 +43,7 @@ struct Chunks {
   std::atomic<std::uint64_t> calls{0};  // Those on the fast path count too, and take no lock.
   Bytes allocated = 0;                  // Promised to the program, whether backed yet or not.
   Bytes pooled = 0;                     // The part of that which lies unused in a framework's pool.
+  std::atomic<Bytes> largest_allocation{0};  // Ever. It is read with no lock.
   Bytes kept_on_device = 0;
   Bytes kept_on_host = 0;
 };

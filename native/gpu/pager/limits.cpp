@@ -170,6 +170,14 @@ bool Limits::would_exceed_memory(Bytes size) const {
   return chunks_.allocated + std::min(size, kLargestRequest) > operand_capacity();
 }
 
+Overflow Limits::overflow() const {
+  if (would_exceed_memory(0)) return Overflow::kMemory;
+  // A product has three operands, and attention four.
+  const Bytes device = capacity(Tier::kDevice);
+  const bool is_crowded = chunks_.allocated > device && chunks_.largest_allocation > device / 4;
+  return is_crowded && options_.moves ? Overflow::kDevice : Overflow::kNone;
+}
+
 Bytes Limits::spill_needed(Bytes data, Bytes HostNeed::* of_others) const {
   const Bytes off_gpus =
       excess(data, capacity(Tier::kDevice)) + tiers_.host_share.others(of_others);

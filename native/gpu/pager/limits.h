@@ -1,5 +1,6 @@
 #pragma once
 
+#include "gpu/overflow_guard.h"
 #include "gpu/pager/chunks.h"
 #include "gpu/pager/demand.h"
 #include "gpu/pager/monitor.h"
@@ -47,6 +48,7 @@ class Limits {
   Bytes operand_capacity() const;
   // Whether `size` more would be more than GPU and host memory hold.
   bool would_exceed_memory(Bytes size) const;
+  Overflow overflow() const;
   // Two spare frames let any two chunks trade places.
   Bytes host_spare() const { return options_.moves ? 2 * chunk_size_ : 0; }
   // The disk space that must be set aside for so much data here, and what other GPUs have.

@@ -12,7 +12,7 @@ constexpr Duration kLongestPoll = 200us;
 void MoveEngine::update_pressure() {
   const bool off_device = residence_.bytes_in(Tier::kDevice) < residence_.allocated();
   const bool over_budget = residence_.pool(Tier::kDevice).shortfall() > 0;
-  exceeds_memory_ = limits_.would_exceed_memory(0);
+  overflow_ = limits_.overflow();
   has_spilled_ |= residence_.bytes_in(Tier::kHost) > 0;
   if (options_.moves && off_device) has_left_unmapped_ = true;
   is_pressured_ =

@@ -53,7 +53,7 @@ class MoveEngine {
   void wake() { scheduler_wanted_.notify_one(); }
   // Something is off the GPU or waiting, so fences are polled and moves planned.
   bool is_pressured() const { return is_pressured_; }
-  bool exceeds_memory() const { return exceeds_memory_; }
+  Overflow overflow() const { return overflow_; }
   bool has_left_unmapped() const { return has_left_unmapped_; }
 
  private:
@@ -73,7 +73,7 @@ class MoveEngine {
   FastPath& fast_path_;
 
   std::atomic<bool> is_pressured_{false};
-  std::atomic<bool> exceeds_memory_{false};
+  std::atomic<Overflow> overflow_{Overflow::kNone};
   std::atomic<bool> has_left_unmapped_{false};
   bool has_spilled_ = false;
   int expelling_ = 0;

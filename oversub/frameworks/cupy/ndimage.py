@@ -24,7 +24,11 @@ _IMAGES = ("x", "mask")  # the parameters with the shape of the result
 def filter_kernel(tiler: Tiler, call: Call) -> Any:
     kernel, *inputs, out = call.args
     halos = _halos(kernel)
-    if not halos or len(inputs) != kernel.nin or not tiler.must_tile(call.arrays(cupy.ndarray)):
+    if not halos or len(inputs) != kernel.nin:
+        return NotImplemented
+    if not tiler.must_tile(arrays := call.arrays(cupy.ndarray)) and not tiler.exceeds_device(
+        arrays
+    ):
         return NotImplemented
     places = [n for n, parameter in enumerate(kernel.in_params) if parameter.name in _IMAGES]
 

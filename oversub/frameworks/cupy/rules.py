@@ -22,7 +22,7 @@ def _product(tiler: Tiler, a: Array, b: Array, out: Array | None) -> Any:
     dtype = np.promote_types(a.dtype, b.dtype)
     copies = sum(x.size for x in (a, b) if x.dtype != dtype or not (x.flags.forc and x.ndim < 3))
     arrays = [a, b] if out is None else [a, b, out]
-    if not tiler.must_tile(arrays, (math.prod(shape) + copies) * dtype.itemsize):
+    if not products.must_tile(tiler, a, b, arrays, (math.prod(shape) + copies) * dtype.itemsize):
         return NotImplemented
     out = cupy.empty(shape, dtype) if out is None else out
     products.matmul(tiler, a, b, out, dtype)
@@ -48,7 +48,9 @@ def dot(tiler: Tiler, call: Call) -> Any:
 def tensordot(tiler: Tiler, call: Call) -> Any:
     a, b, out, rows, columns, depth, shape = bind(call, "a b out n m k ret_shape")
     fresh = rows * columns * max(a.itemsize, b.itemsize)
-    if out is not None or not depth or not tiler.must_tile([a, b], fresh):
+    if out is not None or not depth:
+        return NotImplemented
+    if not tiler.must_tile([a, b], fresh) and not tiler.exceeds_device([a, b], fresh):
         return NotImplemented
     return (a.reshape(depth, rows).T @ b.reshape(depth, columns)).reshape(shape)
 

@@ -32,6 +32,9 @@ from oversub.outofcore.call import Call
 from oversub.outofcore.pager import NativePager
 from oversub.outofcore.tiler import Rule
 
+# Their work may read its operands many times, and is tiled to fit the GPU alone. Filters are
+# element-wise kernels.
+_REREADING = (rules.matmul, rules.dot, rules.tensordot, kernels.elementwise_kernel)
 _LIBRARY_WRAPPERS = ("cupy.cublas", "cupyx.cusparse", "cupyx.lapack")
 
 
@@ -54,7 +57,9 @@ def attach(tiler: CupyTiler) -> None:
                 return original(*args)
             return tiler.handle(Call(name, original, args, kwargs), rule)
 
-        stand_in = functools.update_wrapper(gates.gate(original, handler, pure), original)
+        stand_in = functools.update_wrapper(
+            gates.gate(original, handler, pure, rule in _REREADING), original
+        )
         if inspect.ismodule(owner):
             stand_in.__module__ = owner.__name__  # where pickle will find it
         if name == "__call__":

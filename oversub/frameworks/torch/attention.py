@@ -23,7 +23,7 @@ def _attention(text: str) -> Rule:
         group = Axis("h", scaled(query.shape[1] // key.shape[1]))
         return Signature(text, spans={"H": group}, lengths={"h": key.shape[1]})
 
-    return Independent(signature, _allocated_by_attention)
+    return Independent(signature, _allocated_by_attention, rereads=True)
 
 
 def _allocated_by_attention(call: Call) -> int:

@@ -130,7 +130,7 @@ def _pooling(rank: int, with_indices: bool) -> Callable[[Arguments], Signature |
 
 RULES: dict[str, Rule] = {
     # cuDNN changes the layout of inputs and results in its workspace.
-    family + direction: Independent(signature, resized(2))
+    family + direction: Independent(signature, resized(2), rereads=family == "convolution")
     for direction in ("", "_backward")
     for family, signature in {
         "convolution": _convolution,

@@ -27,7 +27,7 @@ from torch._C import (
 
 from oversub._native import gates
 from oversub.frameworks.torch.operator import Operator
-from oversub.frameworks.torch.rules import pointwise_names, rule_for
+from oversub.frameworks.torch.rules import pointwise_names, rereads, rule_for
 from oversub.frameworks.torch.tiler import TorchTiler
 from oversub.outofcore.call import Call
 from oversub.outofcore.tiler import Rule
@@ -52,22 +52,36 @@ class Interceptor:
         self._backend = getattr(torch._C.DispatchKey, tiler.device_type.upper())
         self._libraries: dict[str, Any] = {}
         self._thread = threading.local()
+        self._registering = threading.RLock()
+        self.is_complete = False
 
-    def register(self) -> None:
-        """Safe while other threads dispatch: an entry is complete before it is marked as in use."""
-        carrier = self._libraries["prims"] = torch.library.Library("prims", "FRAGMENT")
-        carrier.define("oversub_with_numbers() -> ()")
-        carrier.impl("oversub_with_numbers", self._run_carried, "CompositeExplicitAutograd")
+    def register(self, everything: bool = True) -> None:
+        """Or else only the operators that must fit on the GPU, until one of them may not.
 
-        names = _dispatch_get_registrations_for_dispatch_key(self._backend.name) + _ALSO
-        overloads = [op for op in map(_overload, dict.fromkeys(names)) if op and _launches(op)]
-        pointwise = pointwise_names(overloads)
-        for op in overloads:
-            if op.namespace not in self._libraries:
-                self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
-            operator = Operator(op)
-            kernel = self._kernel(operator, rule_for(operator, pointwise))
-            self._libraries[op.namespace].impl(op, kernel, _KEY.name, with_keyset=True)
+        Safe while other threads dispatch: an entry is complete before it is marked as in use.
+        """
+        with self._registering:
+            if self.is_complete:
+                return
+            if not self._libraries:
+                carrier = self._libraries["prims"] = torch.library.Library("prims", "FRAGMENT")
+                carrier.define("oversub_with_numbers() -> ()")
+                carrier.impl("oversub_with_numbers", self._run_carried, "CompositeExplicitAutograd")
+
+            names = _dispatch_get_registrations_for_dispatch_key(self._backend.name) + _ALSO
+            overloads = [op for op in map(_overload, dict.fromkeys(names)) if op and _launches(op)]
+            pointwise = pointwise_names(overloads)
+            for operator in map(Operator, overloads):
+                if everything or rereads(operator):
+                    self._add(operator, rule_for(operator, pointwise))
+            self.is_complete = everything
+
+    def _add(self, operator: Operator, rule: Rule | None) -> None:
+        op = operator.overload
+        if op.namespace not in self._libraries:
+            self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
+        kernel = self._kernel(operator, rule)
+        self._libraries[op.namespace].impl(op, kernel, _KEY.name, with_keyset=True)
 
     def unregister(self) -> None:
         """Not safe while other threads dispatch."""
@@ -83,6 +97,10 @@ class Interceptor:
             with DisableTorchFunction():
                 if keyset.highestPriorityTypeId() != backend:
                     return function(*args, **kwargs)
+                if not self.is_complete:
+                    if not tiler.may_exceed_device(args):
+                        return function(*args, **kwargs)
+                    self.register()
                 call = Call(operator.name, function, args, kwargs, operator.writes)
                 # For the rule's own operations. The operator's kernel does not run under these.
                 with _AutoDispatchBelowADInplaceOrView(), _DisableAutocast():

@@ -35,6 +35,7 @@ _UNTAGGED_POINTWISE = {
     *("hardsigmoid_backward", "hardswish_backward", "hardtanh_backward", "softplus_backward"),
     "softshrink_backward",
 }
+_MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _FUSED_OPTIMIZERS = {"_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad"}
 _FOREACH_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum"}
 
@@ -56,6 +57,12 @@ def rule_for(operator: Operator, pointwise: set[str]) -> Rule | None:
     if family in pointwise and torch.Tag.nondeterministic_seeded not in operator.overload.tags:
         return _pointwise
     return None
+
+
+def rereads(operator: Operator) -> bool:
+    """Whether it reads its operands many times, and so is tiled to fit the GPU alone."""
+    rules = (table.get(operator.family) for table in _TABLES)
+    return operator.family in _MATRIX_PRODUCTS or any(getattr(r, "rereads", False) for r in rules)
 
 
 def _first_that_applies(rules: Sequence[Rule], tiler: Tiler, call: Call) -> Any:
@@ -183,7 +190,7 @@ def _product(tiler: Tiler, call: Call) -> Any:
     arrays = call.arrays(torch.Tensor)
     # cuBLAS may need contiguous copies of the operands.
     copies = sum(x.numel() for x in (a, b) if not _is_dense(x))
-    if not tiler.must_tile(arrays, (math.prod(shape) + copies) * a.itemsize):
+    if not products.must_tile(tiler, a, b, arrays, (math.prod(shape) + copies) * a.itemsize):
         return NotImplemented
     alike = len({(tensor.dtype, tensor.device) for tensor in arrays}) == 1
     if not alike or "out_dtype" in arguments or 0 in (*shape, a.shape[-1]):
@@ -239,7 +246,7 @@ _RULES: dict[str, Rule] = {
     "copy": _copy,
     "cat": _cat,
     "equal": _equal,
-    **dict.fromkeys(("mm", "bmm", "dot", "vdot", "addmm", "addmv", "baddbmm"), _product),
+    **dict.fromkeys((*_MATRIX_PRODUCTS, "dot", "vdot", "addmv"), _product),
 }
 # Where an operator has several rules, they are tried in this order.
 _TABLES: Sequence[Mapping[str, Rule]] = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,11 @@ class TorchTiler(Tiler):
         strides = tuple(stride * itemsize for stride in array.stride())
         first = memory[0] + array.storage_offset() * itemsize
         return View(first, tuple(array.shape), strides, itemsize, block, divisible)
+
+    def may_exceed_device(self, arguments: Sequence[Any]) -> bool:
+        """A quick test. With smaller operands, at most the result is written over the bus."""
+        size = sum(x.nbytes for x in arguments if isinstance(x, torch.Tensor))
+        return size > self.pager.large and 2 * size > self.pager.device_budget()
 
     def empty(self, shape: Shape, like: Array, keep_order: bool = False) -> Array:
         order = list(range(len(shape)))

@@ -2,13 +2,13 @@
 
 While the data fits, PyTorch's entry points are only watched, from C. Once it does not, a Python
 kernel is registered just above the CUDA kernel of every operator. Unlike a dispatch mode, that
-reaches all threads, autograd's too, and the operators that other operators call.
+reaches all threads, autograd's too, and the operators that other operators call. Products,
+attention and convolutions get theirs sooner, once one of them could exceed the GPU.
 """
 
 from __future__ import annotations
 
 import functools
-import threading
 import types
 from typing import Any
 
@@ -46,25 +46,15 @@ _PURE = {
     *(f"fft_{i}{kind}fft{n}" for i in ("", "i") for kind in ("", "r", "h") for n in ("", "2", "n")),
 }
 
-_switch = threading.RLock()
-_interceptor: Interceptor | None = None
-
-
-def switch_on() -> None:
-    global _interceptor
-    with _switch:
-        if _interceptor is None:
-            _interceptor = Interceptor(TorchTiler(NativePager()))
-            _interceptor.register()
-
 
 @functools.cache
 def install() -> None:
     prepare_for_interception()
-    hide_from_dynamo(switch_on)
+    interceptor = Interceptor(TorchTiler(NativePager()))
+    hide_from_dynamo(Interceptor.register)
     watch_entry_points()
-    _watch_backward()
-    gates.set_switch(switch_on)
+    _watch_backward(interceptor)
+    gates.set_switch(interceptor.register)
     gpu.allow_oversized(True)
     compiled.install(TorchTiler(NativePager()))
 
@@ -85,14 +75,14 @@ def watch_entry_points() -> None:
         del torch.Tensor.__getitem__
 
 
-def _watch_backward() -> None:
+def _watch_backward(interceptor: Interceptor) -> None:
     """Autograd's calls cannot be repeated, so tiling is switched on if one may be too large."""
     engine = torch._C._ImperativeEngine
     run_backward = engine.run_backward
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        if _interceptor is None and gpu.largest_allocation() > gpu.operand_capacity() // 4:
-            switch_on()
+        if not interceptor.is_complete and gpu.largest_allocation() > gpu.operand_capacity() // 4:
+            interceptor.register()
         return run_backward(*args, **kwargs)
 
     hide_from_dynamo(watched, callees_too=False)
