@@ -160,6 +160,7 @@ def test_results_equal_the_plain_ones(tiling, name):
     ("name", "work"),
     [
         ("linalg_qr", torch.linalg.qr),
+        ("native_dropout", lambda x: torch.native_dropout(x.view(torch.double), 0.5, True)),
         ("put", lambda x: x.put_(rows(5), data(5))),
         ("scatter_reduce", lambda x: x.view(-1).scatter_reduce_(0, rows(5), data(5), "amax")),
         # Only its result is too large, so it is the hook that stops it.

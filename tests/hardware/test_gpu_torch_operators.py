@@ -1,6 +1,7 @@
 """PyTorch's operators on more data than both budgets hold."""
 
 import re
+from dataclasses import dataclass
 
 import pytest
 from batches import CASES, Batch, parameters
@@ -8,20 +9,35 @@ from batches import CASES, Batch, parameters
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(200)]
 
 
-class WithWork(Batch):
+SHARES = 4
+BUDGETS = ("--device-budget", "4G", "--host-budget", "4G", "--memory", "paged")
+
+
+@dataclass(frozen=True)
+class Share(Batch):
+    """Some of the cases, so that several processes can run them at once."""
+
+    number: int = 0
+
+    @property
+    def name(self):
+        return f"{super().name}-{self.number}"
+
     def cases(self):
         source = (CASES / "torch_work.py").read_text()
-        return re.findall(r"^def ((?:exact|close)_\w+)", source, re.MULTILINE) + super().cases()
+        work = re.findall(r"^def ((?:exact|close)_\w+)", source, re.MULTILINE)
+        return (work + super().cases())[self.number :: SHARES]
 
 
-OPERATORS = WithWork(
-    "torch_operators",
-    ("--device-budget", "4G", "--host-budget", "4G", "--memory", "paged"),
-    (("OVERSUB_CHUNK_SIZE", "2M"),),
+BATCHES = [
+    Share("torch_operators", BUDGETS, (("OVERSUB_CHUNK_SIZE", "2M"),), number)
+    for number in range(SHARES)
+]
+
+
+@pytest.mark.parametrize(
+    "case_outcomes", [case for batch in BATCHES for case in parameters(batch)], indirect=True
 )
-
-
-@pytest.mark.parametrize("case_outcomes", parameters(OPERATORS), indirect=True)
 def test_tiles_give_the_whole_result(case_outcomes):
     case_outcomes()
 
@@ -66,9 +82,6 @@ torch.testing.assert_close(y[-9:], x[-9:].softmax(1))
 """
 
 
-def test_calls_that_cross_the_budgets_half_way(start_program):
-    budgets = "--device-budget", "512M", "--host-budget", "2G", "--memory", "paged"
-    processes = [start_program(START + source, *budgets) for source in (FROM_INSIDE, COMPILED)]
-    endings = [(process.communicate(timeout=90)[1], process.returncode) for process in processes]
-    if failures := [f"exit status {status}\n{text[-3000:]}" for text, status in endings if status]:
-        pytest.fail("\n\n".join(failures), pytrace=False)
+@pytest.mark.parametrize("source", [FROM_INSIDE, COMPILED], ids=["from inside", "compiled"])
+def test_a_call_that_crosses_the_budgets_half_way(run_program, source):
+    run_program(START + source, "--device-budget", "256M", "--host-budget", "2560M")

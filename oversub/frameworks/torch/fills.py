@@ -19,6 +19,7 @@ from oversub.outofcore.tiler import Rule, Tiler
 # Each thread draws this many 32-bit numbers at a time, and makes up to as many elements of them.
 _DRAW = 4
 _LONGEST_VECTOR = 16  # in elements, of those that the dropout kernel loads
+_VECTOR_BYTES = 16
 
 
 def _random(tiler: TorchTiler, call: Call) -> Any:
@@ -67,6 +68,9 @@ def _dropout(tiler: TorchTiler, call: Call) -> Any:
         return NotImplemented
     shape, strides = planner.coalesced(tuple(x.shape), x.stride())
     if strides != (1,) or x.numel() % _LONGEST_VECTOR:
+        return NotImplemented
+    # With vectors shorter than a draw, threads use more numbers than the generator moves on by.
+    if x.itemsize * _DRAW > _VECTOR_BYTES or x.data_ptr() % _VECTOR_BYTES:
         return NotImplemented
     results = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
     source, *targets = (tensor.as_strided(shape, strides) for tensor in (x, *results))

@@ -45,7 +45,7 @@ def __getattr__(name):
 def case_dropout():
     def work(x):
         torch.manual_seed(1)
-        dropped = [F.dropout(y, 0.3) for y in (x.T, x.bfloat16(), x[: SIDE // 2].double())]
+        dropped = [F.dropout(y, 0.3) for y in (x.T, x.bfloat16(), x.half())]
         return *dropped, *torch_work.with_gradients(F.dropout, x), torch.rand(5, device="cuda")
 
     same(work, exact=True)
@@ -57,6 +57,7 @@ def case_refusals_leave_the_data_and_the_gpu():
     heads = x.view(-1, 4, 256, 64)
     refused = {
         "attention": lambda: F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1),
+        "native_dropout": lambda: F.dropout(x.view(torch.double)),
         "linalg_qr": lambda: torch.linalg.qr(x),
         "linalg_matrix_exp": lambda: torch.linalg.matrix_exp(x),
     }
