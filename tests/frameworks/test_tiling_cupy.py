@@ -364,6 +364,23 @@ def test_a_mistake_gets_cupys_own_error(cuda, program):
     assert raised_with_data_intact(cupy, program, MISTAKES) == expected
 
 
+@pytest.mark.parametrize("program", ["x @ x.T", "x.T.dot(x)", "xp.tensordot(x, x, (0, 0))"])
+def test_a_product_that_fits_in_memory_is_tiled_to_fit_the_gpu(cuda, program):
+    cupy, hook = started(cuda)
+    named = []
+
+    def declare(ranges, guarded, original=hook.declare):
+        named.append(hook.footprint(ranges))
+        return original(ranges, guarded)
+
+    names, gpu_size = variables(cupy), 192 * 1024
+    crowded = {"_device": gpu_size, "is_crowded": True, "declare": declare}
+    with hook.with_capacity(2**40), mock.patch.multiple(hook, **crowded):
+        actual = eval(program, names)
+    assert_same(on_host(actual), on_host(eval(program, variables(np))))
+    assert 0 < max(named) <= gpu_size
+
+
 def test_a_product_with_what_is_no_array_is_left_to_that_operand(cuda):
     class Operator:
         def __rmatmul__(self, other):

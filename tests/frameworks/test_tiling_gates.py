@@ -76,7 +76,7 @@ def test_a_gate_stands_in_for_a_method_or_a_function(monkeypatch):
 
 WATCHED_TORCH = """
 import torch
-from test_tiling_gates import allocate_too_much, gates
+from test_tiling_gates import allocate_too_much, gates, launch
 from oversub.frameworks.torch.tiling import watch_entry_points
 
 known = {torch.add: 1, torch.Tensor.add: 2}
@@ -99,6 +99,24 @@ for work in (
     with Hungry():
         actual = eval(work)
     assert torch.equal(actual, expected) and switches == [work], (work, switches)
+
+class Launching(Hungry):
+    def __torch_dispatch__(self, *call):
+        launch()
+        return super().__torch_dispatch__(*call)
+
+attend, q, eye = torch.nn.functional.scaled_dot_product_attention, torch.ones(1, 2, 2), torch.eye(3)
+for work, is_repeated in {
+    "attend(q, q, q)": True, "attend(q, q, q, None, 0.0)": True,
+    "attend(q, q, q, None, 0.5)": False, "attend(q, q, q, dropout_p=0.5)": False,
+    "torch.linalg.inv(eye)": True,
+    "torch.linalg.inv(eye, out=None)": True, "torch.linalg.inv(eye, out=eye)": False,
+}.items():
+    switches = []
+    gates.set_switch(switches.append)
+    with Launching():
+        eval(work)
+    assert switches == [True] * is_repeated, work
 """
 
 

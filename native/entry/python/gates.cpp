@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 #include <stdexcept>
 #include <utility>
 
@@ -84,8 +85,24 @@ Field<PyObject*> g_first_tuple_item;
 const auto call_builtin =
     reinterpret_cast<ternaryfunc>(PyType_GetSlot(&PyCFunction_Type, Py_tp_call));
 
+// When a call can be made again after it has launched something.
+enum class Pure { kNever, kAlways, kWithoutOut, kWithoutDropout };
+
+template <Pure kPure>
+bool is_pure(std::span<PyObject* const> args, PyObject* kwargs) {
+  const auto keyword = [&](const char* name) {
+    return kwargs ? PyDict_GetItemString(kwargs, name) : nullptr;
+  };
+  if (kPure == Pure::kWithoutOut) return !keyword("out") || keyword("out") == Py_None;
+  if (kPure != Pure::kWithoutDropout) return kPure == Pure::kAlways;
+  constexpr std::size_t kPosition = 4;  // In scaled_dot_product_attention.
+  PyObject* chance = args.size() > kPosition ? args[kPosition] : keyword("dropout_p");
+  return !chance ||
+         ((PyFloat_CheckExact(chance) || PyLong_CheckExact(chance)) && PyObject_Not(chance));
+}
+
 // A function that takes a tuple and a dict has no vectorcall entry of its own; this becomes it.
-template <bool kPure>
+template <Pure kPure>
 PyObject* watched_function(PyObject* function, PyObject* const* values, std::size_t flagged_count,
                            PyObject* names) {
   const Py_ssize_t count = flagged_count & ~PY_VECTORCALL_ARGUMENTS_OFFSET;
@@ -102,7 +119,8 @@ PyObject* watched_function(PyObject* function, PyObject* const* values, std::siz
       if (PyDict_SetItem(kwargs.ptr(), keys[i], values[count + i]) < 0) return nullptr;
     }
   }
-  return call_watched(kPure, [&] { return call_builtin(function, args.ptr(), kwargs.ptr()); });
+  const bool pure = is_pure<kPure>(std::span(values, count), kwargs.ptr());
+  return call_watched(pure, [&] { return call_builtin(function, args.ptr(), kwargs.ptr()); });
 }
 
 // A method's C function is not told which method it is, so each one gets an entry of its own.
@@ -146,12 +164,16 @@ To function_cast(From function) {
   return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
 }
 
-void watch(nb::handle callable, bool pure) {
+void watch(nb::handle callable, Pure when) {
+  static constexpr std::array kEntries = {
+      watched_function<Pure::kNever>, watched_function<Pure::kAlways>,
+      watched_function<Pure::kWithoutOut>, watched_function<Pure::kWithoutDropout>};
+  const bool pure = when != Pure::kNever;  // Methods take neither argument.
   PyObject* object = callable.ptr();
   if (PyCFunction_Check(object)) {
     if (PyCFunction_GetFlags(object) & METH_VARARGS) {
       g_first_tuple_item = first_tuple_item();
-      function_vectorcall().of(object) = pure ? watched_function<true> : watched_function<false>;
+      function_vectorcall().of(object) = kEntries.at(static_cast<int>(when));
     }
   } else if (Py_IS_TYPE(object, &PyMethodDescr_Type)) {
     PyMethodDef& method = *method_definition().of(object);
@@ -312,7 +334,7 @@ void bind_gates(nb::module_ gates) {
   gates.def("gate", &make_gate, nb::arg(), nb::arg(), nb::arg(), nb::arg("rereads") = false);
   gates.def("set_attribute", &set_attribute);
   gates.def("set_call_gate", &CallSlots::install);
-  gates.def("watch", &watch);
+  gates.def("watch", [](nb::handle callable, int when) { watch(callable, Pure(when)); });
   gates.def("pass_all_tensors_to_python", &pass_all_tensors_to_python);
   gates.def("set_switch", [](nb::callable callback) {
     switch_on = callback.release().ptr();

@@ -21,30 +21,9 @@ from oversub.frameworks.torch.dispatch import (
     hide_from_dynamo,
     prepare_for_interception,
 )
+from oversub.frameworks.torch.purity import purity_of
 from oversub.frameworks.torch.tiler import TorchTiler
 from oversub.outofcore.pager import NativePager
-
-# These may launch a copy before they allocate their result, and change nothing that they are given.
-_PURE = {
-    *("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "tensordot"),
-    *("cat", "stack", "kron", "where", "index_select", "embedding", "__getitem__"),
-    *("to", "cuda", "clone", "contiguous", "rand", "randn", "zeros", "ones", "full", "empty"),
-    # Operators that call others. None writes to an `out` argument before its last step.
-    *("scaled_dot_product_attention", "_native_multi_head_attention"),
-    *("_transformer_encoder_layer_fwd", "bilinear", "cdist", "cosine_similarity"),
-    *("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "group_norm"),
-    *("cross_entropy_loss", "nll_loss_nd", "binary_cross_entropy_with_logits", "kl_div"),
-    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "one_hot", "pad", "grid_sampler"),
-    *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)),
-    *(f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3)),
-    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_linear1d"),
-    *("upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
-    *("sort", "argsort", "topk", "median", "quantile", "_unique2", "isin", "histc", "bincount"),
-    *("nonzero", "argwhere", "masked_select", "take_along_dim", "repeat_interleave", "roll"),
-    *("linalg_det", "linalg_slogdet", "linalg_svdvals", "linalg_eigvalsh", "linalg_pinv"),
-    *("linalg_lstsq", "linalg_matrix_exp", "linalg_matrix_norm", "linalg_norm", "stft", "istft"),
-    *(f"fft_{i}{kind}fft{n}" for i in ("", "i") for kind in ("", "r", "h") for n in ("", "2", "n")),
-}
 
 
 @functools.cache
@@ -64,11 +43,11 @@ def watch_entry_points() -> None:
     for owner in core._VariableFunctions, core._nn, core._linalg, core._fft, core._special:
         for name in dir(owner):
             if isinstance(function := getattr(owner, name), types.BuiltinFunctionType):
-                gates.watch(function, name in _PURE)
+                gates.watch(function, purity_of(name))
     for name, method in vars(core.TensorBase).items():
         if isinstance(method, types.MethodDescriptorType):
-            gates.watch(method, name in _PURE)
-    gates.watch(core.TensorBase.__getitem__, True)
+            gates.watch(method, purity_of(name))
+    gates.watch(core.TensorBase.__getitem__, purity_of("__getitem__"))
     # Setting an attribute is what makes Python fill the slots of a class and its subclasses anew.
     if "__getitem__" not in vars(torch.Tensor):
         torch.Tensor.__getitem__ = core.TensorBase.__getitem__
