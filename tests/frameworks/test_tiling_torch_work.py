@@ -139,8 +139,8 @@ def test_signatures_of_attention_fit_the_schemas(family, text):
         assert (pattern == "") == name.startswith(("philox", "cum_seq")), name
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_compiled_graph_runs_eagerly_only_when_its_data_is_too_large(tiler, dynamic):
+@pytest.fixture(params=[False, True], ids=["fixed", "dynamic"])
+def runs_compiled(tiler, request):
     compiled_calls = []
 
     def backend(graph, _):
@@ -150,19 +150,31 @@ def test_a_compiled_graph_runs_eagerly_only_when_its_data_is_too_large(tiler, dy
 
         return compiled.compile_with_fallback(tiler, graph, lambda: generated)
 
-    def runs_compiled(function, x):
+    def run(function, *args):
         compiled_calls.clear()
-        result = torch.compile(function, backend=backend, dynamic=dynamic)(x)
-        assert torch.equal(result, function(x))
+        result = torch.compile(function, backend=backend, dynamic=request.param)(*args)
+        assert torch.equal(result, function(*args))
         return bool(compiled_calls)
 
+    torch.compiler.reset()
+    return run
+
+
+def test_a_compiled_graph_runs_eagerly_only_when_its_data_is_too_large(runs_compiled):
     def softmax(x):
         return x.softmax(1)
 
-    torch.compiler.reset()
     assert runs_compiled(softmax, data()[:100].clone())
     assert not runs_compiled(softmax, data()[:200].clone())
     assert not runs_compiled(softmax, data()[:100].clone().requires_grad_())
     column = data()[:, :2].clone()
     assert runs_compiled(lambda x: (x[:, None] - x).square().sum(0), column)
     assert not runs_compiled(lambda x: (x @ x.T).sum(0), column)
+
+
+def test_a_compiled_graph_may_compute_its_sizes_in_floating_point(runs_compiled):
+    def enlarge(x):
+        return F.interpolate(x, scale_factor=1.7)
+
+    assert runs_compiled(enlarge, torch.ones(2, 3, 20, 30))
+    assert not runs_compiled(enlarge, torch.ones(2, 3, 60, 70))

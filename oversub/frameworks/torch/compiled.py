@@ -71,15 +71,28 @@ class _Need:
         }
         self.is_fixed = not self._symbols
         self._seen: set[int] = set()
+        self._for_lengths = functools.lru_cache(1024)(self._evaluate)
         self._held = self._sizes([*inputs, *nodes[-1].all_input_nodes])
         unfused = [n for n in nodes if n.op.startswith("call") and _UNFUSED.search(_name(n))]
         self._passing = self._sizes(x for n in unfused for x in (n, *n.all_input_nodes))
 
     def __call__(self, args: tuple[Any, ...]) -> int:
-        names = {"math": math} | {name: args[at] for name, at in self._symbols.items()}
-        held = sum(eval(size, names) * count for size, count in self._held)
-        passing = [eval(size, names) for size, count in self._passing for _ in range(min(count, 2))]
-        return int(held + sum(sorted(passing)[-2:]))
+        lengths = [args[at] for at in self._symbols.values()]
+        # The ragged length of a nested tensor is not a number.
+        return self._for_lengths(*[n if isinstance(n, int) else None for n in lengths])
+
+    def _evaluate(self, *lengths: int | None) -> int:
+        names = {"math": math, "torch": torch} | dict(zip(self._symbols, lengths, strict=True))
+
+        def value(size: Any) -> int:
+            try:
+                return int(eval(size, names))
+            except Exception:  # An estimate must not stop a call that may well fit.
+                return 0
+
+        held = sum(value(size) * count for size, count in self._held)
+        passing = [value(size) for size, count in self._passing for _ in range(min(count, 2))]
+        return held + sum(sorted(passing)[-2:])
 
     def _sizes(self, nodes: Iterable[Any]) -> list[tuple[Any, int]]:
         """Compiled expressions for the sizes of tensors not yet seen, and how many have each."""
@@ -102,7 +115,10 @@ class _Need:
 
         if not {str(symbol) for symbol in size.node.expr.free_symbols} <= self._symbols.keys():
             return "0"  # It depends on the data.
-        return str(PythonPrinter().doprint(size.node.expr))
+        try:
+            return str(PythonPrinter().doprint(size.node.expr))
+        except Exception:  # It cannot print every function.
+            return "0"
 
 
 def _name(node: Any) -> str:
