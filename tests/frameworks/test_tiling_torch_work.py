@@ -178,3 +178,9 @@ def test_a_compiled_graph_may_compute_its_sizes_in_floating_point(runs_compiled)
 
     assert runs_compiled(enlarge, torch.ones(2, 3, 20, 30))
     assert not runs_compiled(enlarge, torch.ones(2, 3, 60, 70))
+
+
+def test_weights_that_fit_stay_compiled_for_inference(runs_compiled):
+    weight, x = torch.nn.Parameter(data()[:200].clone()), torch.ones(2, 256)
+    with torch.no_grad():
+        assert runs_compiled(lambda x, weight: F.linear(x, weight), x, weight)

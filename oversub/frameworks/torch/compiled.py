@@ -72,7 +72,10 @@ class _Need:
         self.is_fixed = not self._symbols
         self._seen: set[int] = set()
         self._for_lengths = functools.lru_cache(1024)(self._evaluate)
-        self._held = self._sizes([*inputs, *nodes[-1].all_input_nodes])
+        outputs = nodes[-1].all_input_nodes
+        # Parameters require gradients under no_grad too, where they get none.
+        self._has_backward = any(getattr(x, "requires_grad", False) for x in _examples(outputs))
+        self._held = self._sizes([*inputs, *outputs])
         unfused = [n for n in nodes if n.op.startswith("call") and _UNFUSED.search(_name(n))]
         self._passing = self._sizes(x for n in unfused for x in (n, *n.all_input_nodes))
 
@@ -97,7 +100,7 @@ class _Need:
     def _sizes(self, nodes: Iterable[Any]) -> list[tuple[Any, int]]:
         """Compiled expressions for the sizes of tensors not yet seen, and how many have each."""
         sizes: collections.Counter[str] = collections.Counter()
-        for tensor in tree_leaves([node.meta.get("example_value") for node in nodes]):
+        for tensor in _examples(nodes):
             if type(tensor).__name__ != "FakeTensor" or tensor.device.type != self._device_type:
                 continue
             if tensor.layout != torch.strided or not torch._C._has_storage(tensor):
@@ -105,7 +108,8 @@ class _Need:
             storage = tensor.untyped_storage()
             if storage._cdata not in self._seen:
                 self._seen.add(storage._cdata)
-                sizes[self._expression(storage.nbytes())] += 1 + tensor.requires_grad
+                has_gradient = self._has_backward and tensor.requires_grad
+                sizes[self._expression(storage.nbytes())] += 1 + has_gradient
         return [(compile(size, "<size>", "eval"), count) for size, count in sizes.items()]
 
     def _expression(self, size: Any) -> str:
@@ -119,6 +123,10 @@ class _Need:
             return str(PythonPrinter().doprint(size.node.expr))
         except Exception:  # It cannot print every function.
             return "0"
+
+
+def _examples(nodes: Iterable[Any]) -> list[Any]:
+    return list(tree_leaves([node.meta.get("example_value") for node in nodes]))
 
 
 def _name(node: Any) -> str:
