@@ -184,3 +184,15 @@ def test_weights_that_fit_stay_compiled_for_inference(runs_compiled):
     weight, x = torch.nn.Parameter(data()[:200].clone()), torch.ones(2, 256)
     with torch.no_grad():
         assert runs_compiled(lambda x, weight: F.linear(x, weight), x, weight)
+
+
+def test_a_checkpoint_in_a_graph_run_eagerly_repeats_its_dropout(tiler):
+    from torch.utils.checkpoint import checkpoint
+
+    def backend(graph, _):
+        return compiled.compile_with_fallback(tiler, graph, lambda: None)
+
+    x = torch.ones(320, 256, requires_grad=True)
+    y = torch.compile(lambda x: checkpoint(F.dropout, x, use_reentrant=False), backend=backend)(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)

@@ -45,12 +45,31 @@ def compile_with_fallback(
     if need.is_fixed and need(()) * _SMALL_SHARE <= capacity():
         return compiled
 
+    eager = functools.cache(lambda: _runnable(graph))
+
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
         # The capacity is 0 until memory is first allocated.
-        return graph(*args) if 0 < capacity() < need(args) else compiled(*args)
+        return eager()(*args) if 0 < capacity() < need(args) else compiled(*args)
 
     return run
+
+
+def _runnable(graph: Any) -> Any:
+    """Dynamo's checkpoints leave it to the compiler to draw the same random numbers twice."""
+    for module in graph.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                if node.op == "call_function" and _name(node) == "tag_activation_checkpoint":
+                    node.target = _checkpoint
+                    module.recompile()
+    return graph
+
+
+def _checkpoint(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(body, *args, use_reentrant=False)
 
 
 class _Need:
