@@ -81,3 +81,13 @@ def test_a_product_that_reads_its_matrix_once_is_left_whole(first_stage):
     interceptor.register(everything=False)
     rows @ matrix
     assert tiler.most["aten::mm"] >= matrix.nbytes
+    assert not interceptor.is_complete
+
+
+def test_once_the_data_fits_again_a_large_product_leaves_other_operators_alone(first_stage):
+    interceptor, tiler = first_stage
+    matrix = torch.ones(200, 200)
+    interceptor.register(everything=False)
+    tiler.pager.is_crowded = False
+    matrix @ matrix
+    assert not interceptor.is_complete

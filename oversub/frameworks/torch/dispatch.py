@@ -56,13 +56,15 @@ class Interceptor:
         self.is_complete = False
 
     def register(self, everything: bool = True) -> None:
-        """Or else only the operators that must fit on the GPU, until one of them may not.
+        """Or else only the operators that must fit on the GPU, until one of them does not.
 
         Safe while other threads dispatch: an entry is complete before it is marked as in use.
         """
         with self._registering:
             if self.is_complete:
                 return
+            # The other operators are slower once intercepted, and only tiles need them to be.
+            self._tiler.before_tiling = self._complete
             if not self._libraries:
                 carrier = self._libraries["prims"] = torch.library.Library("prims", "FRAGMENT")
                 carrier.define("oversub_with_numbers() -> ()")
@@ -75,6 +77,10 @@ class Interceptor:
                 if everything or rereads(operator):
                     self._add(operator, rule_for(operator, pointwise))
             self.is_complete = everything
+
+    def _complete(self) -> None:
+        if not self.is_complete:
+            self.register()
 
     def _add(self, operator: Operator, rule: Rule | None) -> None:
         op = operator.overload
@@ -97,10 +103,8 @@ class Interceptor:
             with DisableTorchFunction():
                 if keyset.highestPriorityTypeId() != backend:
                     return function(*args, **kwargs)
-                if not self.is_complete:
-                    if not tiler.may_exceed_device(args):
-                        return function(*args, **kwargs)
-                    self.register()
+                if not self.is_complete and not tiler.may_exceed_device(args):
+                    return function(*args, **kwargs)
                 call = Call(operator.name, function, args, kwargs, operator.writes)
                 # For the rule's own operations. The operator's kernel does not run under these.
                 with _AutoDispatchBelowADInplaceOrView(), _DisableAutocast():

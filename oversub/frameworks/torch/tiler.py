@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class TorchTiler(Tiler):
     def __init__(self, pager: Pager, device_type: str = "cuda") -> None:
         super().__init__(pager)
         self.device_type = device_type
+        self.before_tiling: Callable[[], None] = lambda: None
 
     def view(self, array: Array) -> View | None:
         if array.device.type != self.device_type or array.layout != torch.strided:
@@ -33,6 +34,16 @@ class TorchTiler(Tiler):
         strides = tuple(stride * itemsize for stride in array.stride())
         first = memory[0] + array.storage_offset() * itemsize
         return View(first, tuple(array.shape), strides, itemsize, block, divisible)
+
+    def must_tile(self, arrays: Sequence[Array], fresh: int = 0) -> bool:
+        if must := super().must_tile(arrays, fresh):
+            self.before_tiling()
+        return must
+
+    def exceeds_device(self, arrays: Sequence[Array], fresh: int = 0) -> bool:
+        if exceeds := super().exceeds_device(arrays, fresh):
+            self.before_tiling()
+        return exceeds
 
     def may_exceed_device(self, arguments: Sequence[Any]) -> bool:
         """A quick test. With smaller operands, at most the result is written over the bus."""
