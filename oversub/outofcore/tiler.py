@@ -122,6 +122,15 @@ class Tiler(ABC):
         """Whether these and `fresh` bytes more leave too thin a margin: the capacity may shrink."""
         return self.need(arrays) + fresh > self.pager.capacity() * 3 // 4
 
+    def gains_by_tiles(self, arrays: Sequence[Array], fresh: int = 0) -> bool:
+        """As `must_tile`, for a rule that its own tiles come back to.
+
+        A tile of a small array costs the whole allocation too, and would be cut again and again.
+        """
+        return self.must_tile(arrays, fresh) and (
+            fresh > 3 * self.tile_size() or any(map(self.is_large, arrays))
+        )
+
     def is_large(self, array: Array) -> bool:
         view = self.view(array)
         return view is not None and view.divisible

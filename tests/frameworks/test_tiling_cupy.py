@@ -248,6 +248,19 @@ def test_what_numpy_spells_differently(cuda, program, in_numpy):
     assert_same(run_program(cupy, program), run_program(np, in_numpy))
 
 
+@pytest.mark.parametrize("program", ["x.argsort(None, 'stable')", "x[x > 0]", "x[rows]"])
+def test_tiles_of_a_small_array_that_nearly_fills_the_budgets_are_not_cut_again(cuda, program):
+    cupy, hook = started(cuda)
+    host = {"xp": np, "x": inputs()["x"][:170], "rows": inputs()["rows"]}
+    with (
+        mock.patch.object(hook, "large", 200 * 1024),
+        mock.patch.object(hook, "launch", side_effect=hook.launch) as launch,
+    ):
+        result = eval(program, {"xp": cupy} | {n: cupy.array(host[n]) for n in ("x", "rows")})
+    assert_same(on_host(result), [eval(program, host)])
+    assert launch.call_count < 600
+
+
 def test_a_raw_kernel_may_reach_past_a_view_of_an_array_that_fits(cuda):
     cupy, _ = started(cuda)
     x = cupy.zeros(2**15, "f")

@@ -6,12 +6,14 @@ from batches import Batch, parameters
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
 ROOMY = ("--device-budget", "3G", "--host-budget", "4G", "--memory", "paged")
-TIGHT = ("--device-budget", "256M", "--host-budget", "768M", "--memory", "paged")
+# The host budget also holds the process itself, with the libraries that it loads.
+TIGHT = ("--device-budget", "256M", "--host-budget", "1536M", "--memory", "paged")
 SMALL_CHUNKS = (("OVERSUB_CHUNK_SIZE", "2M"),)
 BATCHES = [
     Batch("cupy_tiled_orders", ROOMY, SMALL_CHUNKS),
     Batch("cupy_tiled_libraries", ROOMY, SMALL_CHUNKS),
-    Batch("cupy_spilled", TIGHT),
+    Batch("cupy_spilled_orders", TIGHT),
+    Batch("cupy_spilled_libraries", TIGHT),
 ]
 
 

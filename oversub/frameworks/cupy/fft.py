@@ -33,8 +33,7 @@ def transform(tiler: Tiler, call: Call) -> Any:
     axes, lengths = found
     count = x.size // math.prod(x.shape[axis] for axis in axes) * math.prod(lengths)
     fresh = fourier.bytes_per_element(x) // 2 * count
-    cannot_shrink = not tiler.is_large(x) and fresh <= 2 * tiler.tile_size()
-    if cannot_shrink or not tiler.must_tile([x], fresh) or _has_own_plan():
+    if not tiler.gains_by_tiles([x], fresh) or _has_own_plan():
         return NotImplemented
 
     is_fortran = x.flags.f_contiguous and len(axes) > 1 and not real

@@ -33,7 +33,11 @@ def sort(tiler: Tiler, call: Call) -> Any:
 
 def argsort(tiler: Tiler, call: Call) -> Any:
     x, axis, option = _arguments(call)
-    if not x.size or not x.ndim or not tiler.must_tile([x], sorting.bytes_per_element(x) * x.size):
+    if (
+        not x.size
+        or not x.ndim
+        or not tiler.gains_by_tiles([x], sorting.bytes_per_element(x) * x.size)
+    ):
         return NotImplemented
     if axis is None:
         x, axis = x.reshape(-1), 0
