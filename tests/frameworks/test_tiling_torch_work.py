@@ -196,3 +196,16 @@ def test_a_checkpoint_in_a_graph_run_eagerly_repeats_its_dropout(tiler):
     y = torch.compile(lambda x: checkpoint(F.dropout, x, use_reentrant=False), backend=backend)(x)
     y.sum().backward()
     assert torch.equal(x.grad, y)
+
+
+def test_dynamo_cannot_look_past_the_fallback(tiler):
+    """Older releases call whatever this attribute names."""
+
+    def backend(graph, _):
+        run = compiled.compile_with_fallback(
+            tiler, graph, lambda: torch.compiler.disable(graph.forward)
+        )
+        assert not hasattr(run, "_torchdynamo_orig_callable")
+        return run
+
+    torch.compile(lambda x: x + 1, backend=backend)(data())

@@ -52,6 +52,8 @@ def compile_with_fallback(
         # The capacity is 0 until memory is first allocated.
         return eager()(*args) if 0 < capacity() < need(args) else compiled(*args)
 
+    # With this attribute of `compiled`, older releases would call that in place of `run`.
+    vars(run).pop("_torchdynamo_orig_callable", None)
     return run
 
 
