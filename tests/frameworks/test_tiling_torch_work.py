@@ -113,6 +113,24 @@ def test_mistakes_raise_what_they_always_do(tiler, work):
     assert torch.equal(x, data())
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: x.index_copy(0, torch.tensor([3]), x[:1]),
+        lambda x: x.index_add(0, torch.tensor([3]), x[:1]),
+        lambda x: x.scatter(1, torch.zeros(len(x), 1, dtype=torch.long), x[:, 1:2]),
+        lambda x: x.view(2, -1, 320).scatter_add(
+            1, *[torch.ones(1, 1, 1).to(t) for t in (torch.long, x)]
+        ),
+    ],
+)
+def test_changed_copies_of_a_transposed_tensor_are_contiguous(tiler, work):
+    expected, x = work(data().T), data().T
+    with tiler.switched_on():
+        actual = work(x)
+    assert_same(actual, expected, exact=True)
+
+
 def test_attention_with_dropout_is_refused(tiler):
     heads = data().view(-1, 4, 16, 16)
     with tiler.switched_on(), pytest.raises(torch.OutOfMemoryError):

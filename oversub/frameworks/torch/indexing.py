@@ -96,6 +96,11 @@ def _checked(indices: Array, table: Array, axis: int, negatives: bool) -> Array:
     return indices % length if lowest < 0 else indices
 
 
+def _contiguous_copy(table: Array) -> Array:
+    """As PyTorch's scatters return, so the program may go on to `view` it."""
+    return table.new_empty(table.shape).copy_(table)
+
+
 def _read(tiler: Tiler, key: _Key, negatives: bool) -> Array:
     if key.is_mask:
         return masks.select(tiler, key.table, key.indices[0].to(key.table.device), key.axis)
@@ -180,7 +185,7 @@ def _index_copy(tiler: Tiler, call: Call) -> Any:
         values = table.new_empty(()).fill_(values)
     elif (values.shape, values.dtype) != (key.selected_shape(), table.dtype):
         return tiler.launch(call)
-    key = key if operator.in_place else key._replace(table=tiler.copy(table))
+    key = key if operator.in_place else key._replace(table=_contiguous_copy(table))
     _write(tiler, key, values, accumulate=False, negatives=fills)
     return deliver(call, [key.table])
 
@@ -248,7 +253,7 @@ def _scatter_along_long_axis(tiler: Tiler, call: Call) -> Any:
     if (source.shape, source.dtype) != (index.shape, table.dtype):
         return tiler.launch(call)
     operator = operator_of(call)
-    key = key if operator.in_place else key._replace(table=tiler.copy(table))
+    key = key if operator.in_place else key._replace(table=_contiguous_copy(table))
     _write(tiler, key, source, accumulate=operator.family == "scatter_add", negatives=False)
     return deliver(call, [key.table])
 
@@ -266,7 +271,7 @@ def _index_add(tiler: Tiler, call: Call) -> Any:
     if outs(call):
         table = sized(outs(call)[0], tuple(table.shape)).copy_(table)
     elif not call.writes:
-        table = tiler.copy(table)
+        table = _contiguous_copy(table)
 
     def put(part: Array, local: Array, rows: Array) -> None:
         part.index_add_(axis, local, rows, alpha=alpha)
@@ -299,7 +304,7 @@ def _scatter_one_to_a_line(tiler: Tiler, call: Call) -> Any:
     if source.dtype != table.dtype or not tiler.must_tile([table, index, source], fresh):
         return NotImplemented
     _checked(index, table, axis, negatives=False)
-    table = table if call.writes else tiler.copy(table)
+    table = table if call.writes else _contiguous_copy(table)
     places = torch.arange(table.shape[axis], device=table.device)
     places = places[(..., *[None] * (table.ndim - axis - 1))]
 
