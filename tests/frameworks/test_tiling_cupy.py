@@ -364,7 +364,7 @@ def test_a_mistake_gets_cupys_own_error(cuda, program):
     assert raised_with_data_intact(cupy, program, MISTAKES) == expected
 
 
-@pytest.mark.parametrize("program", ["x @ x.T", "x.T.dot(x)", "xp.tensordot(x, x, (0, 0))"])
+@pytest.mark.parametrize("program", ["x @ x.T", "x.T.dot(x)", "xp.tensordot(x, x, ((0,), (0,)))"])
 def test_a_product_that_fits_in_memory_is_tiled_to_fit_the_gpu(cuda, program):
     cupy, hook = started(cuda)
     named = []
