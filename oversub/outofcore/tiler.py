@@ -306,7 +306,7 @@ class Tiler(ABC):
             return iter(range(count))
         if not thread.progress:
             # CuPy's kernels are entered through `__call__`, and named by the rule within.
-            names = (call.name for call in thread.calls if not call.name.startswith("__"))
+            names = (call.name for call in thread.calls if not call.name.startswith("_"))
             thread.progress = Progress(next(names, thread.calls[0].name.strip("_")))
         return thread.progress.count(count)
 

@@ -178,6 +178,12 @@ def runs_compiled(tiler, request):
     return run
 
 
+def test_flex_attention_stays_compiled(runs_compiled):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    assert runs_compiled(lambda x: flex_attention(x, x, x), data().view(1, 20, 16, 256))
+
+
 def test_a_compiled_graph_runs_eagerly_only_when_its_data_is_too_large(runs_compiled):
     def softmax(x):
         return x.softmax(1)

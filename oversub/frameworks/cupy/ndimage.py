@@ -21,6 +21,11 @@ _OFFSET = re.compile(r"\bind_(\d+) = _i(?: % ysize_\d+)? - (-?\d+);")
 _IMAGES = ("x", "mask")  # the parameters with the shape of the result
 
 
+def any_filter(tiler: Tiler, call: Call) -> Any:
+    """Within a rule, its kernel comes to the next one even if the data fits in memory."""
+    return call()
+
+
 def filter_kernel(tiler: Tiler, call: Call) -> Any:
     kernel, *inputs, out = call.args
     halos = _halos(kernel)

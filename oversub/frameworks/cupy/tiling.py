@@ -21,6 +21,7 @@ from oversub.frameworks.cupy import (
     indexing,
     kernels,
     linalg,
+    ndimage,
     reductions,
     rules,
     scans,
@@ -32,9 +33,9 @@ from oversub.outofcore.call import Call
 from oversub.outofcore.pager import NativePager
 from oversub.outofcore.tiler import Rule
 
-# Their work may read its operands many times, and is tiled to fit the GPU alone. Filters are
-# element-wise kernels.
-_REREADING = (rules.matmul, rules.dot, rules.tensordot, kernels.elementwise_kernel)
+# Their work may read its operands many times, and is tiled to fit the GPU alone.
+_REREADING = (rules.matmul, rules.dot, rules.tensordot, ndimage.any_filter)
+_FILTERS = "cupyx.scipy.ndimage._filters_core"
 _LIBRARY_WRAPPERS = ("cupy.cublas", "cupyx.cusparse", "cupyx.lapack")
 
 
@@ -117,6 +118,10 @@ def attach(tiler: CupyTiler) -> None:
     gate_transforms("cupy.fft", pure=True)
     # These may overwrite their input.
     after_import("cupyx.scipy.fft", functools.partial(gate_transforms, "cupyx.scipy.fft", False))
+
+    after_import(
+        _FILTERS, lambda: gate(sys.modules[_FILTERS], "_call_kernel", ndimage.any_filter, pure=True)
+    )
 
     def gate_plans() -> None:
         for plan in list(vars(sys.modules["cupy.cuda.cufft"]).values()):

@@ -41,8 +41,10 @@ def compile_with_fallback(
     tiler: TorchTiler, graph: Any, compile_graph: Callable[[], Callable[..., Any]]
 ) -> Callable[..., Any]:
     need = _Need(graph, tiler.device_type)  # first, since the compiler rewrites the graph
+    # Eagerly it would make the whole matrix of scores.
+    must_fuse = any(_name(node) == "flex_attention" for node in graph.graph.nodes)
     compiled, capacity = compile_graph(), tiler.pager.capacity
-    if need.is_fixed and need(()) * _SMALL_SHARE <= capacity():
+    if must_fuse or (need.is_fixed and need(()) * _SMALL_SHARE <= capacity()):
         return compiled
 
     eager = functools.cache(lambda: _runnable(graph))
