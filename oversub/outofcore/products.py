@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,7 +62,8 @@ def matmul(
     spread = [a[..., :, None, :], b.swapaxes(-1, -2)[..., None, :, :], matrix[..., None]]
     wide = tiler.widened(dtype)
     scratch = 2 * max(2, out.itemsize, dtype.itemsize, wide.itemsize if widen else 0)
-    extents, order = _schedule(tiler, shape, spread, scratch)
+    is_cast = widen or b.dtype != dtype
+    extents, order = _schedule(tiler, shape, spread, scratch, None if is_cast else b)
 
     def operands(box: Box) -> list[Array]:
         *batch, rows, columns, inner = box
@@ -90,9 +92,12 @@ def matmul(
 
 
 def _schedule(
-    tiler: Tiler, shape: Shape, spread: list[Array], scratch: int
+    tiler: Tiler, shape: Shape, spread: list[Array], scratch: int, weights: Array | None
 ) -> tuple[Shape, list[Box]]:
-    """The extents of the tiles, and their order. Those of one block of the result are adjacent."""
+    """The extents of the tiles, and their order. Those of one block of the result are adjacent.
+
+    `weights` is the right operand, if it is multiplied as it is.
+    """
     *batch, rows, columns, depth = shape
 
     def traffic(extents: Shape) -> tuple[int, int]:
@@ -112,12 +117,27 @@ def _schedule(
         whole = tiler.plan(shape, spread, scratch, least, limit)
         if min(traffic(whole)) <= _WORTH_OF_WHOLE_DEPTH * min(traffic(extents)):
             extents = whole
+    if weights is not None and (room := _room_beside(tiler, weights)):
+        # Half of the room is for the tiles that are arriving and leaving.
+        least = (*[1] * (len(shape) - 2), columns, depth)
+        beside = tiler.plan(shape, spread[::2], scratch, least, room // 2)
+        if min(traffic(beside)) < min(traffic(extents)):
+            extents = beside
 
     by_rows, by_columns = traffic(extents)
     if by_rows <= by_columns:
         return extents, list(planner.serpentine(shape, extents))
     swapped = planner.serpentine((*batch, columns, rows, depth), _swap_middle(extents))
     return extents, [_swap_middle(box) for box in swapped]
+
+
+def _room_beside(tiler: Tiler, matrix: Array) -> int:
+    """What is left of the GPU if this stays there whole, or 0 if it should not."""
+    size, device = math.prod(matrix.shape) * matrix.itemsize, 8 * tiler.tile_size()
+    # One with gaps would be copied for every tile.
+    if matrix.ndim > 2 or (need := tiler.need([matrix])) > min(size * 9 // 8, device * 3 // 4):
+        return 0
+    return device - need
 
 
 def _swap_middle(items: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -26,12 +26,21 @@ class Batch:
     module: str
     flags: tuple[str, ...] | None = None  # for `oversub run`; None runs plain Python
     variables: tuple[tuple[str, str], ...] = ()
+    share: int = 0
+    shares: int = 1
 
     @property
     def name(self):
-        return f"{self.module}-{'plain' if self.flags is None else 'oversub'}"
+        return f"{self.module}-{'plain' if self.flags is None else 'oversub'}-{self.share}"
+
+    def in_shares(self, count):
+        """So that several processes can run its cases at once."""
+        return [replace(self, share=share, shares=count) for share in range(count)]
 
     def cases(self):
+        return self.all_cases()[self.share :: self.shares]
+
+    def all_cases(self):
         """Read from the source, since the module itself imports only where there is a GPU."""
         tree = ast.parse((CASES / f"{self.module}.py").read_text())
         names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]

@@ -1,38 +1,22 @@
 """PyTorch's operators on more data than both budgets hold."""
 
 import re
-from dataclasses import dataclass
 
 import pytest
 from batches import CASES, Batch, parameters
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(200)]
 
-
-SHARES = 4
 BUDGETS = ("--device-budget", "4G", "--host-budget", "4G", "--memory", "paged")
 
 
-@dataclass(frozen=True)
-class Share(Batch):
-    """Some of the cases, so that several processes can run them at once."""
-
-    number: int = 0
-
-    @property
-    def name(self):
-        return f"{super().name}-{self.number}"
-
-    def cases(self):
+class WithWork(Batch):
+    def all_cases(self):
         source = (CASES / "torch_work.py").read_text()
-        work = re.findall(r"^def ((?:exact|close)_\w+)", source, re.MULTILINE)
-        return (work + super().cases())[self.number :: SHARES]
+        return re.findall(r"^def ((?:exact|close)_\w+)", source, re.MULTILINE) + super().all_cases()
 
 
-BATCHES = [
-    Share("torch_operators", BUDGETS, (("OVERSUB_CHUNK_SIZE", "2M"),), number)
-    for number in range(SHARES)
-]
+BATCHES = WithWork("torch_operators", BUDGETS, (("OVERSUB_CHUNK_SIZE", "2M"),)).in_shares(4)
 
 
 @pytest.mark.parametrize(

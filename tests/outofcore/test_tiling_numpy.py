@@ -174,6 +174,15 @@ def test_matmul_keeps_the_depth_whole_and_changes_one_operand_at_a_time():
     assert prefetched >= {address for place in places[1:] for address in place}
 
 
+def test_matmul_streams_rows_past_a_matrix_that_nearly_fills_the_gpu():
+    side = int((0.66 * TILER.pager.device_budget() / 4) ** 0.5)
+    a, b, out = np.ones((side, side), "f"), np.ones((side, side), "f"), np.empty((side, side), "f")
+    made = products_made(a, b, out)
+    assert len(made) > 8 and {right.shape for _, right in made} == {b.shape}
+    assert b.nbytes + 6 * max(left.nbytes for left, _ in made) <= TILER.pager.device_budget()
+    assert (out == side).all()
+
+
 @mock.patch.object(products, "_COMPUTE_BOUND", 1)
 def test_large_half_precision_tiles_are_multiplied_as_they_are_and_summed_wide():
     a, out = np.ones((2, 30000), "e"), np.empty((2, 2), "e")
