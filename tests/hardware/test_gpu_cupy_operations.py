@@ -11,7 +11,7 @@ TIGHT = ("--device-budget", "256M", "--host-budget", "1536M", "--memory", "paged
 SMALL_CHUNKS = (("OVERSUB_CHUNK_SIZE", "2M"),)
 BATCHES = [
     *Batch("cupy_tiled_orders", ROOMY, SMALL_CHUNKS).in_shares(3),
-    Batch("cupy_tiled_libraries", ROOMY, SMALL_CHUNKS),
+    *Batch("cupy_tiled_libraries", ROOMY, SMALL_CHUNKS).in_shares(3),
     Batch("cupy_spilled_orders", TIGHT),
     Batch("cupy_spilled_libraries", TIGHT),
 ]
