@@ -32,9 +32,11 @@ def never_extrapolated(monkeypatch):
     monkeypatch.setattr(replay, "EFFORT", 900)
 
 
-def progress_of(lines, capacity, chunk_size, folder):
+def progress_of(lines, capacity, chunk_size, folder, **speeds):
     (script := folder / "script").write_text("".join(lines))
-    printed = replay.play(script, Choice(capacity + PAGERS_OWN, chunk_size=chunk_size), Speeds())
+    printed = replay.play(
+        script, Choice(capacity + PAGERS_OWN, chunk_size=chunk_size), Speeds(**speeds)
+    )
     return [Progress(*map(float, words[1:-2])) for words in printed]
 
 
@@ -45,8 +47,6 @@ def against_the_best(lines, capacity, chunk_size, marks, folder):
     best = clairvoyant.best(lines, capacity, chunk_size, Speeds(), marks)
     ratios = ours.seconds / best.seconds, ours.to_device / best.loaded
     print("{:.2f} x the time, {:.2f} x the bytes".format(*ratios))
-    # It is chosen for its time, and may load more than a slower one.
-    assert ratios[0] > 0.99, "the schedule to compare with is a poor one"
     return ratios
 
 
@@ -146,10 +146,14 @@ SHORT_OF_TARGET = {
     "lora": (TARGET, 1.2),
     "fine_tuning": (1.25, TARGET),
 }
+# The fastest schedule here buys its time with loads.
+LEAST_BYTES = {"a sixteenth over, quick": 0.85}
 
 
 def assert_near_the_best(name, ratios):
     most_time, most_bytes = SHORT_OF_TARGET.get(name, (TARGET, TARGET))
+    is_sound = ratios[0] > 0.99 and ratios[1] > LEAST_BYTES.get(name, 0.9)
+    assert is_sound, "the schedule to compare with is a poor one"
     assert ratios[0] <= most_time
     assert ratios[1] <= most_bytes
 
@@ -168,6 +172,14 @@ def test_a_job_recorded_on_a_gpu(name, tmp_path):
     marks = -2 - steps, -2  # The last mark follows the checksum.
     ratios = against_the_best(recorded(name), capacity * MiB, 64 * MiB, marks, tmp_path)
     assert_near_the_best(name, ratios)
+
+
+def test_the_slower_the_bus_the_less_is_loaded_to_save_remaps(tmp_path):
+    def loaded(bus):
+        reached = progress_of(recorded("diffusion"), 3172 * MiB, 64 * MiB, tmp_path, bus=bus)
+        return reached[-2].to_device - reached[-5].to_device
+
+    assert loaded(5e9) < 0.95 * loaded(55e9)
 
 
 # Fine-tuning's pool grows in the second step, so its activations have new addresses in the third.
