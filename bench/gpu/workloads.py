@@ -159,12 +159,11 @@ def _variant(job: Workload, name: str, arguments: str, **changes: Any) -> Worklo
     return replace(job, name=f"{job.name}_{name}", arguments=words, **usual | changes)
 
 
-def _operation(name: str, target: float, data: float, **rest: Any) -> Workload:
+def _operation(name: str, target: float, **changes: Any) -> Workload:
     """One call whose operands exceed the GPU."""
-    usual = {"against": PLAIN, "tolerance": 1e-4, "group": OPERATIONS, "title": ""}
-    usual["program"] = "large_operation.py"
-    sizes = {"data": int(data * GIB), "warmup": 3, "steps": 3, "arguments": (name,)}
-    return replace(GRAPH, name=name, target=target, **usual | sizes | rest)
+    job = _job(name, "large_operation.py", "", target, data=6 * GIB, group=OPERATIONS)
+    usual = {"against": PLAIN, "tolerance": 1e-4, "warmup": 3, "steps": 3, "arguments": (name,)}
+    return replace(job, **usual | changes)
 
 
 WORKLOADS = [
@@ -238,11 +237,11 @@ WORKLOADS = [
         steps=3,
         slow=True,
     ),
-    _operation("product_float32", 1.15, 6),
-    _operation("product_bfloat16", 1.3, 6, against=FLOOR, tolerance=1e-3),
-    _operation("attention", 1.5, 6, tolerance=1e-3),
-    _operation("convolution", 2, 6),
-    _operation("filter", 2, 6, program="large_filter.py", arguments=()),
+    _operation("product_float32", 1.15),
+    _operation("product_bfloat16", 1.3, against=FLOOR, tolerance=1e-3),
+    _operation("attention", 1.5, tolerance=1e-3),
+    _operation("convolution", 2),
+    _operation("filter", 2, program="large_filter.py", arguments=()),
     Workload("repeated_sum", "repeated_sum.py", 1.3, warmup=2, steps=3, data=12 * GIB, group=DISK),
     Workload(
         "large_tensor",

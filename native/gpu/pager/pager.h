@@ -100,7 +100,6 @@ class Pager {
   void close_in_child() { tiers_.spill.close_in_child(); }
   Bytes device_limit() const { return limits_.device_limit(); }
   Bytes largest_allocation() const { return chunks_.largest_allocation; }
-  // Whether what is allocated is more than GPU and host memory hold.
   Overflow overflow() const { return engine_.overflow(); }
   // Whether some live chunk has ever been unmapped, so that a missed pointer could have faulted.
   bool has_left_unmapped() const { return engine_.has_left_unmapped(); }
