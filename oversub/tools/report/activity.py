@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from oversub.tools.report.gpu_work import gpus_with_calls, read_gpu_work
 from oversub.tools.report.grid import Grid
@@ -13,14 +13,13 @@ from oversub.tools.report.tiers import Json, gpu_number
 from oversub.tools.trace import Trace, TraceError
 from oversub.tools.trace.format import Kind
 from oversub.tools.trace.paging import CAUSES, Stall, move_of, stall_of
+from oversub.tools.trace.spans import BusyTime, Span
 
 RESOURCES = ("gpu", "to_device", "to_host", "disk", "remapping", "pinning")
 
 _SHARED = {"to_spill": "disk", "from_spill": "disk"}
 # For all processes and GPUs together, so that a report takes seconds.
 _MOST_EVENTS = 1_000_000
-
-Span = tuple[int, int]
 
 
 @dataclass
@@ -51,7 +50,7 @@ def _read(trace: Trace, most_events: int) -> list[Activity]:
     for device in gpus_with_calls(trace):
         work = read_gpu_work(trace, device, most_events)
         cut_at = work.cut_at
-        of(device).busy["gpu"] = _merged(zip(work.starts, work.ends, strict=True))
+        of(device).busy["gpu"] = BusyTime(zip(work.starts, work.ends, strict=True)).union
     try:
         for kind, time, payload in trace.events():
             if cut_at is not None and time > cut_at:
@@ -86,12 +85,10 @@ def _row(activities: Sequence[Activity], grid: Grid) -> Json:
     edges = [min(length * index // grid.steps, until) for index in range(grid.steps + 1)]
 
     busy = {
-        resource: _merged(
-            sorted(
-                (start + offset, end + offset)
-                for each, offset in offsets
-                for start, end in each.busy.get(resource, ())
-            )
+        resource: BusyTime(
+            (start + offset, end + offset)
+            for each, offset in offsets
+            for start, end in each.busy.get(resource, ())
         )
         for resource in RESOURCES
     }
@@ -100,9 +97,9 @@ def _row(activities: Sequence[Activity], grid: Grid) -> Json:
         for each, offset in offsets
         for stall in each.stalls
     ]
-    bounds = [(spans[0][0], spans[-1][1]) for spans in busy.values() if spans]
+    bounds = [(time.union[0][0], time.union[-1][1]) for time in busy.values() if time.union]
     bounds += [(stall.start, stall.end) for stall in stalls]
-    busy_ns = {resource: _time_in_steps(spans, edges) for resource, spans in busy.items()}
+    busy_ns = {resource: _time_in_steps(time, edges) for resource, time in busy.items()}
     stalled_ns = _stalled_in_steps(stalls, edges)
     return {
         "start_seconds": max(min(start for start, _ in bounds), 0) / 1e9,
@@ -115,26 +112,8 @@ def _row(activities: Sequence[Activity], grid: Grid) -> Json:
     }
 
 
-def _merged(spans: Iterable[Span]) -> list[Span]:
-    """Their union. They come in the order of their starts."""
-    union: list[Span] = []
-    for start, end in spans:
-        if union and start <= union[-1][1]:
-            union[-1] = union[-1][0], max(end, union[-1][1])
-        elif start < end:
-            union.append((start, end))
-    return union
-
-
-def _time_in_steps(spans: Sequence[Span], edges: Sequence[int]) -> list[int]:
-    starts = [start for start, _ in spans]
-    totals = list(accumulate(end - start for start, end in spans))
-
-    def before(edge: int) -> int:
-        last = bisect_right(starts, edge) - 1
-        return totals[last] - max(spans[last][1] - edge, 0) if last >= 0 else 0
-
-    return [later - earlier for earlier, later in pairwise(map(before, edges))]
+def _time_in_steps(busy: BusyTime, edges: Sequence[int]) -> list[int]:
+    return [later - earlier for earlier, later in pairwise(map(busy.until, edges))]
 
 
 def _stalled_in_steps(stalls: Iterable[Stall], edges: Sequence[int]) -> dict[str, list[int]]:

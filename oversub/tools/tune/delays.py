@@ -1,10 +1,10 @@
 """How much later a paged run's launches came than they would have without paging."""
 
-import bisect
 import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
+from oversub.tools.trace.spans import BusyTime
 from oversub.tools.tune.program import Change, Launch, Program, Stall
 from oversub.tools.tune.speeds import Speeds
 
@@ -34,7 +34,7 @@ def delays_by_paging(program: Program, speeds: Speeds) -> dict[int, int]:
 
 
 def _gaps_by_kernels(program: Program) -> list[dict[int, _Gap]]:
-    remaps = _BusyTime(program.remaps)
+    remaps = BusyTime(program.remaps)
     gaps: dict[tuple[int, int], dict[int, _Gap]] = defaultdict(dict)
     time = stalled = function = 0
     for index, call in enumerate(program.calls):
@@ -47,19 +47,3 @@ def _gaps_by_kernels(program: Program) -> list[dict[int, _Gap]]:
                 gaps[pair][index] = _Gap(max(call.time - time - stalled, 0), stalled, remapping)
             time, stalled = call.time, 0
     return list(gaps.values())
-
-
-class _BusyTime:
-    """The time that some spans cover, which may overlap."""
-
-    def __init__(self, spans: list[tuple[int, int]]) -> None:
-        self._starts, self._ends, self._totals = [0], [0], [0]
-        for start, end in sorted(spans):
-            if end > (start := max(start, self._ends[-1])):
-                self._starts.append(start)
-                self._ends.append(end)
-                self._totals.append(self._totals[-1] + end - start)
-
-    def until(self, time: int) -> int:
-        latest = bisect.bisect(self._starts, time) - 1
-        return self._totals[latest] - max(self._ends[latest] - time, 0)
