@@ -1,4 +1,4 @@
-"""Repeats one PyTorch operation whose operands and results take 6 GiB."""
+"""Repeats one PyTorch operation whose operands and results take about 6 GiB."""
 
 import sys
 from collections.abc import Callable
@@ -29,11 +29,40 @@ def convolution() -> Work:
     return lambda: functional.conv3d(volume, weight, padding=1)
 
 
+def sort() -> Work:
+    values = torch.randn(3 * 2**27)
+    return lambda: values.sort().values
+
+
+def fft() -> Work:
+    volume = torch.randn(768, 768, 768, dtype=torch.complex64)
+    return lambda: torch.view_as_real(torch.fft.fftn(volume))
+
+
+def embedding() -> Work:
+    """Twenty steps of SGD, each on 65,536 rows."""
+    table = torch.nn.Embedding(12_000_000, 128, sparse=True)
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.05)
+
+    def update() -> torch.Tensor:
+        for _ in range(20):
+            rows = torch.randint(table.num_embeddings, (65536,), device="cuda")
+            optimizer.zero_grad()
+            table(rows).square().sum().backward()
+            optimizer.step()
+        return table(rows).detach()
+
+    return update
+
+
 OPERATIONS: dict[str, Callable[[], Work]] = {
     "product_float32": partial(product, 23168, torch.float32),
     "product_bfloat16": partial(product, 32768, torch.bfloat16),
     "attention": attention,
     "convolution": convolution,
+    "sort": sort,
+    "fft": fft,
+    "embedding": embedding,
 }
 
 torch.manual_seed(0)

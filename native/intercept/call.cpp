@@ -42,6 +42,8 @@ void Call::take_back() {
   pager = nullptr;
   timeline_ = nullptr;
   lease_ = {};
+  is_judged_ = false;
+  launch_ = {};
 }
 
 void Call::leave(CUresult& result) {
@@ -109,6 +111,18 @@ bool Call::acquire(Pager& owner, Lease& lease) {
   return (list.empty() && lease.places.empty()) || owner.acquire(list, lease);
 }
 
+bool Call::acquire_by_cost(CUstream stream) {
+  lease_.is_cheap_for_users = false;
+  // Its events belong to the pager's context.
+  if (!operands.of_launch() || context != pager->gpu().context()) return acquire(*pager, lease_);
+  lease_.kernel = operands.kernel();
+  pager->launch_costs().judge(launch_, operands.list(), operands.threads(), lease_);
+  if (!acquire(*pager, lease_)) return false;
+  pager->launch_costs().start(launch_, lease_, stream);
+  is_judged_ = true;
+  return true;
+}
+
 bool Call::pin(CUstream stream) {
   const std::tuple key(pager->fences().generation(), context, stream);
   if (key != stream_key_) {
@@ -117,7 +131,7 @@ bool Call::pin(CUstream stream) {
   }
   if (pager->acquire_if_all_resident(lease_)) {
     operands.note_fast_use();
-  } else if (!acquire(*pager, lease_)) {
+  } else if (!acquire_by_cost(stream)) {
     return false;
   }
   timeline_ = lease_.stream;
@@ -168,6 +182,10 @@ void Call::finish_use(CUresult result) {
 
 void Call::release(CUresult result) {
   Timeline* timeline = std::exchange(timeline_, nullptr);
+  if (std::exchange(is_judged_, false)) {
+    pager->launch_costs().finish(launch_, lease_, std::get<CUstream>(stream_key_),
+                                 result == CUDA_SUCCESS);
+  }
   if (timeline) pager->release(lease_, result == CUDA_SUCCESS ? timeline : nullptr);
   for (; !visits_.empty(); visits_.pop_back()) {
     auto& [visited, lease] = visits_.back();

@@ -89,6 +89,7 @@ class Call {
   bool pin(CUstream stream);
   bool pin_on_each_gpu(CUstream stream);
   bool acquire(Pager& owner, Lease& lease);
+  bool acquire_by_cost(CUstream stream);
   void release(CUresult result);
 
   bool per_thread_default_ = false;
@@ -96,6 +97,8 @@ class Call {
   Lease lease_;
   std::tuple<std::uint64_t, CUcontext, CUstream> stream_key_;  // Of `lease_.stream`.
   Timeline* timeline_ = nullptr;
+  bool is_judged_ = false;
+  LaunchCosts::Launch launch_;
   std::list<Visit> visits_;  // Pagers point at their leases.
   std::optional<KeepAlive> alive_;
 };

@@ -10,6 +10,8 @@ constexpr int kEqualGapsToTrust = 2;
 constexpr int kStreamsToTrust = 3;
 // Random gaps vary, and data that is used as often must not look much colder by chance.
 constexpr int kColderBy = 6;
+// However little is touched, the bus adds its latency.
+constexpr Bytes kMostSparsity = 64;
 
 }  // namespace
 
@@ -60,6 +62,13 @@ void Forecaster::begin_use(UseHistory& history, Bytes size, const void* kernel) 
   history.precedent_.candidate = 0;
 }
 
+void Forecaster::touch(UseHistory& history, Bytes sparsity) const {
+  const Position gap = now_ - std::max(history.last_touch_, history.last_use_);
+  history.touch_gap_ = (3 * history.touch_gap_ + gap) / 4;
+  history.last_touch_ = now_;
+  history.sparsity_ = std::min(sparsity, kMostSparsity);
+}
+
 void Forecaster::note_kind(UseHistory& history, bool single_pass) const {
   std::uint8_t& remaining = history.streams_to_trust_;
   if (!std::exchange(history.filled_, true))
@@ -101,7 +110,8 @@ std::optional<Forecast> Forecaster::by_loop(const UseHistory& history) const {
 
 Forecast Forecaster::forecast(const UseHistory& history) const {
   const Position idle = now_ - history.last_use_;
-  const Position untouched = now_ - std::max(history.last_use_, history.last_touch_);
+  const Position untouched =
+      std::min(idle, std::max(now_ - history.last_touch_, history.touch_gap_) * history.sparsity_);
   if (const auto repeated = history.uses_.empty() ? std::nullopt : by_loop(history))
     return *repeated;
   // A backward pass wants its oldest activations last.

@@ -25,6 +25,8 @@ class UseHistory {
   Uses uses_;
   Position last_use_ = 0;
   Position last_touch_ = 0;
+  Position touch_gap_ = 0;
+  Position sparsity_ = 1;
   Position filled_at_ = 0;
   Position last_gap_ = 0;
   Position mean_gap_ = 0;
@@ -71,9 +73,10 @@ class Forecaster {
     return now_ != before;
   }
 
-  // A call that touches only so many bytes of a piece. That keeps it warm, and teaches nothing.
+  // A call that touches only so many bytes, one in `sparsity` of each piece that it names. It takes
+  // that many such calls to make a piece's room worth as much as one use would.
   void pass(Bytes touched) { now_ += touched; }
-  void touch(UseHistory& history) const { history.last_touch_ = now_; }
+  void touch(UseHistory& history, Bytes sparsity) const;
 
   // Its array has been given up.
   void retire(UseHistory& history) const {

@@ -32,6 +32,9 @@ struct Point {
   WorkQueue* queue = nullptr;
   std::uint64_t count = 0;
   bool sleeps = false;  // Otherwise a wait for it spins.
+  Instant recorded{};
+
+  Instant passed() const { return std::max(recorded, queue->done_at(count)); }
 };
 
 Point& point_of(CUevent event) { return *reinterpret_cast<Point*>(event); }
@@ -131,12 +134,18 @@ CUresult cuEventDestroy(CUevent event) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   point_of(event).queue = &queue_of(stream);
+  point_of(event).recorded = fibers::now();
   return give(&point_of(event).count, queue_of(stream).added());
 }
 
 CUresult cuEventQuery(CUevent event) {
   const Point& point = point_of(event);
   return !point.queue || point.queue->has_done(point.count) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent stop) {
+  if (cuEventQuery(stop) != CUDA_SUCCESS) return CUDA_ERROR_NOT_READY;
+  return give(milliseconds, 1e3 * seconds(point_of(stop).passed() - point_of(start).passed()));
 }
 
 CUresult cuEventSynchronize(CUevent event) {

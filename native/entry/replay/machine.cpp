@@ -21,6 +21,7 @@ WorkQueue::WorkQueue() {
       work_.front()();
       work_.pop_front();
       ++done_;
+      done_at_.push_back(fibers::now());
       fibers::wake_all(&done_);
     }
   });

@@ -58,11 +58,14 @@ class WorkQueue {
   std::uint64_t added() const { return added_; }
   bool has_done(std::uint64_t count) const { return done_ >= count; }
   void await(std::uint64_t count);
+  // When it had done so much.
+  Instant done_at(std::uint64_t count) const { return done_at_[count]; }
 
  private:
   std::deque<std::function<void()>> work_;
   std::uint64_t added_ = 0;
   std::uint64_t done_ = 0;
+  std::deque<Instant> done_at_{Instant{}};
 };
 
 // Each call returns when the machine has done it.

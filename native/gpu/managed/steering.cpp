@@ -42,7 +42,7 @@ std::optional<Extent> Steering::allocation_at(CUdeviceptr address) const {
 // Sparse uses go over the bus until they have cost as much as a move would.
 bool Steering::is_dense(const Operand& operand) {
   const auto block = blocks_.find(operand.extent.address);
-  if (operand.use != Operand::Use::kSparse || allocated_ <= capacity_ || block == blocks_.end()) {
+  if (!operand.is_sparse() || allocated_ <= capacity_ || block == blocks_.end()) {
     return true;
   }
   Bytes& touched = block->second.touched;
@@ -64,7 +64,7 @@ Steering::Wants Steering::observe(std::span<const Operand> operands) {
                             std::max(piece.extent.address, operand.extent.address);
       if (covered < piece.extent.size / 4) continue;
       if (!dense) {
-        forecaster_.touch(piece.history);
+        forecaster_.touch(piece.history, operand.extent.size / operand.touched);
         wants.sparse.push_back(piece.extent.address);
       } else if (std::exchange(piece.named_by, calls_) != calls_) {
         piece.fetched_early = piece.expelled = false;

@@ -21,7 +21,7 @@ bool Admission::is_worth_paging(Allocation& allocation, const Operand& operand) 
   Allocation::SparseUse& sparse_use = allocation.sparse_use;
   if (sparse_use.uses++ == 0) sparse_use.first_call = chunks_.calls;
   sparse_use.touched += operand.touched;
-  if (sparse_use.uses < kLeastSparseUses || sparse_use.touched < operand.extent.size / 8)
+  if (sparse_use.touched < operand.extent.size / (sparse_use.uses < kLeastSparseUses ? 2 : 8))
     return false;
   const std::uint64_t first_call = std::exchange(sparse_use, {}).first_call;
 
@@ -43,12 +43,12 @@ void Admission::collect(std::span<const Operand> operands, Lease& lease) {
   lease.wants.clear();
   lease.streams.clear();
   lease.bytes = 0;
-  lease.leaves_on_host = false;
+  lease.leaves_on_host = lease.builds_table = false;
   for (const Operand& operand : operands) {
     Allocation* allocation = chunks_.table.find(operand.extent.address);
     if (!allocation) continue;
-    const bool sparse = operand.use == Operand::Use::kSparse &&
-                        !search_.builds_tables(lease.kernel) &&
+    lease.builds_table |= operand.is_sparse() && search_.builds_tables(lease.kernel);
+    const bool sparse = operand.is_sparse() && (!lease.builds_table || lease.is_cheap_for_users) &&
                         !is_worth_paging(*allocation, operand);
     const bool dense = !sparse;
     if (sparse) forecaster_.pass(operand.touched);
@@ -57,7 +57,7 @@ void Admission::collect(std::span<const Operand> operands, Lease& lease) {
       chunk.note_use();
       lease.bytes += chunk.size;
       lease.leaves_on_host |= sparse && chunk.heading != Tier::kDevice;
-      if (sparse) forecaster_.touch(chunk.history);
+      if (sparse) forecaster_.touch(chunk.history, operand.extent.size / operand.touched);
       const bool streamed = operand.use == Operand::Use::kStreamed;
       // Whatever kernel makes an array writes it about once.
       const bool fills = dense && Forecaster::is_unfilled(chunk.history);

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <set>
+#include <utility>
+
 #include "budget/gpu_share.h"
 #include "gpu/pager/backlog.h"
 #include "gpu/pager/host_tier_share.h"
@@ -34,6 +37,13 @@ struct Chunks {
   // The size of the chunks that these ranges touch: of all of them, or of those in one tier.
   Bytes footprint(std::span<const Extent> extents, std::optional<Tier> only) const;
   void set_keeps(Chunk& chunk, int keeps);
+  Bytes largest_allocation() const {
+    return allocation_sizes.empty() ? 0 : *allocation_sizes.rbegin();
+  }
+  // The largest that there has been since the last call.
+  Bytes take_largest_allocation() {
+    return std::exchange(largest_allocation_lately, largest_allocation());
+  }
   Bytes live() const { return allocated - pooled; }
 
   Table table;
@@ -43,7 +53,8 @@ struct Chunks {
   std::atomic<std::uint64_t> calls{0};  // Those on the fast path count too, and take no lock.
   Bytes allocated = 0;                  // Promised to the program, whether backed yet or not.
   Bytes pooled = 0;                     // The part of that which lies unused in a framework's pool.
-  std::atomic<Bytes> largest_allocation{0};  // Ever. It is read with no lock.
+  std::multiset<Bytes> allocation_sizes;
+  Bytes largest_allocation_lately = 0;
   Bytes kept_on_device = 0;
   Bytes kept_on_host = 0;
 };

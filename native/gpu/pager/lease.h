@@ -13,13 +13,15 @@ struct Operand {
   enum class Use : std::uint8_t {
     kDense,     // Wanted on the GPU.
     kStreamed,  // Gone through once: as cheap over the bus, unless it is used again soon.
-    kSparse,    // Only about `touched` bytes of it: cheaper over the bus, until that adds up.
     kListed,    // Named by a pointer table that may be out of date.
   };
 
   Extent extent;
   Use use = Use::kDense;
+  // If it is used sparsely, about how much of it: cheaper over the bus, until that adds up.
   Bytes touched = 0;
+
+  bool is_sparse() const { return touched > 0; }
 };
 
 // The operands of a call that is inside the driver. Reused from call to call.
@@ -30,6 +32,8 @@ struct Lease {
   const void* kernel = nullptr;
   // That of BuiltTables before the operands were worked out, if they depend on it.
   std::optional<std::uint64_t> tables_version;
+  // Its kernel builds a table, whose users touch as little of the sparse operands as it does.
+  bool is_cheap_for_users = false;
 
   std::vector<Want> wants;
   std::vector<std::size_t> streams;  // The wants that are streamed.
@@ -38,6 +42,7 @@ struct Lease {
   bool is_in_backlog = false;
   bool open = false;            // The table search has it in its list.
   bool leaves_on_host = false;  // An operand, for being used sparsely.
+  bool builds_table = false;    // With the address of such an operand in it.
 
   // Whether a table has been found since the operands were worked out.
   bool is_out_of_date() const {

@@ -86,6 +86,11 @@ void Pager::leave_fast_path() {
   if (fast_path_.leave()) locked(engine_)->request_plan();
 }
 
+LaunchCosts::Placement Pager::placement_of(std::span<const Extent> extents) {
+  const auto lock = monitor_.lock_eagerly();
+  return {chunks_.footprint(extents, Tier::kHost), chunks_.residence.inbound().bytes_per_second()};
+}
+
 void Pager::release(Lease& lease, Timeline* stream) {
   const Bytes mark_every =
       engine_.is_pressured() ? limits_.chunk_size() : std::numeric_limits<Bytes>::max();

@@ -3,6 +3,7 @@
 #include "gpu/pager/allocator.h"
 #include "gpu/pager/bookkeeper.h"
 #include "gpu/pager/hints.h"
+#include "gpu/pager/launch_costs.h"
 
 namespace oversub {
 
@@ -85,6 +86,7 @@ class Pager {
   MemoryInfo memory_info(MemGetInfo scope) { return locked(limits_)->memory_info(scope); }
   Bytes operand_capacity() { return locked(limits_)->operand_capacity(); }
   bool would_exceed_memory(Bytes size) { return locked(limits_)->would_exceed_memory(size); }
+  Bytes largest_allocation() { return locked(chunks_)->take_largest_allocation(); }
   PagerStats stats();
   struct Frames {
     Bytes homes_on_device, spare_on_device, spare_on_host;
@@ -96,10 +98,10 @@ class Pager {
   const Gpu& gpu() const { return tiers_.gpu; }
   const Table& table() const { return chunks_.table; }  // Only its lock-free calls.
   Fences& fences() { return tiers_.fences; }
+  LaunchCosts& launch_costs() { return launch_costs_; }
   void wake() { engine_.wake(); }
   void close_in_child() { tiers_.spill.close_in_child(); }
   Bytes device_limit() const { return limits_.device_limit(); }
-  Bytes largest_allocation() const { return chunks_.largest_allocation; }
   Overflow overflow() const { return engine_.overflow(); }
   // Whether some live chunk has ever been unmapped, so that a missed pointer could have faulted.
   bool has_left_unmapped() const { return engine_.has_left_unmapped(); }
@@ -107,6 +109,7 @@ class Pager {
  private:
   void schedule();
   void leave_fast_path();
+  LaunchCosts::Placement placement_of(std::span<const Extent> extents);
 
   // Each part is given those that it uses, all of which come before it.
   Monitor monitor_;
@@ -126,6 +129,7 @@ class Pager {
   Allocator allocator_{monitor_, options_,   tiers_,  chunks_, demands_,
                        limits_,  explainer_, search_, engine_, blocks_};
   Bookkeeper bookkeeper_{chunks_.backlog, engine_, admission_, blocks_};
+  LaunchCosts launch_costs_{chunks_.table, std::bind_front(&Pager::placement_of, this)};
   std::thread scheduler_;
 };
 

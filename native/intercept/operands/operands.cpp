@@ -55,7 +55,6 @@ void choose_uses(std::span<Operand> operands, const KernelTraits& kernel) {
   for (Operand& operand : operands) {
     if (operand.use != Operand::Use::kDense || operand.extent.size <= kLargestAlwaysPaged) continue;
     if (kernel.plain && operand.extent.size > 8 * touched) {
-      operand.use = Operand::Use::kSparse;
       operand.touched = touched;
     } else if (kernel.single_pass) {
       operand.use = Operand::Use::kStreamed;
@@ -77,7 +76,7 @@ void Operands::add_range(Extent range) {
   if (range.size > 0 && pagers().extent_of(range.address)) list_.push_back({range});
 }
 
-const std::vector<Operand>& Operands::list() {
+std::vector<Operand>& Operands::list() {
   if (launch_ && !tables_version_) {
     direct_words_ = words_.size();
     add_allocations(words_, Operand::Use::kDense, list_);

@@ -27,10 +27,11 @@ class Operands {
   void add_launch(const KernelTraits& kernel) { launch_ = kernel; }
   bool of_launch() const { return launch_.has_value(); }
 
-  const std::vector<Operand>& list();
+  std::vector<Operand>& list();
   // These three are for the pager's search for tables, and come after `list`.
   const std::vector<Place>& places();
   const void* kernel() const { return launch_ ? launch_->id : nullptr; }
+  std::uint64_t threads() const { return launch_ ? launch_->threads : 0; }
   std::optional<std::uint64_t> tables_version() const { return tables_version_; }
   // Adds to the list what tables that have been found since lead to.
   void follow_tables();

@@ -55,7 +55,10 @@ SIM_CALL(cuEventElapsedTime, kInit, pMilliseconds, hStart, hEnd) {
           CUDA_ERROR_INVALID_HANDLE);
   require(start->marker->done && end->marker->done, CUDA_ERROR_NOT_READY);
   using Milliseconds = std::chrono::duration<float, std::milli>;
-  out(pMilliseconds) = Milliseconds(end->marker->done_at - start->marker->done_at).count();
+  const Work &first = *start->marker, &last = *end->marker;
+  out(pMilliseconds) =
+      options().bus_speed ? 1e3 * (last.weighted_bytes - first.weighted_bytes) / options().bus_speed
+                          : Milliseconds(last.done_at - first.done_at).count();
 }
 
 SIM_CALL(cuEventElapsedTime_v2, kInit, pMilliseconds, hStart, hEnd) {

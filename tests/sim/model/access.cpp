@@ -73,6 +73,7 @@ Access::Piece Access::resolve_for_kernel(CUdeviceptr address, size_t size,
     fault("is on another device, without peer access", address);
   }
   if (piece.on_host()) counters().bus_bytes += piece.size;
+  weighted_bytes_ += piece.size * (piece.on_host() ? 1 : 0.01);
   return piece;
 }
 

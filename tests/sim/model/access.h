@@ -45,6 +45,8 @@ class Access {
 
   // Throws if anything touched was unmapped or closed since: the work was still running.
   void finish() const;
+  // What kernels have read and written, with the GPU's own memory counting for a hundredth.
+  double weighted_bytes() const { return weighted_bytes_; }
 
  private:
   // The part of a range that lies in one mapping, or in pageable memory if that is null.
@@ -63,6 +65,7 @@ class Access {
   Piece resolve_for_kernel(CUdeviceptr address, size_t size, CUmemAccess_flags needed);
 
   Context& context_;
+  double weighted_bytes_ = 0;
   std::map<MappingPtr, uint64_t> touched_;  // With their revocations at first touch.
 };
 

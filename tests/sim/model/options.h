@@ -16,6 +16,7 @@ struct Options {
   int driver_version = number_from_environment("SIM_DRIVER_VERSION", 13000);
   uint64_t seed = number_from_environment("SIM_SEED", 0);
   uint64_t latency_us = number_from_environment("SIM_LATENCY_US", 400);
+  uint64_t bus_speed = number_from_environment("SIM_BUS_SPEED", 0);
   bool vmm = number_from_environment("SIM_VMM", 1);
   bool host_numa = number_from_environment("SIM_HOST_NUMA", 1);
   int numa_nodes = number_from_environment("SIM_NUMA_NODES", 1);

@@ -89,6 +89,7 @@ void Stream::run(Work& work) {
       if (work.job) work.job(access);
     }
     access.finish();
+    work.weighted_bytes = weighted_bytes_ += access.weighted_bytes();
   } catch (const Error& error) {
     std::fprintf(stderr, "simulated driver: fault in %s: %s\n", work.name.c_str(),
                  error.detail.c_str());

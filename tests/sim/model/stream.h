@@ -26,6 +26,7 @@ struct Work {
   std::chrono::steady_clock::time_point not_before;
   bool done = false;
   std::chrono::steady_clock::time_point done_at;
+  double weighted_bytes = 0;  // Of its stream's work up to here.
   Signal finished;
 };
 
@@ -53,6 +54,7 @@ struct Stream : Object, std::enable_shared_from_this<Stream> {
 
   std::deque<WorkPtr> queue_;
   Signal arrived_;
+  double weighted_bytes_ = 0;
   bool has_thread_ = false;
   std::minstd_rand random_;
 };
