@@ -57,9 +57,19 @@ void Forecaster::begin_use(UseHistory& history, Bytes size, const void* kernel) 
     history.equal_gaps_ = is_equal ? std::min(history.equal_gaps_ + 1, kEqualGapsToTrust) : 0;
     history.mean_gap_ = history.mean_gap_ == 0 ? gap : (7 * history.mean_gap_ + gap) / 8;
     history.last_gap_ = gap;
+    if (gap > Position(capacity_) && !history.is_free_) {
+      history.waited_from_ = history.last_use_, history.waited_ = gap;
+      history.waits_ = std::min(history.waits_ + 1, 2);
+    }
   }
   history.uses_.add(use);
   history.precedent_.candidate = 0;
+}
+
+void Forecaster::retire(UseHistory& history, Bytes size) {
+  history.uses_.note_freed(now_), history.is_free_ = true;
+  if (std::exchange(history.waits_, 0) == 1)
+    returns_.observe(history.waited_from_, history.waited_, std::min(1.0, 1.0 * size / capacity_));
 }
 
 void Forecaster::touch(UseHistory& history, Bytes sparsity) const {
@@ -108,15 +118,25 @@ std::optional<Forecast> Forecaster::by_loop(const UseHistory& history) const {
   return forecast;
 }
 
+std::optional<Forecast> Forecaster::by_return_order(const UseHistory& history) const {
+  const Position idle = now_ - history.last_use_;
+  const auto wait = returns_.wait();
+  // What is new may be about to be used again.
+  if (!wait || history.is_free_ || history.waits_ > 0 || idle < Position(capacity_ / 2) ||
+      idle > *wait + tolerance(*wait))
+    return std::nullopt;
+  return Forecast{excess(*wait, idle), true};
+}
+
 Forecast Forecaster::forecast(const UseHistory& history) const {
   const Position idle = now_ - history.last_use_;
   const Position untouched =
       std::min(idle, std::max(now_ - history.last_touch_, history.touch_gap_) * history.sparsity_);
-  if (const auto repeated = history.uses_.empty() ? std::nullopt : by_loop(history))
-    return *repeated;
+  if (history.uses_.empty()) return {static_cast<Bytes>(untouched), false};
+  if (const auto repeated = by_loop(history)) return *repeated;
+  if (const auto queued = by_return_order(history)) return *queued;
   // A backward pass wants its oldest activations last.
-  if (history.uses_.empty() || is_hot(history, now_) || is_temporary(history))
-    return {static_cast<Bytes>(untouched), false};
+  if (is_hot(history, now_) || is_temporary(history)) return {static_cast<Bytes>(untouched), false};
 
   const Position gap = history.last_gap_;
   if (history.equal_gaps_ == kEqualGapsToTrust && idle <= gap + tolerance(gap))

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "policy/loop.h"
+#include "policy/return_order.h"
 
 // Predicts when each piece of memory is needed next. Pure: uses in, distances out.
 //
@@ -29,6 +30,10 @@ class UseHistory {
   Position sparsity_ = 1;
   Position filled_at_ = 0;
   Position last_gap_ = 0;
+  // The latest long wait of its present contents, and how many they have had.
+  Position waited_from_ = 0;
+  Position waited_ = 0;
+  int waits_ = 0;
   Position mean_gap_ = 0;
   std::uint64_t surprised_ = 0;        // The candidate that failed to foresee its latest use.
   bool is_free_ = false;               // It has not been used since its array was given up.
@@ -79,9 +84,7 @@ class Forecaster {
   void touch(UseHistory& history, Bytes sparsity) const;
 
   // Its array has been given up.
-  void retire(UseHistory& history) const {
-    history.uses_.note_freed(now_), history.is_free_ = true;
-  }
+  void retire(UseHistory& history, Bytes size);
   // It is about to hold another array. Its rhythm of use is likely to go on.
   void renew(UseHistory& history) const { history.filled_ = false, history.filled_at_ = now_ + 1; }
   static bool is_unfilled(const UseHistory& history) { return !history.filled_; }
@@ -108,10 +111,12 @@ class Forecaster {
   void judge_birth(const UseHistory& history, const Use& use, Bytes size);
   void begin_use(UseHistory& history, Bytes size, const void* kernel);
   std::optional<Forecast> by_loop(const UseHistory& history) const;
+  std::optional<Forecast> by_return_order(const UseHistory& history) const;
 
   Bytes capacity_ = 0;
   Position now_ = 0;
   Loop loop_;
+  ReturnOrder returns_;
   // The recent share of bytes that came when the loop said.
   double accuracy_ = 1;
   // The same for new arrays, with little tolerance: one may come near another by chance.

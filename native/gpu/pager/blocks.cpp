@@ -48,7 +48,7 @@ void Blocks::freed(Extent block, std::optional<std::uint64_t> ticket) {
     chunk.dead_from = chunks_.calls + Chunk::kCallsOfGrace;
     chunk.hint = Hint::kNone;
     chunk.fences.add(users);
-    chunks_.forecaster.retire(chunk.history);
+    chunks_.forecaster.retire(chunk.history, chunk.size);
   }
 }
 
