@@ -1,4 +1,4 @@
-"""Decodes sixteen tokens a step with 6.8 GiB of random bf16 experts, of which a token uses 1 in 16."""
+"""Decodes sixteen tokens a step. Each uses a sixteenth of 6.8 GiB of random bf16 experts."""
 
 import argparse
 

@@ -211,17 +211,11 @@ def _tiles(tiler: Tiler, operation: Operation, plan: _Plan) -> Iterator[Tile]:
     def parts(tile: Tile) -> list[Array]:
         return [_part(operand.array, operand.axes, tile) for operand in operation.operands]
 
-    def spilled(tile: Tile) -> int:
-        views = [view for view in map(tiler.view, parts(tile)) if view and view.divisible]
-        return tiler.pager.spilled([r for view in views for r in view.ranges(tiler.pager.granule)])
-
     boxes = itertools.product(*plan.cuts.values())
     tiles: list[Tile] = [dict(zip(plan.cuts, box, strict=True)) for box in boxes]
-    # Those in memory go first, unless the order would show in the rounding of a sum. The very first
-    # stays, as it decides the results' layout.
-    if not any(result.summed for result in operation.results):
-        tiles[1:] = sorted(tiles[1:], key=spilled)
-    return tiler.steps(tiles, parts)
+    # The order would show in the rounding of a sum, and the first tile decides the results' layout.
+    is_summed = any(result.summed for result in operation.results)
+    return tiler.steps(tiles, parts, in_order=None if is_summed else 1)
 
 
 def _box(shape: Shape, axes: Axes, tile: Tile) -> Box:

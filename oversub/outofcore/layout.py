@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Range = tuple[int, int]  # address and size
 Shape = tuple[int, ...]
@@ -67,6 +67,12 @@ def broadcast(shapes: Sequence[Shape]) -> Shape | None:
             return None
         result.append(others.pop() if others else 1)
     return tuple(reversed(result))
+
+
+def axis_index(axis: Any, ndim: int) -> int | None:
+    """Counted from the start. None unless it is one of the axes."""
+    is_axis = hasattr(axis, "__index__") and -ndim <= axis < ndim
+    return int(axis) % ndim if is_axis else None
 
 
 def at_origin(extents: Sequence[int]) -> Box:

@@ -33,7 +33,8 @@ _TILES_AHEAD = 2
 class _Thread(threading.local):
     declared: dict[Range, list[Range]] | None = None  # by allocation, for the call in progress
     cancelled = 0
-    progress: Progress | None = None  # of the outermost call, once it has begun a pass
+    is_cut = False  # the outermost call has begun a pass, so those within it are on tiles
+    progress: Progress | None = None
 
     def __init__(self) -> None:
         self.calls: list[Call] = []  # those whose rules are running, the outermost first
@@ -110,7 +111,7 @@ class Tiler(ABC):
                 thread.calls.pop()
                 if thread.progress and not thread.calls:
                     thread.progress.erase()
-                    thread.progress = None
+                    thread.progress, thread.is_cut = None, False
             if result is not NotImplemented:
                 return result
         return self.run_whole(call)
@@ -120,25 +121,20 @@ class Tiler(ABC):
 
     def must_tile(self, arrays: Sequence[Array], fresh: int = 0) -> bool:
         """Whether these and `fresh` bytes more leave too thin a margin: the capacity may shrink."""
-        return self.need(arrays) + fresh > self.pager.capacity() * 3 // 4
+        need, capacity = self.need(arrays) + fresh, self.pager.capacity()
+        if need <= capacity * 3 // 4:
+            return False
+        # A tile of a small array costs the whole allocation too, and would be cut again and again.
+        is_small_tile = self._thread.is_cut and fresh <= 3 * self.tile_size() and need <= capacity
+        return not is_small_tile or any(map(self.is_large, arrays))
 
     def exceeds_device(self, arrays: Sequence[Array], fresh: int = 0) -> bool:
         """For work that reads its operands many times, which is ruinous over the bus."""
-        # Within a pass, the tiles are as small as they will get.
-        if self._thread.progress or not self.pager.may_exceed_device():
+        if self._thread.is_cut or not self.pager.may_exceed_device():
             return False
         if not any(map(self.is_large, arrays)):
             return False
         return self.need(arrays) + fresh > self.pager.device_budget()
-
-    def gains_by_tiles(self, arrays: Sequence[Array], fresh: int = 0) -> bool:
-        """As `must_tile`, for a rule that its own tiles come back to.
-
-        A tile of a small array costs the whole allocation too, and would be cut again and again.
-        """
-        return self.must_tile(arrays, fresh) and (
-            fresh > 3 * self.tile_size() or any(map(self.is_large, arrays))
-        )
 
     def is_large(self, array: Array) -> bool:
         view = self.view(array)
@@ -269,24 +265,30 @@ class Tiler(ABC):
         """
         ranges_of = functools.partial(self._ranges, self._large_views(arrays))
         order = list(planner.boxes(shape, extents))
-        if not in_order:
-            order.sort(key=lambda box: self.pager.spilled(ranges_of(box)))
-        return self._pass(order, ranges_of)
+        return self._pass(order, ranges_of, len(order) if in_order else 0)
 
     def steps(
-        self, steps: Sequence[Step], operands: Callable[[Step], Sequence[Array]]
+        self,
+        steps: Sequence[Step],
+        operands: Callable[[Step], Sequence[Array]],
+        in_order: int | None = None,
     ) -> Iterator[Step]:
-        """As `tiles` in order, for work whose operands are not all cut by one box."""
+        """As `tiles`, for work whose operands are not all cut by one box.
+
+        So many of the first steps are `in_order`; by default all.
+        """
 
         def ranges_of(step: Step) -> list[Range]:
             return [r for view in self._large_views(operands(step)) for r in self._named(view)]
 
-        return self._pass(steps, ranges_of)
+        return self._pass(steps, ranges_of, len(steps) if in_order is None else in_order)
 
     def _pass(
-        self, steps: Sequence[Step], ranges_of: Callable[[Step], list[Range]]
+        self, steps: Sequence[Step], ranges_of: Callable[[Step], list[Range]], in_order: int
     ) -> Iterator[Step]:
         """The one loop over tiles: it prefetches those to come, and shows the progress."""
+        free = sorted(steps[in_order:], key=lambda step: self.pager.spilled(ranges_of(step)))
+        steps = [*steps[:in_order], *free]
         ranges = functools.lru_cache(_TILES_AHEAD + 1)(lambda index: ranges_of(steps[index]))
         room = (_TILES_AHEAD + 1) * self.tile_size()
         for index in self._counted(len(steps)):
@@ -304,7 +306,8 @@ class Tiler(ABC):
         thread = self._thread
         if not thread.calls:
             return iter(range(count))
-        if not thread.progress:
+        if not thread.is_cut:
+            thread.is_cut = True
             # CuPy's kernels are entered through `__call__`, and named by the rule within.
             names = (call.name for call in thread.calls if not call.name.startswith("_"))
             thread.progress = Progress(next(names, thread.calls[0].name.strip("_")))

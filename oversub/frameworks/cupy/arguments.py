@@ -25,9 +25,3 @@ def by_name(call: Call) -> dict[str, Any]:
     bound = signature(call.function).bind(*call.args, **call.kwargs)
     bound.apply_defaults()
     return dict(bound.arguments)
-
-
-def axis_index(axis: Any, ndim: int) -> int | None:
-    """None unless it is one of the axes."""
-    is_axis = hasattr(axis, "__index__") and -ndim <= axis < ndim
-    return int(axis) % ndim if is_axis else None

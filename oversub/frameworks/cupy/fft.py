@@ -9,9 +9,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from oversub.frameworks.cupy.arguments import axis_index, by_name
+from oversub.frameworks.cupy.arguments import by_name
 from oversub.outofcore import fourier
 from oversub.outofcore.call import Array, Call
+from oversub.outofcore.layout import axis_index
 from oversub.outofcore.tiler import Tiler
 
 FUNCTIONS = [f"{kind}fft{rank}" for kind in ("", "i", "r", "ir") for rank in ("", "2", "n")]
@@ -33,7 +34,10 @@ def transform(tiler: Tiler, call: Call) -> Any:
     axes, lengths = found
     count = x.size // math.prod(x.shape[axis] for axis in axes) * math.prod(lengths)
     fresh = fourier.bytes_per_element(x) // 2 * count
-    if not tiler.gains_by_tiles([x], fresh) or _has_own_plan():
+    if (
+        not (tiler.must_tile([x], fresh) or tiler.exceeds_device([x], fresh // 4))
+        or _has_own_plan()
+    ):
         return NotImplemented
 
     is_fortran = x.flags.f_contiguous and len(axes) > 1 and not real

@@ -10,9 +10,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from oversub.frameworks.cupy.arguments import axis_index, bind
+from oversub.frameworks.cupy.arguments import bind
 from oversub.outofcore import scans
 from oversub.outofcore.call import Array, Call
+from oversub.outofcore.layout import axis_index
 from oversub.outofcore.tiler import Tiler
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from oversub.frameworks.cupy.arguments import axis_index, bind, by_name
+from oversub.frameworks.cupy.arguments import bind, by_name
 from oversub.outofcore import sorting
 from oversub.outofcore.call import Array, Call
+from oversub.outofcore.layout import axis_index
 from oversub.outofcore.tiler import Tiler
 from oversub.outofcore.unique import unique as tiled_unique
 
@@ -24,7 +25,7 @@ def sort(tiler: Tiler, call: Call) -> Any:
         # Rows are made contiguous, and sorted a few million elements at a time, each with a key.
         keyed = min(x.size, max(2**22, x.shape[index])) * (16 + x.itemsize)
         workspace = keyed + (0 if index == x.ndim - 1 else x.nbytes)
-    if not x.size or not tiler.must_tile([x], workspace):
+    if not x.size or not _is_too_large(tiler, x, workspace):
         return tiler.run_whole(replace(call, writes=(0,)), workspace)
     if index is None or not x.flags.c_contiguous or not _is_valid(call, option, x.shape[index]):
         return tiler.launch(call)  # for CuPy's own error
@@ -36,7 +37,7 @@ def argsort(tiler: Tiler, call: Call) -> Any:
     if (
         not x.size
         or not x.ndim
-        or not tiler.gains_by_tiles([x], sorting.bytes_per_element(x) * x.size)
+        or not _is_too_large(tiler, x, sorting.bytes_per_element(x) * x.size)
     ):
         return NotImplemented
     if axis is None:
@@ -71,6 +72,10 @@ def unique(tiler: Tiler, call: Call) -> Any:
     results = tiled_unique(tiler, x, *wanted, equal_nan=given["equal_nan"])  # type: ignore[misc]
     found = tuple(result for result in results if result is not None)
     return found if len(found) > 1 else results.values
+
+
+def _is_too_large(tiler: Tiler, x: Array, fresh: int) -> bool:
+    return tiler.must_tile([x], fresh) or tiler.exceeds_device([x], fresh)
 
 
 def _arguments(call: Call) -> tuple[Array, Any, Any]:

@@ -34,7 +34,15 @@ from oversub.outofcore.pager import NativePager
 from oversub.outofcore.tiler import Rule
 
 # Their work may read its operands many times, and is tiled to fit the GPU alone.
-_REREADING = (rules.matmul, rules.dot, rules.tensordot, ndimage.any_filter)
+_REREADING = (
+    rules.matmul,
+    rules.dot,
+    rules.tensordot,
+    ndimage.any_filter,
+    sorting.sort,
+    sorting.argsort,
+    fft.transform,
+)
 _FILTERS = "cupyx.scipy.ndimage._filters_core"
 _LIBRARY_WRAPPERS = ("cupy.cublas", "cupyx.cusparse", "cupyx.lapack")
 

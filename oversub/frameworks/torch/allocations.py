@@ -16,8 +16,11 @@ from oversub.outofcore.tiler import Tiler
 Estimate = Callable[[Call], int]
 
 
-def is_too_large(tiler: Tiler, call: Call, allocated: Estimate) -> bool:
-    return tiler.must_tile(call.arrays(torch.Tensor), allocated(call))
+def is_too_large(tiler: Tiler, call: Call, allocated: Estimate, rereads: bool = False) -> bool:
+    """An operator that `rereads` its operands many times needs them all on the GPU."""
+    arrays, fresh = call.arrays(torch.Tensor), allocated(call)
+    # The estimate is a bound, about twice what is usual.
+    return tiler.must_tile(arrays, fresh) or (rereads and tiler.exceeds_device(arrays, fresh // 2))
 
 
 def size_of(tensor: Array) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,11 +26,19 @@ from oversub.frameworks.torch.operator import (
 )
 from oversub.outofcore import fourier, histograms, lines, scans, sorting, unique
 from oversub.outofcore.call import Array, Call
+from oversub.outofcore.layout import axis_index
 from oversub.outofcore.tiler import Rule, Tiler
 
 
-def _axis(x: Array, dim: int) -> int | None:
-    return int(dim % x.ndim) if x.numel() and -x.ndim <= dim < x.ndim else None
+@dataclass(frozen=True)
+class _Rereading:
+    """The rule for an operator that goes through its data many times, so that must fit the GPU."""
+
+    rule: Rule
+    rereads: bool = True
+
+    def __call__(self, tiler: Tiler, call: Call) -> Any:
+        return self.rule(tiler, call)
 
 
 def _sample(tiler: Tiler, call: Call, **changes: Any) -> Any:
@@ -47,8 +56,8 @@ def _has_long_lines(tiler: Tiler, x: Array, axes: Sequence[int], cost: int) -> b
 def _scan(accumulate: Callable[..., Array], combine: Callable[[Array, Array], Array]) -> Rule:
     def rule(tiler: Tiler, call: Call) -> Any:
         x, in_place = call.args[0], operator_of(call).in_place
-        axis = _axis(x, call.args[1])
-        if axis is None or not is_too_large(tiler, call, to_scan):
+        axis = axis_index(call.args[1], x.ndim)
+        if axis is None or not x.numel() or not is_too_large(tiler, call, to_scan):
             return NotImplemented
         if not _has_long_lines(tiler, x, [axis], x.itemsize + to_scan(call) // x.numel()):
             return NotImplemented
@@ -66,8 +75,8 @@ def _scan(accumulate: Callable[..., Array], combine: Callable[[Array, Array], Ar
 def _sort(tiler: Tiler, call: Call) -> Any:
     """Both sort and topk."""
     x, arguments = call.args[0], with_defaults(call)
-    axis, k = _axis(x, arguments["dim"]), arguments.get("k")
-    if axis is None or not is_too_large(tiler, call, TO_SORT):
+    axis, k = axis_index(arguments["dim"], x.ndim), arguments.get("k")
+    if axis is None or not x.numel() or not is_too_large(tiler, call, TO_SORT, rereads=k is None):
         return NotImplemented
     if not _has_long_lines(tiler, x, [axis], sorting.bytes_per_element(x)):
         return NotImplemented
@@ -137,7 +146,7 @@ def _bincount(tiler: Tiler, call: Call) -> Any:
 def _fft(tiler: Tiler, call: Call) -> Any:
     x, arguments = call.args[0], with_defaults(call)
     axes, family = arguments["dim"], operator_of(call).family
-    if not x.numel() or not axes or not is_too_large(tiler, call, TO_TRANSFORM):
+    if not x.numel() or not axes or not is_too_large(tiler, call, TO_TRANSFORM, rereads=True):
         return NotImplemented
     if not _has_long_lines(tiler, x, axes, fourier.bytes_per_element(x)):
         return NotImplemented
@@ -154,10 +163,11 @@ RULES: dict[str, Rule] = {
     "cumsum": _scan(torch.cumsum, torch.add),
     "cumprod": _scan(torch.cumprod, torch.mul),
     "_logcumsumexp": _scan(lambda x, axis, dtype: x.logcumsumexp(axis), torch.logaddexp),
-    **dict.fromkeys(("sort", "topk"), _sort),
+    "sort": _Rereading(_sort),
+    "topk": _sort,
     **dict.fromkeys(("median", "nanmedian"), _median),
     **dict.fromkeys(("_unique", "_unique2"), _unique),
     "histc": _histc,
     "bincount": _bincount,
-    **dict.fromkeys(("_fft_c2c", "_fft_r2c", "_fft_c2r"), _fft),
+    **dict.fromkeys(("_fft_c2c", "_fft_r2c", "_fft_c2r"), _Rereading(_fft)),
 }

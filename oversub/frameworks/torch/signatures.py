@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from oversub.frameworks.torch.allocations import Estimate, copies
+from oversub.frameworks.torch.allocations import Estimate, copies, is_too_large
 from oversub.frameworks.torch.operator import (
     Arguments,
     as_list,
@@ -66,7 +66,7 @@ class Independent:
     rereads: bool = False  # It reads its operands many times, so they must fit on the GPU.
 
     def __call__(self, tiler: Tiler, call: Call) -> Any:
-        if not self._is_too_large(tiler, call):
+        if not is_too_large(tiler, call, self.allocated, self.rereads):
             return NotImplemented
         operation = self.operation(tiler, call)
         results = dimensions.run_in_tiles(tiler, operation) if operation else None
@@ -75,13 +75,6 @@ class Independent:
         if operator_of(call).in_place:
             return call.args[0]
         return deliver(call, results) if results else None
-
-    def _is_too_large(self, tiler: Tiler, call: Call) -> bool:
-        arrays, allocated = call.arrays(torch.Tensor), self.allocated(call)
-        # The estimate is a bound, about twice what is usual.
-        return tiler.must_tile(arrays, allocated) or (
-            self.rereads and tiler.exceeds_device(arrays, allocated // 2)
-        )
 
     def operation(self, tiler: Tiler, call: Call) -> Operation | None:
         operator, arguments = operator_of(call), with_defaults(call)
