@@ -13,6 +13,8 @@ void MoveEngine::update_pressure() {
   const bool off_device = residence_.bytes_in(Tier::kDevice) < residence_.allocated();
   const bool over_budget = residence_.pool(Tier::kDevice).shortfall() > 0;
   overflow_ = limits_.overflow();
+  recent_capacity_.store(limits_.operand_capacity(), std::memory_order_relaxed);
+  recent_live_.store(chunks_.live(), std::memory_order_relaxed);
   has_spilled_ |= residence_.bytes_in(Tier::kHost) > 0;
   if (options_.moves && off_device) has_left_unmapped_ = true;
   is_pressured_ =

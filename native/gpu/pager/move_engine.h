@@ -54,6 +54,8 @@ class MoveEngine {
   // Something is off the GPU or waiting, so fences are polled and moves planned.
   bool is_pressured() const { return is_pressured_; }
   Overflow overflow() const { return overflow_; }
+  Bytes recent_capacity() const { return recent_capacity_; }
+  Bytes recent_live() const { return recent_live_; }
   bool has_left_unmapped() const { return has_left_unmapped_; }
 
  private:
@@ -74,6 +76,7 @@ class MoveEngine {
 
   std::atomic<bool> is_pressured_{false};
   std::atomic<Overflow> overflow_{Overflow::kNone};
+  std::atomic<Bytes> recent_capacity_{0}, recent_live_{0};
   std::atomic<bool> has_left_unmapped_{false};
   bool has_spilled_ = false;
   int expelling_ = 0;

@@ -101,6 +101,9 @@ class Pager {
   Bytes device_limit() const { return limits_.device_limit(); }
   Bytes largest_allocation() const { return chunks_.largest_allocation; }
   Overflow overflow() const { return engine_.overflow(); }
+  // The operand capacity, and the bytes that no pool has cached, as of the same moment.
+  Bytes recent_capacity() const { return engine_.recent_capacity(); }
+  Bytes recent_live() const { return engine_.recent_live(); }
   // Whether some live chunk has ever been unmapped, so that a missed pointer could have faulted.
   bool has_left_unmapped() const { return engine_.has_left_unmapped(); }
 
