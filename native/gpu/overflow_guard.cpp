@@ -18,4 +18,19 @@ Overflow overflow() noexcept {
   return worst == Overflow::kDevice && Fences::capturing() ? Overflow::kNone : worst;
 }
 
+bool largest_exceeds_memory(int copies) noexcept {
+  const KeepAlive alive;
+  return pagers().find([&](const Pager& pager) {
+    return copies * pager.largest_allocation() > pager.recent_capacity();
+  });
+}
+
+bool only_cache_exceeds_memory() noexcept {
+  const KeepAlive alive;
+  const auto is_full = [](const Pager& pager) {
+    return pager.recent_live() > pager.recent_capacity();
+  };
+  return overflow() == Overflow::kMemory && !pagers().find(is_full) && !Fences::capturing();
+}
+
 }  // namespace oversub

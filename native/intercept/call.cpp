@@ -65,7 +65,12 @@ bool Call::is_capturing(CUstream handle) const {
 }
 
 bool Call::use(CUstream handle) {
-  overflow_guard().launched = true;
+  OverflowGuard& guard = overflow_guard();
+  guard.launched = true;
+  if (guard.oversized > 0) {
+    answer(CUDA_ERROR_OUT_OF_MEMORY);
+    return false;
+  }
   if (refused_bytes > 0) {
     answer(CUDA_SUCCESS);
     return false;
@@ -91,6 +96,12 @@ bool Call::use(CUstream handle) {
       if (guarded && error.oversized > 0) {
         refused_bytes = error.oversized;
         answer(CUDA_SUCCESS);
+        return false;
+      }
+      // With an error, so that the call stops, and caches no plan or graph that is half made.
+      if (guard.guards_launches && error.oversized > 0) {
+        guard.oversized = error.oversized;
+        answer(CUDA_ERROR_OUT_OF_MEMORY);
         return false;
       }
       if (error.status == CUDA_ERROR_ILLEGAL_ADDRESS) hook::explain_fault();

@@ -3,8 +3,6 @@
 import ctypes
 import functools
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -72,59 +70,6 @@ def test_a_gate_stands_in_for_a_method_or_a_function(monkeypatch):
     stand_in = functools.update_wrapper(gates.gate(launch, tiled, False), launch)
     monkeypatch.setitem(globals(), "launch", stand_in)
     assert pickle.loads(pickle.dumps(stand_in)) is stand_in
-
-
-WATCHED_TORCH = """
-import torch
-from test_tiling_gates import allocate_too_much, gates, launch
-from oversub.frameworks.torch.tiling import watch_entry_points
-
-known = {torch.add: 1, torch.Tensor.add: 2}
-watch_entry_points()
-assert known[torch.add] == 1 and known[torch.Tensor.add] == 2
-
-class Hungry(torch.utils._python_dispatch.TorchDispatchMode):
-    def __torch_dispatch__(self, operator, types, args, kwargs):
-        allocate_too_much()
-        return operator(*args, **kwargs)
-
-x, weight, rows = torch.ones(3, 3), torch.nn.Parameter(torch.ones(3, 3)), torch.tensor([0])
-for work in (
-    "x * 2", "2 * x", "x @ x", "x.sin()", "x.sum(dim=0)", "x.mul(*[2])", "x[rows]", "weight[rows]",
-    "torch.zeros(3)", "torch.cat([x, x], dim=1)", "torch.nn.functional.gelu(x)", "torch.fft.fft(x)",
-):
-    switches = []
-    expected = eval(work)
-    gates.set_switch(lambda everything: switches.append(everything and work))
-    with Hungry():
-        actual = eval(work)
-    assert torch.equal(actual, expected) and switches == [work], (work, switches)
-
-class Launching(Hungry):
-    def __torch_dispatch__(self, *call):
-        launch()
-        return super().__torch_dispatch__(*call)
-
-attend, q, eye = torch.nn.functional.scaled_dot_product_attention, torch.ones(1, 2, 2), torch.eye(3)
-for work, is_repeated in {
-    "attend(q, q, q)": True, "attend(q, q, q, None, 0.0)": True,
-    "attend(q, q, q, None, 0.5)": False, "attend(q, q, q, dropout_p=0.5)": False,
-    "torch.linalg.inv(eye)": True,
-    "torch.linalg.inv(eye, out=None)": True, "torch.linalg.inv(eye, out=eye)": False,
-}.items():
-    switches = []
-    gates.set_switch(switches.append)
-    with Launching():
-        eval(work)
-    assert switches == [True] * is_repeated, work
-"""
-
-
-def test_every_way_into_pytorch_is_watched():
-    pytest.importorskip("torch")
-    setup = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
-    done = subprocess.run([sys.executable, "-c", setup + WATCHED_TORCH], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
 
 
 def call_a_gated_c_type():

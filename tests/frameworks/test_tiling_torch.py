@@ -255,3 +255,35 @@ def test_a_programs_own_kernel_still_has_autograd_autocast_and_modes(tiling):
     assert square.dtype == torch.bfloat16 and placed.is_meta
     ones = torch.ones(3, 3)
     assert torch.equal(*torch.autograd.grad(square.sum(), x), ones @ x.T + x.T @ ones)
+
+
+WITH_OUT = {
+    "gather": lambda x, i, out: torch.gather(x, 0, i, out=out),
+    "index_select": lambda x, i, out: torch.index_select(x, 0, i, out=out),
+    "index": lambda x, i, out: torch.ops.aten.index.Tensor_out(x, [i], out=out),
+    "masked_select": lambda x, i, out: torch.masked_select(x, i > 0, out=out),
+    "nonzero": lambda x, i, out: torch.nonzero(x, out=out),
+    "index_add": lambda x, i, out: torch.index_add(x, 0, i, x, out=out),
+    "index_copy": lambda x, i, out: torch.index_copy(x, 0, i, x, out=out),
+    "scatter": lambda x, i, out: torch.scatter(x, 0, i, x, out=out),
+    "take": lambda x, i, out: torch.take(x, i, out=out),
+    "renorm": lambda x, i, out: torch.renorm(x.view(200, -1), 2, 0, 1, out=out),
+}
+
+
+@pytest.mark.parametrize("name", WITH_OUT)
+def test_an_out_of_the_wrong_type_is_rejected_untouched(tiling, name):
+    x, indices, out = data(42000), rows(42000, 42000), torch.empty(0, dtype=torch.double)
+    with tiling(), pytest.raises(RuntimeError, match="Expected out tensor to have dtype"):
+        WITH_OUT[name](x, indices, out)
+    assert not out.numel()
+    with pytest.raises(RuntimeError):
+        WITH_OUT[name](x, indices, out)
+
+
+def test_a_transform_converts_to_the_type_of_its_out(tiling):
+    x, expected, out = data(42000), *(torch.empty(0, dtype=torch.cdouble) for _ in range(2))
+    torch.fft.fft(x, out=expected)
+    with tiling():
+        torch.fft.fft(x, out=out)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0.1)

@@ -6,9 +6,7 @@ from support.model_pager import ModelPager
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-from support.cpu_tiler import CpuTiler  # noqa: E402
-
-from oversub.frameworks.torch.dispatch import Interceptor, prepare_for_interception  # noqa: E402
+from support.cpu_tiler import CpuTiler, intercepting  # noqa: E402
 
 DEVICE = 256 * 1024
 
@@ -25,14 +23,6 @@ class Watching(CpuTiler):
         need = self.need(call.arrays(torch.Tensor))
         self.most[call.name] = max(self.most.get(call.name, 0), need)
         return super().launch(call, arrays)
-
-
-@pytest.fixture
-def first_stage():
-    prepare_for_interception()
-    interceptor = Interceptor(tiler := Watching())
-    yield interceptor, tiler
-    interceptor.unregister()
 
 
 def with_gradient(function):
@@ -54,40 +44,27 @@ LARGE = {
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_each_launch_fits_the_gpu(first_stage, name):
-    (interceptor, tiler), (function, *shapes) = first_stage, LARGE[name]
+def test_each_launch_fits_the_gpu(name):
+    function, *shapes = LARGE[name]
     generator = torch.Generator().manual_seed(0)
     operands = [torch.randn(shape, generator=generator, dtype=torch.double) for shape in shapes]
     expected = with_gradient(function)(*operands)
-    interceptor.register(everything=False)
-    actual = with_gradient(function)(*operands)
+    with intercepting(Watching()) as tiler:
+        actual = with_gradient(function)(*operands)
     most = {key: size for key, size in tiler.most.items() if name in key or key.endswith("mm")}
-    interceptor.unregister()
     assert most and max(most.values()) <= DEVICE, most
     torch.testing.assert_close(actual, expected)
 
 
-def test_small_operands_leave_all_other_operators_alone(first_stage):
-    interceptor, tiler = first_stage
-    large, small = torch.ones(400, 400), torch.ones(20, 20)
-    interceptor.register(everything=False)
-    assert (small @ small).sum() == 8000 and (large + 1).sum() == 320_000
-    assert not tiler.most and not interceptor.is_complete
-
-
-def test_a_product_that_reads_its_matrix_once_is_left_whole(first_stage):
-    interceptor, tiler = first_stage
+def test_a_product_that_reads_its_matrix_once_is_left_whole():
     matrix, rows = torch.ones(400, 400), torch.ones(4, 400)
-    interceptor.register(everything=False)
-    rows @ matrix
+    with intercepting(Watching()) as tiler:
+        rows @ matrix
     assert tiler.most["aten::mm"] >= matrix.nbytes
-    assert not interceptor.is_complete
 
 
-def test_once_the_data_fits_again_a_large_product_leaves_other_operators_alone(first_stage):
-    interceptor, tiler = first_stage
-    matrix = torch.ones(200, 200)
-    interceptor.register(everything=False)
+def test_the_quick_test_passes_operands_of_a_quarter_of_a_crowded_gpu():
+    tiler, quarter = Watching(), torch.empty(DEVICE // 4 + 1, dtype=torch.uint8)
+    assert tiler.may_exceed_device([quarter, 0]) and not tiler.may_exceed_device([quarter[1:]])
     tiler.pager.is_crowded = False
-    matrix @ matrix
-    assert not interceptor.is_complete
+    assert not tiler.may_exceed_device([quarter])

@@ -160,6 +160,7 @@ void bind_operands(nb::module_& gpu) {
     return std::pair(extent.address, extent.size);
   });
   gpu.def("exceeds_memory", [] { return overflow() == Overflow::kMemory; });
+  gpu.def("only_cache_exceeds_memory", &only_cache_exceeds_memory);
   gpu.def("may_exceed_device", [] { return overflow() != Overflow::kNone; });
   gpu.def("footprint", [](const Ranges& ranges) { return footprint(ranges, std::nullopt); });
   gpu.def("spilled", [](const Ranges& ranges) { return footprint(ranges, Tier::kSpill); });

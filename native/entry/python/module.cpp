@@ -17,6 +17,7 @@ NB_MODULE(_native, module) {
   oversub::python::bind_host(module.def_submodule("host"));
   oversub::python::bind_gpu(module.def_submodule("gpu"));
   oversub::python::bind_gates(module.def_submodule("gates"));
+  oversub::python::bind_interception(module.def_submodule("interception"));
   oversub::python::bind_launch_group(module.def_submodule("launch_group"));
   oversub::python::bind_attribution(module.def_submodule("attribution"));
   oversub::python::bind_trace(module.def_submodule("trace"));

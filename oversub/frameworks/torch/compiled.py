@@ -1,6 +1,7 @@
 """Runs a graph of torch.compile eagerly, for a call whose data exceeds GPU memory and RAM.
 
-Generated kernels cannot be tiled, and the graph's own operations can.
+Generated kernels cannot be tiled, and the graph's own operations can. If the estimate misses such
+a call, it raises PyTorch's out-of-memory error.
 """
 
 from __future__ import annotations
@@ -9,12 +10,16 @@ import collections
 import functools
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from oversub._native import interception
+from oversub.frameworks.import_hooks import after_import
+from oversub.frameworks.releases import unless_unsupported
 from oversub.frameworks.torch.tiler import TorchTiler
 
 # Libraries run these, on tensors that are in memory. Other results may be fused away, and a graph
@@ -22,6 +27,7 @@ from oversub.frameworks.torch.tiler import TorchTiler
 _UNFUSED = re.compile(r"linear|matmul|mm$|einsum|conv(_transpose)?\dd|attention|sort|topk|fft")
 # The margin for budgets that shrink after a graph of fixed sizes was found to be small.
 _SMALL_SHARE = 8
+_OUTPUT_CODE = "torch._inductor.output_code"
 
 
 def install(tiler: TorchTiler) -> None:
@@ -35,6 +41,20 @@ def install(tiler: TorchTiler) -> None:
         )
 
     backend.__call__ = with_fallback
+    after_import(_OUTPUT_CODE, _guard_generated_code)
+
+
+def _guard_generated_code() -> None:
+    """Here rather than around the backend's result, to reach backward graphs on their threads."""
+    with unless_unsupported(torch, "A compiled kernel that is too large ends all GPU work"):
+        generated = sys.modules[_OUTPUT_CODE].CompiledFxGraph
+        run = generated.__call__
+
+        @functools.wraps(run)
+        def run_guarded(*args: Any, **kwargs: Any) -> Any:
+            return interception.call_guarded(run, *args, **kwargs)
+
+        generated.__call__ = run_guarded
 
 
 def compile_with_fallback(
@@ -52,7 +72,9 @@ def compile_with_fallback(
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
         # The capacity is 0 until memory is first allocated.
-        return eager()(*args) if 0 < capacity() < need(args) else compiled(*args)
+        if 0 < capacity() < need(args):
+            return interception.call_held(eager(), *args)
+        return compiled(*args)
 
     # With this attribute of `compiled`, older releases would call that in place of `run`.
     vars(run).pop("_torchdynamo_orig_callable", None)

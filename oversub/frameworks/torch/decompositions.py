@@ -7,17 +7,21 @@ from typing import Any
 from torch._decomp import decomposition_table
 
 from oversub.frameworks.torch.allocations import copies, is_too_large
-from oversub.frameworks.torch.operator import operator_of
+from oversub.frameworks.torch.operator import checked_outs, operator_of
 from oversub.outofcore.call import Call
 from oversub.outofcore.tiler import Rule, Tiler
 
 _ALLOCATED = copies(2)
+# Unlike their decompositions, these take only an `out` of their input's type.
+_STRICT = ("take", "renorm")
 
 
 def _decompose(tiler: Tiler, call: Call) -> Any:
     decomposition = decomposition_table.get(operator_of(call).overload)
     if decomposition is None or not is_too_large(tiler, call, _ALLOCATED):
         return NotImplemented
+    if operator_of(call).family in _STRICT:
+        checked_outs(call, call.args[:1])
     return decomposition(*call.args, **call.kwargs)
 
 

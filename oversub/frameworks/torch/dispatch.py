@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,7 @@ from torch._C import (
     _is_torch_function_enabled,
 )
 
-from oversub._native import gates
+from oversub._native import interception
 from oversub.frameworks.torch.operator import Operator
 from oversub.frameworks.torch.rules import pointwise_names, rereads, rule_for
 from oversub.frameworks.torch.tiler import TorchTiler
@@ -42,29 +43,25 @@ _UNCHANGED = contextlib.nullcontext()
 
 
 def prepare_for_interception() -> None:
-    if not gates.pass_all_tensors_to_python():
+    if not interception.pass_all_tensors_to_python():
         raise ImportError("this build cannot pass all of an operator's arguments to Python")
 
 
 class Interceptor:
-    def __init__(self, tiler: TorchTiler) -> None:
+    def __init__(self, tiler: TorchTiler, before_call: Callable[[], None] = lambda: None) -> None:
         self._tiler = tiler
+        self._before_call = before_call
         self._backend = getattr(torch._C.DispatchKey, tiler.device_type.upper())
         self._libraries: dict[str, Any] = {}
         self._thread = threading.local()
         self._registering = threading.RLock()
-        self.is_complete = False
 
     def register(self, everything: bool = True) -> None:
-        """Or else only the operators that must fit on the GPU, until one of them does not.
+        """Or else only the operators that must fit on the GPU.
 
         Safe while other threads dispatch: an entry is complete before it is marked as in use.
         """
         with self._registering:
-            if self.is_complete:
-                return
-            # The other operators are slower once intercepted, and only tiles need them to be.
-            self._tiler.before_tiling = self._complete
             if not self._libraries:
                 carrier = self._libraries["prims"] = torch.library.Library("prims", "FRAGMENT")
                 carrier.define("oversub_with_numbers() -> ()")
@@ -76,18 +73,14 @@ class Interceptor:
             for operator in map(Operator, overloads):
                 if everything or rereads(operator):
                     self._add(operator, rule_for(operator, pointwise))
-            self.is_complete = everything
-
-    def _complete(self) -> None:
-        if not self.is_complete:
-            self.register()
 
     def _add(self, operator: Operator, rule: Rule | None) -> None:
         op = operator.overload
         if op.namespace not in self._libraries:
             self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
-        kernel = self._kernel(operator, rule)
-        self._libraries[op.namespace].impl(op, kernel, _KEY.name, with_keyset=True)
+        library, kernel = self._libraries[op.namespace], self._kernel(operator, rule)
+        register = functools.partial(library.impl, op, kernel, _KEY.name, with_keyset=True)
+        interception.add_kernel(register, int(_KEY), rereads(operator))
 
     def unregister(self) -> None:
         """Not safe while other threads dispatch."""
@@ -95,7 +88,7 @@ class Interceptor:
             self._libraries.popitem()[1]._destroy()
 
     def _kernel(self, operator: Operator, rule: Rule | None) -> Callable[..., Any]:
-        tiler, backend = self._tiler, self._backend
+        tiler, backend, before_call = self._tiler, self._backend, self._before_call
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             keyset = keyset.remove(_KEY)
@@ -103,12 +96,13 @@ class Interceptor:
             with DisableTorchFunction():
                 if keyset.highestPriorityTypeId() != backend:
                     return function(*args, **kwargs)
-                if not self.is_complete and not tiler.may_exceed_device(args):
+                if not interception.is_needed() and not tiler.may_exceed_device(args):
                     return function(*args, **kwargs)
+                before_call()
                 call = Call(operator.name, function, args, kwargs, operator.writes)
                 # For the rule's own operations. The operator's kernel does not run under these.
                 with _AutoDispatchBelowADInplaceOrView(), _DisableAutocast():
-                    return tiler.handle(call, rule)
+                    return interception.call_held(tiler.handle, call, rule)
 
         hide_from_dynamo(kernel)
         return kernel

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from oversub.frameworks.torch.allocations import copies, is_too_large, size_of
-from oversub.frameworks.torch.operator import deliver, named, operator_of, outs, sized
+from oversub.frameworks.torch.operator import checked_outs, deliver, named, operator_of, outs, sized
 from oversub.outofcore import indexing, masks
 from oversub.outofcore.call import Array, Call
 from oversub.outofcore.elementwise import apart, elementwise
@@ -269,7 +269,7 @@ def _index_add(tiler: Tiler, call: Call) -> Any:
         return NotImplemented
     flat = _checked(index, table, axis, negatives=False)
     if outs(call):
-        table = sized(outs(call)[0], tuple(table.shape)).copy_(table)
+        table = sized(checked_outs(call, [table])[0], tuple(table.shape)).copy_(table)
     elif not call.writes:
         table = _contiguous_copy(table)
 
@@ -300,7 +300,7 @@ def _scatter_one_to_a_line(tiler: Tiler, call: Call) -> Any:
     line_ends = (*table.shape[:axis], 1, *table.shape[axis + 1 :])
     if not isinstance(source, torch.Tensor) or not index.shape == source.shape == line_ends:
         return NotImplemented
-    fresh = 0 if call.writes else table.numel() * table.itemsize
+    fresh = 0 if call.writes else size_of(table)
     if source.dtype != table.dtype or not tiler.must_tile([table, index, source], fresh):
         return NotImplemented
     _checked(index, table, axis, negatives=False)

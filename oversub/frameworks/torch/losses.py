@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from oversub.frameworks.torch.allocations import copies
+from oversub.frameworks.torch.allocations import copies, is_too_large
 from oversub.frameworks.torch.operator import (
     Arguments,
     as_list,
@@ -31,7 +29,7 @@ def _forward(text: str, weighted: bool = False) -> Rule:
         arguments = with_defaults(call)
         if arguments["reduction"] == _NONE:
             return unreduced(tiler, call)
-        if not tiler.must_tile(call.arrays(torch.Tensor), unreduced.allocated(call)):
+        if not is_too_large(tiler, call, unreduced.allocated):
             return NotImplemented
         each = with_arguments(call, {"reduction": _NONE})
         losses, *others = as_list(tiler.handle(each, unreduced))

@@ -13,6 +13,9 @@ from oversub.outofcore.layout import Shape
 
 Arguments = dict[str, Any]
 
+# They copy their result into an `out` of any type.
+_CONVERTING = {"histc", "_fft_c2c", "_fft_c2r", "_fft_r2c"}
+
 
 class Operator:
     def __init__(self, overload: Any) -> None:
@@ -82,9 +85,21 @@ def sized(out: Array, shape: Shape) -> Array:
     return out if tuple(out.shape) == shape else out.resize_(shape)
 
 
+def checked_outs(call: Call, results: Sequence[Array]) -> list[Array]:
+    """The `out` arguments, once it is sure that the operator would put these results in them."""
+    if operator_of(call).family not in _CONVERTING:
+        for out, result in zip(outs(call), results, strict=False):
+            for kind in "dtype", "device":
+                if (given := getattr(out, kind)) != (needed := getattr(result, kind)):
+                    raise RuntimeError(
+                        f"Expected out tensor to have {kind} {needed}, but got {given} instead"
+                    )
+    return outs(call)
+
+
 def deliver(call: Call, results: Sequence[Array]) -> Any:
     """Returns the results as the operator would, through its `out` arguments if it has any."""
-    if targets := outs(call):
+    if targets := checked_outs(call, results):
         results = [_fill(out, result) for out, result in zip(targets, results, strict=True)]
     return results[0] if len(results) == 1 else tuple(results)
 

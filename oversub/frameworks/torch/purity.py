@@ -1,48 +1,46 @@
 """Which of PyTorch's functions can be called again, after an allocation has failed half-way."""
 
+from __future__ import annotations
+
 from enum import IntEnum
+from typing import Any
+
+import torch
+
+# By name, so that a release which lacks one is found out at start.
+from torch._C import _dispatch_has_kernel, _get_operation_overload, _jit_get_schemas_for_operator
+
+ATTENTION = "scaled_dot_product_attention"
 
 
 class Pure(IntEnum):
-    """As in native/entry/python/gates.cpp."""
+    """As in native/entry/python/torch_entry_points.cpp."""
 
     NEVER = 0
-    ALWAYS = 1
-    WITHOUT_OUT = 2
-    WITHOUT_DROPOUT = 3
+    WITHOUT_OUT = 1  # which may be one of the inputs
+    WITHOUT_DROPOUT = 2
 
 
-# These may launch a copy before they allocate their result, and change nothing that they are given.
-_ALWAYS = {
-    *("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "tensordot"),
-    *("cat", "stack", "kron", "where", "index_select", "embedding", "__getitem__"),
-    *("to", "cuda", "clone", "contiguous", "rand", "randn", "zeros", "ones", "full", "empty"),
-    # Operators that call others. None writes to an `out` argument before its last step.
-    "_native_multi_head_attention",
-    *("_transformer_encoder_layer_fwd", "bilinear", "cdist", "cosine_similarity"),
-    *("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "group_norm"),
-    *("cross_entropy_loss", "nll_loss_nd", "binary_cross_entropy_with_logits", "kl_div"),
-    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "one_hot", "pad", "grid_sampler"),
-    *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)),
-    *(f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3)),
-    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_linear1d"),
-    *("upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
-    *("sort", "argsort", "topk", "median", "quantile", "_unique2", "isin", "histc", "bincount"),
-    *("nonzero", "argwhere", "masked_select", "take_along_dim", "repeat_interleave", "roll"),
-    *("linalg_det", "linalg_slogdet", "linalg_svdvals", "linalg_eigvalsh", "linalg_pinv"),
-    *("linalg_lstsq", "linalg_matrix_exp", "linalg_matrix_norm", "linalg_norm", "stft", "istft"),
-    *(f"fft_{i}{kind}fft{n}" for i in ("", "i") for kind in ("", "r", "h") for n in ("", "2", "n")),
-}
-# They may factor a matrix in `out`, which may be the input.
-_SOLVERS = {
-    *("cholesky", "cholesky_ex", "eig", "eigh", "eigvals", "inv", "inv_ex", "lu", "lu_factor"),
-    *("lu_factor_ex", "lu_solve", "qr", "solve", "solve_ex", "solve_triangular", "svd"),
-}
-
-
-def purity_of(name: str) -> Pure:
-    if name == "scaled_dot_product_attention":
+def purity_of(function: Any) -> Pure:
+    name = function.__name__
+    if name == ATTENTION:
         return Pure.WITHOUT_DROPOUT
-    if name.removeprefix("linalg_") in _SOLVERS:
-        return Pure.WITHOUT_OUT
-    return Pure.ALWAYS if name in _ALWAYS else Pure.NEVER
+    schemas = _jit_get_schemas_for_operator(f"aten::{name}")
+    return Pure.NEVER if _is_in_place(name) or any(map(_has_effects, schemas)) else Pure.WITHOUT_OUT
+
+
+def _is_in_place(name: str) -> bool:
+    return name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
+
+
+def _has_effects(schema: Any) -> bool:
+    """Whether it writes to an input or draws random numbers."""
+    if not _dispatch_has_kernel(f"{schema.name}.{schema.overload_name}".removesuffix(".")):
+        return False  # It is TorchScript's, such as the `sort` of a list.
+    for argument in schema.arguments:
+        is_written = argument.alias_info and argument.alias_info.is_write and not argument.is_out
+        # The normalisations update these, and their schemas do not say so.
+        if is_written or argument.name.startswith("running_"):
+            return True
+    tags = _get_operation_overload(schema.name, schema.overload_name)[2]
+    return torch.Tag.nondeterministic_seeded in tags

@@ -21,6 +21,7 @@ from oversub.frameworks.torch import (
     losses,
     reductions,
 )
+from oversub.frameworks.torch.allocations import size_of
 from oversub.frameworks.torch.operator import Operator, named, operator_of, outs, sized
 from oversub.outofcore import elementwise, products
 from oversub.outofcore.call import Array, Call
@@ -133,7 +134,7 @@ def _copy(tiler: Tiler, call: Call) -> Any:
 def _foreach(tiler: Tiler, call: Call) -> Any:
     """Takes the tensors of a foreach operator or a fused optimizer one at a time."""
     tensors = call.args[0]
-    fresh = 0 if call.writes else sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+    fresh = 0 if call.writes else sum(map(size_of, tensors))
     if not tiler.must_tile(call.arrays(torch.Tensor), fresh):
         return tiler.launch(call)
     operator = operator_of(call)

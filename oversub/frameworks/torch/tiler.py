@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ class TorchTiler(Tiler):
     def __init__(self, pager: Pager, device_type: str = "cuda") -> None:
         super().__init__(pager)
         self.device_type = device_type
-        self.before_tiling: Callable[[], None] = lambda: None
 
     def view(self, array: Array) -> View | None:
         if array.device.type != self.device_type or array.layout != torch.strided:
@@ -35,20 +34,12 @@ class TorchTiler(Tiler):
         first = memory[0] + array.storage_offset() * itemsize
         return View(first, tuple(array.shape), strides, itemsize, block, divisible)
 
-    def must_tile(self, arrays: Sequence[Array], fresh: int = 0) -> bool:
-        if must := super().must_tile(arrays, fresh):
-            self.before_tiling()
-        return must
-
-    def exceeds_device(self, arrays: Sequence[Array], fresh: int = 0) -> bool:
-        if exceeds := super().exceeds_device(arrays, fresh):
-            self.before_tiling()
-        return exceeds
-
     def may_exceed_device(self, arguments: Sequence[Any]) -> bool:
         """A quick test. With smaller operands, at most the result is written over the bus."""
+        if not self.pager.may_exceed_device():
+            return False
         size = sum(x.nbytes for x in arguments if isinstance(x, torch.Tensor))
-        return size > self.pager.large and 2 * size > self.pager.device_budget()
+        return size > self.pager.large and 4 * size > self.pager.device_budget()
 
     def empty(self, shape: Shape, like: Array, keep_order: bool = False) -> Array:
         order = list(range(len(shape)))
