@@ -29,14 +29,18 @@ class OverflowGuardScope {
  public:
   explicit OverflowGuardScope(OverflowGuard::Policy policy, bool guards_launches = false)
       : current_(overflow_guard()), outer_(current_), reports_(guards_launches) {
-    current_ = {policy, false, false, guards_launches || outer_.guards_launches, outer_.oversized};
+    current_.policy = policy;
+    current_.launched = current_.refused = false;
+    current_.guards_launches |= guards_launches;
   }
   OverflowGuardScope(const OverflowGuardScope&) = delete;
 
   ~OverflowGuardScope() {
-    outer_.launched |= current_.launched;
-    if (!reports_) outer_.oversized = current_.oversized;
-    current_ = outer_;
+    current_.policy = outer_.policy;
+    current_.launched |= outer_.launched;
+    current_.refused = outer_.refused;
+    current_.guards_launches = outer_.guards_launches;
+    if (reports_) current_.oversized = outer_.oversized;
   }
 
   bool repeatable() const { return current_.refused && current_.refuses(); }
@@ -44,8 +48,8 @@ class OverflowGuardScope {
 
  private:
   OverflowGuard& current_;
-  OverflowGuard outer_;
-  bool reports_;
+  const OverflowGuard outer_;
+  const bool reports_;
 };
 
 // What one operation's operands could exceed: nothing, the GPU, or the GPU and host memory

@@ -61,11 +61,11 @@ struct WatchedCall {
 };
 
 template <class Run>
-PyObject* call_watched(const WatchedCall& call, Run run) {
+[[gnu::always_inline]] inline PyObject* call_watched(const WatchedCall& call, Run run) {
   const auto [now, needs_estimate] = [&] {
+    if (call.pure || call.is_quadratic) return std::pair(overflow(), !call.pure);
     const KeepAlive alive;  // Once for both.
-    return std::pair(overflow(),
-                     !call.pure && (call.is_quadratic || largest_exceeds_memory(g_most_copies)));
+    return std::pair(overflow(), largest_exceeds_memory(g_most_copies));
   }();
   if (!interception::follow(now)) return nullptr;
   bool is_diverted = interception::is_needed(now);

@@ -21,7 +21,7 @@ OVERSUB_FAST_THREAD_LOCAL int t_holds = 0;
 
 Overflow wanted(Overflow now) { return g_holds > 0 ? Overflow::kMemory : now; }
 
-void enable(Overflow stage) {
+[[gnu::noinline]] void enable(Overflow stage) {
   if (!g_register) return;
   g_enabled = stage;
   torch_kernels::set_enabled(Group::kRereading, stage >= Overflow::kDevice);
@@ -29,7 +29,7 @@ void enable(Overflow stage) {
 }
 
 // Registering takes a while, so each stage waits until it is first needed.
-bool register_up_to(Overflow stage) {
+[[gnu::noinline]] bool register_up_to(Overflow stage) {
   // A tensor subclass or a mode may call back in meanwhile.
   static thread_local bool is_registering = false;
   if (!g_register || std::exchange(is_registering, true)) return true;

@@ -83,8 +83,8 @@ def _size_of_scores(
 ) -> Any:
     """Attention makes them all, in at least single precision, if no fused kernel applies."""
     keywords = kwargs or {}
-    query = args[0] if args else keywords.get("query")
-    key = args[1] if len(args) > 1 else keywords.get("key")
+    query: Any = args[0] if args else keywords.get("query")
+    key: Any = args[1] if len(args) > 1 else keywords.get("key")
     for x in query, key:
         if type(x) not in _PLAIN_TYPES or x.is_nested or x.ndim < 2:
             return 0
