@@ -153,8 +153,8 @@ void bind_operands(nb::module_& gpu) {
   gpu.def(
       "exceeded_device_limit", [] { return over_pagers(exceeded_device_limit, std::ranges::max); },
       WithoutGil());
-  gpu.def("largest_allocation",
-          [] { return over_pagers(&Pager::largest_allocation, std::ranges::max); });
+  gpu.def("take_largest_allocation",
+          [] { return over_pagers(&Pager::take_largest_allocation, std::ranges::max); });
   gpu.def("allocation_of", [](CUdeviceptr address) {
     const Extent extent = allocation_at(address);
     return std::pair(extent.address, extent.size);

@@ -105,8 +105,7 @@ CUdeviceptr Allocator::allocate(Bytes size) {
   }
   allocation->ticket = ++Blocks::tickets;
   chunks_.table.publish(allocation);
-  chunks_.allocation_sizes.insert(allocation->size);
-  chunks_.largest_allocation_lately = std::max(chunks_.largest_allocation_lately, allocation->size);
+  chunks_.add_size(allocation->size);
   engine_.update_pressure();
   return allocation->base;
 }
@@ -117,7 +116,7 @@ bool Allocator::free(CUdeviceptr address, std::optional<Fence> after) {
   if (monitor_.stopping) return true;
 
   const std::shared_ptr<Allocation> allocation = chunks_.table.withdraw(*found);
-  chunks_.allocation_sizes.extract(allocation->size);
+  chunks_.remove_size(allocation->size);
   // Like the driver's, a plain free outwaits all earlier work, whatever that seemed to name.
   FenceSet users;
   after ? users.add(*after) : users.add(tiers_.fences.everything_issued());

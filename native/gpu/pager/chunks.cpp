@@ -31,6 +31,17 @@ Bytes Chunks::footprint(std::span<const Extent> extents, std::optional<Tier> onl
   return total;
 }
 
+void Chunks::add_size(Bytes allocation) {
+  allocation_sizes.insert(allocation);
+  largest_allocation = *allocation_sizes.rbegin();
+  largest_lately = std::max(largest_lately, allocation);
+}
+
+void Chunks::remove_size(Bytes allocation) {
+  allocation_sizes.extract(allocation);
+  largest_allocation = allocation_sizes.empty() ? 0 : *allocation_sizes.rbegin();
+}
+
 void Chunks::set_keeps(Chunk& chunk, int keeps) {
   Bytes& kept = chunk.home == Tier::kDevice ? kept_on_device : kept_on_host;
   if (chunk.keeps == 0 && keeps > 0) kept += chunk.size;

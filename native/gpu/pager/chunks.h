@@ -37,13 +37,10 @@ struct Chunks {
   // The size of the chunks that these ranges touch: of all of them, or of those in one tier.
   Bytes footprint(std::span<const Extent> extents, std::optional<Tier> only) const;
   void set_keeps(Chunk& chunk, int keeps);
-  Bytes largest_allocation() const {
-    return allocation_sizes.empty() ? 0 : *allocation_sizes.rbegin();
-  }
+  void add_size(Bytes allocation);
+  void remove_size(Bytes allocation);
   // The largest that there has been since the last call.
-  Bytes take_largest_allocation() {
-    return std::exchange(largest_allocation_lately, largest_allocation());
-  }
+  Bytes take_largest_allocation() { return std::exchange(largest_lately, largest_allocation); }
   Bytes live() const { return allocated - pooled; }
 
   Table table;
@@ -54,7 +51,8 @@ struct Chunks {
   Bytes allocated = 0;                  // Promised to the program, whether backed yet or not.
   Bytes pooled = 0;                     // The part of that which lies unused in a framework's pool.
   std::multiset<Bytes> allocation_sizes;
-  Bytes largest_allocation_lately = 0;
+  std::atomic<Bytes> largest_allocation{0};  // It is read with no lock.
+  Bytes largest_lately = 0;
   Bytes kept_on_device = 0;
   Bytes kept_on_host = 0;
 };

@@ -174,7 +174,7 @@ Overflow Limits::overflow() const {
   if (would_exceed_memory(0)) return Overflow::kMemory;
   // A product has three operands, and attention four.
   const Bytes device = capacity(Tier::kDevice);
-  const bool is_crowded = chunks_.allocated > device && chunks_.largest_allocation() > device / 4;
+  const bool is_crowded = chunks_.allocated > device && chunks_.largest_allocation > device / 4;
   return is_crowded && options_.moves ? Overflow::kDevice : Overflow::kNone;
 }
 

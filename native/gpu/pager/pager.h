@@ -86,7 +86,7 @@ class Pager {
   MemoryInfo memory_info(MemGetInfo scope) { return locked(limits_)->memory_info(scope); }
   Bytes operand_capacity() { return locked(limits_)->operand_capacity(); }
   bool would_exceed_memory(Bytes size) { return locked(limits_)->would_exceed_memory(size); }
-  Bytes largest_allocation() { return locked(chunks_)->take_largest_allocation(); }
+  Bytes take_largest_allocation() { return locked(chunks_)->take_largest_allocation(); }
   PagerStats stats();
   struct Frames {
     Bytes homes_on_device, spare_on_device, spare_on_host;
@@ -102,6 +102,7 @@ class Pager {
   void wake() { engine_.wake(); }
   void close_in_child() { tiers_.spill.close_in_child(); }
   Bytes device_limit() const { return limits_.device_limit(); }
+  Bytes largest_allocation() const { return chunks_.largest_allocation; }
   Overflow overflow() const { return engine_.overflow(); }
   // The operand capacity, and the bytes that no pool has cached, as of the same moment.
   Bytes recent_capacity() const { return engine_.recent_capacity(); }

@@ -50,4 +50,4 @@ def _large_samples(
     arrays = [x] if weights is None else [x, weights]
     if not all(isinstance(a, cupy.ndarray) and a.shape == x.shape and a.size for a in arrays):
         return []
-    return arrays if tiler.gains_by_tiles(arrays, bytes_per_sample * x.size + fresh) else []
+    return arrays if tiler.must_tile(arrays, bytes_per_sample * x.size + fresh) else []

@@ -68,7 +68,7 @@ def compress(tiler: Tiler, call: Call) -> Any:
 
 def argwhere(tiler: Tiler, call: Call) -> Any:
     (x,) = call.args
-    if not x.size or not x.ndim or not tiler.gains_by_tiles([x], (5 + 8 * x.ndim) * x.size):
+    if not x.size or not x.ndim or not tiler.must_tile([x], (5 + 8 * x.ndim) * x.size):
         return NotImplemented
     return masks.nonzero(tiler, x)
 
@@ -109,7 +109,11 @@ def _masks_fit(table: Array, items: tuple[Any, ...]) -> bool:
 def take_kernel(tiler: Tiler, call: Call) -> Any:
     _, table, indices, before, count, after, length, out = call.args
     indices = cupy.asarray(indices)
-    if not out.size or indices.dtype.kind not in "biu" or not _gains_by_tiles(tiler, call):
+    if (
+        not out.size
+        or indices.dtype.kind not in "biu"
+        or not tiler.must_tile(call.arrays(cupy.ndarray))
+    ):
         return tiler.launch(call)
     lead, trail = _outer_axes(out.shape, before, after)
     table = apart(tiler, table, out).reshape((*lead, length, *trail))
@@ -120,7 +124,7 @@ def take_kernel(tiler: Tiler, call: Call) -> Any:
 
 def scatter_kernel(tiler: Tiler, call: Call) -> Any:
     kernel, values, indices, count, after, length, table = call.args
-    if not values.size or not table.size or not _gains_by_tiles(tiler, call):
+    if not values.size or not table.size or not tiler.must_tile(call.arrays(cupy.ndarray)):
         return tiler.launch(call)
     lead, trail = _outer_axes(values.shape, table.size // (length * after), after)
     axis = len(lead)
@@ -138,7 +142,7 @@ def scatter_kernel(tiler: Tiler, call: Call) -> Any:
 
 def put_kernel(tiler: Tiler, call: Call) -> Any:
     _, indices, values, _, length, table, *failed = call.args
-    if not indices.size or not length or not _gains_by_tiles(tiler, call):
+    if not indices.size or not length or not tiler.must_tile(call.arrays(cupy.ndarray)):
         return tiler.launch(call)
     indices, values = indices.astype(np.int64, copy=False), values.reshape(-1)
     if failed and not -length <= int(indices.min()) <= int(indices.max()) < length:
@@ -150,10 +154,6 @@ def put_kernel(tiler: Tiler, call: Call) -> Any:
     with indexing.reshaped_for_writing(tiler, table, (length,)) as flat:
         flat[indices] = values[: indices.size]
     return None
-
-
-def _gains_by_tiles(tiler: Tiler, call: Call) -> bool:
-    return tiler.gains_by_tiles(call.arrays(cupy.ndarray))
 
 
 def _wrapped(indices: Array, length: int) -> Array:

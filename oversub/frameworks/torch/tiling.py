@@ -47,7 +47,9 @@ def _watch_backward() -> None:
     run_backward = engine.run_backward
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        if interception.is_needed() or gpu.largest_allocation() > gpu.operand_capacity() // 4:
+        # A temporary of the forward pass may be gone, and have a gradient of its size.
+        largest = gpu.take_largest_allocation()
+        if interception.is_needed() or largest > gpu.operand_capacity() // 4:
             return interception.call_held_for_all_threads(run_backward, *args, **kwargs)
         return run_backward(*args, **kwargs)
 
