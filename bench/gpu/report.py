@@ -145,10 +145,10 @@ class Result:
         """Where that is a peer or another workload. Only a sound run in this report will do."""
         workload = self.workload
         rivals = [other for other in report.results if other.name == workload.against]
+        for peer in report.peers_of(self.name) if workload.checks_peers else []:
+            peer.problems += wrong_results(self.plain, peer.record, workload.tolerance)
         if workload.against == PEER:
             rivals = report.peers_of(self.name)
-            for peer in rivals:
-                peer.problems += wrong_results(self.plain, peer.record, workload.tolerance)
         if (rival := fastest(rivals)) and self.seconds:
             self.ratio = self.seconds / rival.seconds
 

@@ -10,7 +10,18 @@ import pytest
 import watch
 from report import PeerResult
 from runs import Run, failure
-from workloads import DEFAULT, DIFFUSION, FINE_TUNING, LORA, PROGRAMS, SLOW_PEERS, WORKLOADS
+from workloads import (
+    DEFAULT,
+    DIFFUSION,
+    EXPERTS,
+    FINE_TUNING,
+    LORA,
+    PRODUCT,
+    PROGRAMS,
+    SLOW_PEERS,
+    VARYING_EXPERTS,
+    WORKLOADS,
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ def rival_of(job, key, tool, needs, command):
     command = f"peers/{command}".replace("STEPS", str(job.warmup + job.steps))
     # With fixed segments, PyTorch would lose some of the budget between them.
     variables = (("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"),)
-    return Peer(key, tool, job.name, needs, command, job.steps, job.warmup, variables=variables)
+    return Peer(key, tool, job.name, needs, command, job.steps, job.warmup, job.group, variables)
 
 
 PINNED = "peers/all_pinned.py {programs}/"
@@ -70,6 +81,17 @@ PEERS = [
         "diffusers' group offloading",
         "diffusers",
         "group_offloading.py STEPS {device}",
+    ),
+    rival_of(PRODUCT, "cublas_xt", "cuBLASXt", "torch", "cublas_xt.py STEPS"),
+    *(
+        rival_of(
+            job,
+            "expert_cache",
+            "an expert cache by hand",
+            "transformers",
+            " ".join(["expert_cache.py STEPS --budget {device}", *job.arguments]),
+        )
+        for job in (EXPERTS, VARYING_EXPERTS)
     ),
     Peer("pinned", "all pinned", "update", "cupy", PINNED + "update_in_place.py 4", steps=3),
     Peer(

@@ -7,7 +7,7 @@ import pytest
 import watch
 from report import Result
 from runs import Record, Run, failure
-from workloads import PEER, SETTLING_TARGET, WORKLOADS
+from workloads import SETTLING_TARGET, WORKLOADS
 
 
 def measure(result, benchmark, start_plain, start_paged):
@@ -72,7 +72,7 @@ def test_workload(
     result.judge_against_rival(report)
     benchmark.extra_info.update(floor=result.floor, ratio=result.ratio, target=workload.target)
     conclude(result)
-    if workload.against == PEER:
+    if workload.checks_peers:
         for peer in report.peers_of(workload.name):
             conclude(peer)  # only now are its results checked
     if result.settles_late:

@@ -15,7 +15,7 @@ PROGRAMS = Path(__file__).parent.parent / "programs"
 # Each group has its own part of the published page. Only the first runs without `--all`.
 GROUPS = "default", "variants", "operations", "disk", "slow_peers"
 DEFAULT, VARIANTS, OPERATIONS, DISK, SLOW_PEERS = GROUPS
-FLOOR, PLAIN, PEER = "floor", "plain", "peer"
+FLOOR, PLAIN, PEER, SECONDS = "floor", "plain", "peer", "s"
 SETTLING_TARGET = 3  # the step by which a loop must run within 10% of its steady time
 
 
@@ -40,7 +40,7 @@ class Workload:
     host_budget: int = 6 * GIB
     # The time is the whole process's, and `reads` and `writes` count the passes of all its steps.
     start_to_exit: bool = False
-    against: str = FLOOR  # or PLAIN, its fastest PEER, or the name of an earlier workload
+    against: str = FLOOR  # or PLAIN, its fastest PEER, SECONDS, or an earlier workload's name
     closing_print: bool = True
     # An untimed run comes first, or only the plain one would pay for compiling kernels.
     rehearsed: bool = False
@@ -67,6 +67,11 @@ class Workload:
         ]
 
     @property
+    def checks_peers(self) -> bool:
+        """Its peers take the same steps, and must print the same."""
+        return self.against == PEER or self.group == OPERATIONS
+
+    @property
     def fits(self) -> bool:
         return self.data <= self.device_budget
 
@@ -83,7 +88,7 @@ class Workload:
 
     def floor(self, plain_seconds: float, links: Links) -> tuple[float, str]:
         """The slowest of the plain run, the bus and the disk, and which of them that is."""
-        if self.against == PLAIN:
+        if self.against in (PLAIN, SECONDS):
             return plain_seconds, "plain"
         crossing = self.crossing()
         both_ways = min(crossing["to_device"], crossing["to_host"])
@@ -160,10 +165,24 @@ def _variant(job: Workload, name: str, arguments: str, **changes: Any) -> Worklo
 
 
 def _operation(name: str, target: float, **changes: Any) -> Workload:
-    """One call whose operands exceed the GPU."""
-    job = _job(name, "large_operation.py", "", target, data=6 * GIB, group=OPERATIONS)
-    usual = {"against": PLAIN, "tolerance": 1e-4, "warmup": 3, "steps": 3, "arguments": (name,)}
-    return replace(job, **usual | changes)
+    """One call whose operands exceed the GPU, in PyTorch or, if its name says so, in CuPy."""
+    program = "large_cupy_operation.py" if name.startswith("cupy_") else "large_operation.py"
+    job = _job(name, program, "", target, data=6 * GIB, group=OPERATIONS)
+    usual = {"against": PLAIN, "tolerance": 1e-4, "warmup": 3, "steps": 3}
+    return replace(job, **usual | {"arguments": (name.removeprefix("cupy_"),)} | changes)
+
+
+def _long_context(name: str, arguments: tuple[str, ...], writes: int) -> Workload:
+    budgets = {"device_budget": GIB, "host_budget": 3 * GIB}
+    job = Workload(name, "long_context.py", 1.5, warmup=2, steps=2, data=10 * GIB, **budgets)
+    return replace(job, arguments=arguments, writes=writes, slow=True, group=DISK)
+
+
+PRODUCT = _operation("product_float32", 1.15)
+EXPERTS = _operation(
+    "experts", 1.5, program="mixture_of_experts.py", data=12 * 64 * 9 * MIB, arguments=()
+)
+VARYING_EXPERTS = replace(EXPERTS, name="experts_varying", arguments=("--vary",))
 
 
 WORKLOADS = [
@@ -237,11 +256,19 @@ WORKLOADS = [
         steps=3,
         slow=True,
     ),
-    _operation("product_float32", 1.15),
+    PRODUCT,
+    _operation("cupy_product_float32", 1.15),
     _operation("product_bfloat16", 1.3, against=FLOOR, tolerance=1e-3),
     _operation("attention", 1.5, tolerance=1e-3),
     _operation("convolution", 2),
-    _operation("filter", 2, program="large_filter.py", arguments=()),
+    _operation("cupy_filter", 2),
+    *(_operation(name, 0.55, against=SECONDS) for name in ("sort", "cupy_sort")),
+    *(_operation(name, 0.22, against=SECONDS) for name in ("fft", "cupy_fft")),
+    *(_operation(name, 5) for name in ("embedding", "cupy_embedding")),
+    EXPERTS,
+    VARYING_EXPERTS,
+    _long_context("kv_cache", (), writes=1),
+    _long_context("kv_cache_static", ("--static",), writes=0),
     Workload("repeated_sum", "repeated_sum.py", 1.3, warmup=2, steps=3, data=12 * GIB, group=DISK),
     Workload(
         "large_tensor",

@@ -21,7 +21,7 @@ bool Admission::is_worth_paging(Allocation& allocation, const Operand& operand) 
   Allocation::SparseUse& sparse_use = allocation.sparse_use;
   if (sparse_use.uses++ == 0) sparse_use.first_call = chunks_.calls;
   sparse_use.touched += operand.touched;
-  if (sparse_use.touched < operand.extent.size / (sparse_use.uses < kLeastSparseUses ? 2 : 8))
+  if (sparse_use.touched < allocation.size / (sparse_use.uses < kLeastSparseUses ? 2 : 8))
     return false;
   const std::uint64_t first_call = std::exchange(sparse_use, {}).first_call;
 
@@ -56,8 +56,10 @@ void Admission::collect(std::span<const Operand> operands, Lease& lease) {
       if (std::exchange(chunk.named_by, call) == call) continue;
       chunk.note_use();
       lease.bytes += chunk.size;
-      lease.leaves_on_host |= sparse && chunk.heading != Tier::kDevice;
-      if (sparse) forecaster_.touch(chunk.history, operand.extent.size / operand.touched);
+      lease.leaves_on_host |= sparse && lease.kernel && chunk.heading != Tier::kDevice;
+      if (sparse)
+        forecaster_.touch(chunk.history,
+                          std::max(operand.extent.size, chunk.size) / operand.touched);
       const bool streamed = operand.use == Operand::Use::kStreamed;
       // Whatever kernel makes an array writes it about once.
       const bool fills = dense && Forecaster::is_unfilled(chunk.history);

@@ -73,7 +73,11 @@ void Operands::begin(Pager& pager) {
 }
 
 void Operands::add_range(Extent range) {
-  if (range.size > 0 && pagers().extent_of(range.address)) list_.push_back({range});
+  const auto whole = pagers().extent_of(range.address);
+  if (range.size == 0 || !whole) return;
+  // A little of a chunk is no reason to move all of it.
+  const bool is_sparse = whole->size > kLargestAlwaysPaged && range.size < pager_->chunk_size() / 4;
+  list_.push_back({range, Operand::Use::kDense, is_sparse ? range.size : 0});
 }
 
 std::vector<Operand>& Operands::list() {

@@ -70,6 +70,14 @@ def test_an_array_that_alone_is_sampled_is_paged_in_at_last(cuda):
     assert loaded_by(lambda: sample(cuda, [first], rounds=32)) == SIZE
 
 
+def test_a_copy_of_a_little_of_a_chunk_leaves_it_on_the_host(cuda):
+    start(device="50M", chunk_size="8M", prefetch=False)
+    first, *_, last = [Array(cuda, SIZE) for _ in range(5)]
+    assert loaded_by(lambda: cuda.cuMemcpyDtoD_v2(last.pointer, first.pointer, MiB)) == 0
+    assert loaded_by(lambda: cuda.cuMemcpyDtoD_v2(last.pointer, first.pointer, SIZE)) == SIZE
+    last.check()
+
+
 def test_a_streamed_block_that_is_given_a_new_array_evicts_nothing(cuda):
     start(device="50M")
     arrays = [Array(cuda, SIZE) for _ in range(5)]
