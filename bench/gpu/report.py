@@ -19,6 +19,7 @@ from workloads import (
     NO_CLIFF,
     PEER,
     PLAIN,
+    SECONDS,
     SETTLING_TARGET,
     WORKLOADS,
     Workload,
@@ -138,6 +139,8 @@ class Result:
             self.floor, self.floor_set_by = workload.floor(self.plain_seconds, links)
             if workload.against in (FLOOR, PLAIN):
                 self.ratio = self.seconds / self.floor
+            elif workload.against == SECONDS:
+                self.ratio = self.seconds
         else:
             self.problems.append("no floor: the links were not measured")
 

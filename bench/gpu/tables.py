@@ -25,6 +25,7 @@ from workloads import (
     GROUPS,
     OPERATIONS,
     PEER,
+    SECONDS,
     SETTLING_TARGET,
     SLOW_PEERS,
     VARIANTS,
@@ -185,6 +186,9 @@ def _result_row(result: Result) -> list[str]:
     workload = result.workload
     if result.ratio_error is not None:
         ratio = f"{result.ratio:.3f} ± {result.ratio_error:.3f}"
+    target = f"{workload.target:g} x {workload.against}" if workload.target else ""
+    if workload.against == SECONDS:
+        ratio, target = "", duration(workload.target)
     return [
         f"`{result.name}`",
         _budgets(result),
@@ -192,7 +196,7 @@ def _result_row(result: Result) -> list[str]:
         duration(result.plain_seconds),
         f"{duration(result.floor)} ({result.floor_set_by})" if result.floor else "",
         ratio,
-        f"{workload.target:g} x {workload.against}" if workload.target else "",
+        target,
         _peak(result.device_peak, workload.device_budget),
         _peak(result.host_peak, workload.host_budget),
         verdict(result),

@@ -92,7 +92,7 @@ def test_a_workload_may_be_held_to_another():
 
 
 def test_a_workload_runs_after_the_one_that_it_is_held_to():
-    known = {"floor", "plain", "peer"}
+    known = {"floor", "plain", "peer", "s"}
     for workload in WORKLOADS:
         assert workload.against in known
         known.add(workload.name)

@@ -306,8 +306,8 @@ class Tiler(ABC):
         thread = self._thread
         if not thread.calls:
             return iter(range(count))
-        if not thread.is_cut:
-            thread.is_cut = True
+        thread.is_cut = True
+        if not thread.progress:
             # CuPy's kernels are entered through `__call__`, and named by the rule within.
             names = (call.name for call in thread.calls if not call.name.startswith("_"))
             thread.progress = Progress(next(names, thread.calls[0].name.strip("_")))

@@ -50,13 +50,13 @@ void Admission::collect(std::span<const Operand> operands, Lease& lease) {
     lease.builds_table |= operand.is_sparse() && search_.builds_tables(lease.kernel);
     const bool sparse = operand.is_sparse() && (!lease.builds_table || lease.is_cheap_for_users) &&
                         !is_worth_paging(*allocation, operand);
-    const bool dense = !sparse;
+    const bool dense = !sparse, is_copied = operand.touched == operand.extent.size;
     if (sparse) forecaster_.pass(operand.touched);
     for (Chunk& chunk : allocation->overlapping(operand.extent.address, operand.extent.size)) {
       if (std::exchange(chunk.named_by, call) == call) continue;
       chunk.note_use();
       lease.bytes += chunk.size;
-      lease.leaves_on_host |= sparse && lease.kernel && chunk.heading != Tier::kDevice;
+      lease.leaves_on_host |= sparse && !is_copied && chunk.heading != Tier::kDevice;
       if (sparse)
         forecaster_.touch(chunk.history,
                           std::max(operand.extent.size, chunk.size) / operand.touched);

@@ -53,6 +53,26 @@ def test_a_slow_remap_limits_small_chunks():
     assert step.seconds == approx(step.to_device / (2 * MiB) * 1e-3, rel=0.15)
 
 
+def test_a_cache_that_is_copied_to_grow_keeps_part_of_itself_in_memory():
+    size, trace = 160 * MiB, MadeUp()
+    *cache, spare = trace.filled(41, size)
+    for block in cache:
+        trace.hand_out(block, size)
+
+    def token():
+        nonlocal spare
+        for keys in range(0, len(cache), 2):
+            for index in keys, keys + 1:
+                trace.hand_out(spare, size)
+                trace.launch(spare, cache[index], takes=100 * US, kernel=2)
+                cache[index], spare = spare, cache[index]
+                trace.take_back(spare, size)
+            trace.launch(trace.result(), *cache[keys : keys + 2], takes=100 * US)
+
+    step = trace.loop(token, warmup=2, steps=2).per_step(Choice(GiB, 3 * GiB))
+    assert step.from_spill < 1.6 * (len(cache) * size - 4 * GiB)
+
+
 def test_what_fits_in_neither_budget_is_read_from_disk():
     step = reading(own_memory=512 * MiB).per_step(Choice(GiB, 1536 * MiB), disk_read=1e9)
     assert GiB <= step.from_spill <= 1.7 * GiB
