@@ -30,7 +30,7 @@ struct AskedSize {
 enum class BudgetKind { kHost, kSpill, kDevice };
 
 struct alignas(64) BudgetHeader : TableHeader {
-  static constexpr std::uint32_t kVersion = 2;
+  static constexpr std::uint32_t kVersion = 3;
 
   std::atomic<std::uint64_t>& asked(BudgetKind kind) { return sizes[static_cast<int>(kind)]; }
 
@@ -72,7 +72,10 @@ struct alignas(64) BudgetSlot : TableSlot {
   // How far it has grown since the budget was last kept.
   std::atomic<Bytes> blame;
   std::atomic<std::uint64_t> progress;
-  std::atomic<bool> is_busy, is_streaming, is_ending;
+  // The cache that it needs to stop thrashing, and since when.
+  std::atomic<Bytes> window_claimed;
+  std::atomic<Instant> window_claimed_at;
+  std::atomic<bool> is_busy, is_streaming, is_ending, waits_for_turn;
 
   // The scan writes these: the parts of shared pages that count in other processes.
   std::atomic<Bytes> anonymous_elsewhere, shared_elsewhere, shared_at_scan;

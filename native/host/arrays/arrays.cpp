@@ -319,6 +319,14 @@ void Arrays::recount_untouched(Zeros zeros) {
   }
 }
 
+void Arrays::mark_cold() const {
+  for (const auto& [start, block] : blocks_) {
+    if (block.pinned || (block.region && !block.region->is_adopted())) continue;
+    const Pages pages = whole_pages(start, block.size);
+    mark_pages_cold(pages.start, pages.size);
+  }
+}
+
 void Arrays::prepare_fork() {
   const auto lend = [&](Segment& segment, const Mappings& mappings) {
     segment.extent->lend();

@@ -83,6 +83,9 @@ class Arrays {
   enum class Zeros { kNone, kInHugePages, kAll };
   void recount_untouched(Zeros zeros = Zeros::kNone);
 
+  // For the blocks that could move, so that `cold_bytes` tells how much of them is out of use.
+  void mark_cold() const;
+
   // Makes every array copy-on-write, so that parent and child do not see each other's writes.
   void prepare_fork();
   void after_fork_in_parent();

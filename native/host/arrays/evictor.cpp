@@ -8,6 +8,7 @@
 #include "host/arrays/read_ahead.h"
 #include "host/arrays/thrash_warning.h"
 #include "host/watchdog/gauge.h"
+#include "host/watchdog/turns.h"
 #include "host/watchdog/usage_exchange.h"
 
 namespace oversub::host {
@@ -52,11 +53,12 @@ class Evictor {
         state.file_pages != surveyed_file_pages_ || state.other_processes.streaming > 0;
     const bool urgent = g_can_evict && (state.cached > plan.window || unfinished_);
     if (!urgent && start - surveyed_at_ < (changed ? 10 : 200) * survey_cost_) return false;
-    const Bytes cached = window_.survey(plan.window);
+    const Bytes cached = window_.survey(plan.window, meter_);
     set_surveyed(cached, surveyed_file_pages_ = state.file_pages);
     set_counted_elsewhere(window_.cached_and_counted_here(), window_.size_counted_elsewhere());
     surveyed_at_ = Clock::now();
     survey_cost_ = std::min<Clock::duration>(surveyed_at_ - start, 2 * survey_cost_ + 100us);
+    if (const auto set = meter_.judge(state)) claim_working_set(set->size, set->time_to_read);
 
     // Arrays that fit in the window need never be written.
     unfinished_ = Arrays::instance().in_files > plan.window &&
@@ -97,6 +99,7 @@ class Evictor {
   }
 
   FileWindow window_;
+  WorkingSetMeter meter_;
   FileMigrator migrator_;
   Bytes surveyed_file_pages_ = 0;
   Bytes cached_before_ = 0;

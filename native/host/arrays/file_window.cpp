@@ -108,7 +108,7 @@ void unmap(Segment& segment) {
 
 }  // namespace
 
-Bytes FileWindow::survey(Bytes window) {
+Bytes FileWindow::survey(Bytes window, WorkingSetMeter& meter) {
   std::vector<std::shared_ptr<Region>> regions;
   {
     const Arrays::Lock lock;
@@ -133,7 +133,7 @@ Bytes FileWindow::survey(Bytes window) {
         for (const Segment& each : run_from(ref, kRun)) size_elsewhere_ += size_elsewhere(each);
         ref.index += kRun - 1;
       } else {
-        survey_segment(ref, thorough);
+        survey_segment(ref, thorough, meter);
       }
     }
   }
@@ -141,13 +141,20 @@ Bytes FileWindow::survey(Bytes window) {
   std::erase_if(oldest_first_, [](const SegmentRef& ref) { return !ref.get(); });
   std::ranges::stable_sort(oldest_first_, {}, [](auto& ref) { return ref.get()->grew_at; });
   find_passes(window / 3);
+  seen_ = evicted_ + cached_;
   return cached_;
 }
 
-void FileWindow::survey_segment(const SegmentRef& ref, bool thorough) {
+void FileWindow::survey_segment(const SegmentRef& ref, bool thorough, WorkingSetMeter& meter) {
   Segment& segment = *ref.get();
   const Bytes cached = count_cached(segment, thorough);
   if (cached > segment.cached) {
+    // To stay, it needed room for itself and for all that has come in after it.
+    const Bytes needed = excess(seen_, segment.evicted_at.value_or(0)) + cached;
+    if (segment.cached == 0) {
+      segment.refaults = segment.evicted_at && meter.could_have(needed) ? segment.refaults + 1 : 0;
+    }
+    meter.note_arrival(cached - segment.cached, segment.refaults, needed);
     segment.grew_at = surveys_;
     segment.written = false;
   }
@@ -238,10 +245,15 @@ void FileWindow::evict_segment(const SegmentRef& ref) {
     if (!segment) return;
     if (segment->mode == Mode::kShared || segment->mode == Mode::kPrivate) unmap(*segment);
     // Whatever stays, because it was touched again, joins the back of the queue.
-    segment->cached = 0;
+    evicted_ += std::exchange(segment->cached, 0);
     segment->read_ahead = false;
   }
   target.file->drop(target.span);
+  const Arrays::Lock lock;
+  // Pages that cannot be dropped, such as locked ones, must not pass for refaults.
+  if (Segment* segment = ref.get()) {
+    segment->evicted_at = count_cached(*segment, true) == 0 ? std::optional(evicted_) : std::nullopt;
+  }
 }
 
 }  // namespace oversub::host

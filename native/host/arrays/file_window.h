@@ -4,6 +4,7 @@
 
 #include "base/wakeup.h"
 #include "host/arrays/region.h"
+#include "host/arrays/working_set.h"
 
 namespace oversub::host {
 
@@ -12,7 +13,8 @@ namespace oversub::host {
 class FileWindow {
  public:
   // Finds what is cached, and has passes read ahead within a part of `window`. Returns the bytes.
-  Bytes survey(Bytes window);
+  // The meter hears of what has come in.
+  Bytes survey(Bytes window, WorkingSetMeter&);
 
   // Starts to write all but the newest `keep` bytes, `at_most` a call. Returns whether more is
   // left.
@@ -25,7 +27,7 @@ class FileWindow {
   Bytes size_counted_elsewhere() const { return size_elsewhere_; }
 
  private:
-  void survey_segment(const SegmentRef&, bool thorough);
+  void survey_segment(const SegmentRef&, bool thorough, WorkingSetMeter&);
   void find_passes(Bytes budget);
   void start_writing(const SegmentRef&);
   void evict_segment(const SegmentRef&);
@@ -33,6 +35,9 @@ class FileWindow {
   std::vector<SegmentRef> oldest_first_;
   Bytes cached_ = 0;
   Bytes cached_here_ = 0;
+  Bytes evicted_ = 0;
+  // All that has been evicted or was cached, at the end of the last survey.
+  Bytes seen_ = 0;
   Bytes size_elsewhere_ = 0;
   Instant looked_for_unmapped_at_ = Clock::now();
   std::uint64_t surveys_ = 0;

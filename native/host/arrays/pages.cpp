@@ -9,6 +9,7 @@
 #include <span>
 
 #include "base/own_threads.h"
+#include "base/proc_file.h"
 
 namespace oversub::host {
 
@@ -22,6 +23,20 @@ Bytes resident_bytes(const char* start, Bytes size) {
     resident += page * std::count_if(flags, flags + pages, [](auto flag) { return flag & 1; });
   }
   return resident;
+}
+
+void mark_pages_cold(char* start, Bytes size) {
+  constexpr int kCold = 20;
+  madvise(start, size, kCold);
+}
+
+Bytes cold_bytes() {
+  Bytes cold = 0, referenced = 0;
+  for_each_line("/proc/thread-self/smaps", [&](std::string_view line) {
+    if (const auto size = number_after("Referenced:", line)) referenced = *size;
+    if (const auto size = number_after("Anonymous:", line)) cold += excess(*size, referenced);
+  });
+  return cold * kKiB;
 }
 
 namespace page_map {

@@ -9,6 +9,11 @@ namespace oversub::host {
 // In RAM; for a mapped file, in the page cache.
 Bytes resident_bytes(const char* start, Bytes size);
 
+// Has Linux forget that these pages were used. From Linux 5.4, and not for those that a fork shares.
+void mark_pages_cold(char* start, Bytes size);
+// The process's anonymous memory that has not been touched since.
+Bytes cold_bytes();
+
 // For threads with oversub's own descriptors.
 namespace page_map {
 

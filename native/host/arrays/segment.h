@@ -29,6 +29,10 @@ struct Segment {
   std::uint64_t grew_at = 0;
   bool written = false;
   bool read_ahead = false;
+  // How much had been evicted in all when it last left the cache.
+  std::optional<Bytes> evicted_at;
+  // How many times in a row it has come back so soon that a larger window would have kept it.
+  unsigned refaults = 0;
   // For a segment of a parent's file.
   enum class CountedBy { kThisProcess, kAnother } counted_by = CountedBy::kThisProcess;
 

@@ -4,7 +4,6 @@
 #include <span>
 #include <utility>
 
-#include "base/clock.h"
 #include "base/directory.h"
 #include "base/exemption.h"
 #include "base/message.h"
@@ -50,6 +49,28 @@ ThreadStatus status_of(pid_t thread) {
   if (!read && errno != ENOENT && errno != ESRCH) status.state = 'R';
   status.is_kernel_worker &= status.blocks_pause;
   return status;
+}
+
+std::uint64_t page_faults_of(pid_t thread) {
+  constexpr int kMinorFaults = 10, kMajorFaults = 12;
+  std::uint64_t faults = 0;
+  for_each_line_of_thread(thread, "stat", [&](std::string_view line) {
+    // The second field is a name, which may hold anything.
+    std::size_t at = line.rfind(')');
+    faults = 0;
+    for (int field = 3; field <= kMajorFaults && at != line.npos; ++field) {
+      at = line.find(' ', at + 1);
+      if (at != line.npos && (field == kMinorFaults || field == kMajorFaults)) {
+        faults += number_after("", line.substr(at)).value_or(0);
+      }
+    }
+  });
+  return faults;
+}
+
+Duration user_time_of(pid_t thread) {
+  // The kernel's CPUCLOCK_VIRT, in the two bits that say what a clock counts.
+  return time_on((cpu_clock_of(thread) & ~3) | 1);
 }
 
 std::optional<Blocked> blocked_in(pid_t thread) {

@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 
+#include "base/clock.h"
 #include "base/function_ref.h"
 #include "host/threads/interrupted_call.h"
 
@@ -29,6 +30,10 @@ struct ThreadStatus {
 };
 
 ThreadStatus status_of(pid_t thread);
+
+// Each is 0 for a thread that has gone.
+std::uint64_t page_faults_of(pid_t thread);
+Duration user_time_of(pid_t thread);
 
 struct Blocked {
   SystemCall call;  // number -1 in a page fault, or if Linux does not say

@@ -7,6 +7,8 @@ constexpr auto kPagerPatience = 1s;
 // A paused thread may hold a lock that the pager or the evictor needs, so it gets a turn this
 // often.
 constexpr auto kLongestIdlePause = 100ms;
+// One that thrashes reads for as long as it takes to pause it again.
+constexpr auto kLongestPauseForTurn = 500ms;
 
 }  // namespace
 
@@ -61,7 +63,8 @@ bool Escalation::should_pause(const Situation& at, const Plan& plan, bool relief
       at.evictor.progress + (awaits_others ? state.other_processes.progress : 0);
   if (!paused_ || progress_ != progress) progress_at_ = at.now;
   progress_ = progress;
-  return paused_ = outruns && at.now - progress_at_ < kLongestIdlePause;
+  const Duration idle = at.now - progress_at_;
+  return paused_ = (outruns && idle < kLongestIdlePause) || (!outruns && at.waits_for_turn && !in_grace() && idle < kLongestPauseForTurn);
 }
 
 bool Escalation::is_to_blame(const State& state) {

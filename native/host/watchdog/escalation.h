@@ -28,6 +28,7 @@ struct Situation {
   Bytes usual_slack;
   EvictorStatus evictor;
   bool pager_at_disk;
+  bool waits_for_turn;
   // The program may grow to this after a refusal, to handle the error.
   Bytes granted;
   LastResorts last_resorts;

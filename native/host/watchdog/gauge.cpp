@@ -5,6 +5,7 @@
 #include "budget/ledger.h"
 #include "host/arrays/arrays.h"
 #include "host/watchdog/footprint.h"
+#include "host/watchdog/turns.h"
 #include "host/watchdog/usage_exchange.h"
 
 namespace oversub::host {
@@ -32,6 +33,7 @@ State read_state() {
               .chunks = ledger.host.charged(),
               .cached = std::min<Bytes>(std::max<std::int64_t>(estimate, 0), in_files),
               .file_pages = footprint.file_pages,
+              .granted_window = granted_window(),
               .has_files = in_files > 0};
   state.in_files_of_others = std::min<Bytes>(g_size_elsewhere, in_files);
   state.cached_by_others = std::min(excess(state.cached, g_cached_here), state.in_files_of_others);
@@ -86,6 +88,7 @@ void reset_gauge_after_fork() {
   ledger.evictor_at_disk.stop();
   g_meter.forget_driver_pages();
   forget_usage_after_fork();
+  forget_turn_after_fork();
   const Footprint inherited = g_meter.read();
   set_surveyed(0, inherited.file_pages);
   set_counted_elsewhere(0, Arrays::instance().in_files);

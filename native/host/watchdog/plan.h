@@ -22,6 +22,8 @@ struct State {
   Bytes cached_by_others = 0;
   Bytes in_files_of_others = 0;
   Bytes file_pages = 0;  // mapped, of those arrays and of other files
+  Bytes movable_held = 0;  // the part of its own `held` that could go to a file
+  Bytes granted_window = 0;  // while it has a turn, to stop it thrashing
   bool has_files = false;
   bool is_busy = true;
 
@@ -43,7 +45,8 @@ struct Plan {
   Bytes keep_share;
   // Pages of file-backed arrays are evicted down to this.
   Bytes window;
-  Bytes least_window;
+  // What it does not offer to other processes.
+  Bytes kept_window;
   // The part of the window that GPU chunks cannot take.
   Bytes streaming;
   // How far the program may outrun either of those before it is paused.
@@ -62,6 +65,11 @@ inline Bytes braking_of(Bytes limit) {
   return std::max(margin_of(limit) / 2, std::min(limit / 6, 48 * kMiB));
 }
 
+// Threads fill a file's huge pages faster than a small budget's braking allows for.
+inline Bytes more_braking_of(Bytes limit) {
+  return excess(std::min(limit / 4, 256 * kMiB), braking_of(limit));
+}
+
 // What is left to divide, among all processes.
 inline Bytes usable_part(const State& state) {
   // Libraries are not in the budget, but they are in the RSS by which people judge it.
@@ -71,30 +79,38 @@ inline Bytes usable_part(const State& state) {
                 state.slack + margin_of(state.limit) / 2 + braking_of(state.limit) + code);
 }
 
+// The window that is left if all ordinary arrays move, and the other processes only stream.
+inline Bytes largest_window(const State& state) {
+  const OtherProcesses& others = state.other_processes;
+  const Bytes fixed = excess(state.stuck(), state.movable_held + others.movable_held);
+  const Bytes for_others = margin_of(state.limit) / (1 + others.streaming) * others.streaming;
+  return excess(usable_part(state), fixed + for_others + more_braking_of(state.limit));
+}
+
 // Ordinary memory comes first, then GPU chunks, then the window: each pushes the next to the disk,
-// except that the window always has enough to stream through. Other processes get their due before
+// except that the window always has enough to stream through, and what it has been granted. Other processes get their due before
 // any of them, and nothing grows into room that they have yet to give up.
 inline Plan plan_for(const State& state) {
   const OtherProcesses& others = state.other_processes;
   const Bytes ways = 1 + others.streaming;
   const Bytes margin = margin_of(state.limit), streaming = margin / ways;
+  const Bytes assured = std::max(streaming, state.granted_window);
   const Bytes usable = usable_part(state);
   const Bytes spare =
       excess(usable, state.own_held() + std::max(state.due, others.held + others.cached));
 
-  // Threads fill a file's huge pages faster than a small budget's braking allows for.
-  const Bytes more_braking = excess(std::min(state.limit / 4, 256 * kMiB), braking_of(state.limit));
-  Bytes window = std::max(excess(spare, state.chunks + more_braking), std::min(streaming, spare));
+  Bytes window = std::max(excess(spare, state.chunks + more_braking_of(state.limit)), std::min(assured, spare));
   window =
       std::min(window, excess(state.limit, state.stuck() + others.cached + state.slack * 3 / 4));
   const Bytes least_window = state.is_busy ? 4 * segment_size(state.limit / ways) : 0;
+  const Bytes lead = std::max(streaming / 2, 4 * kMiB);
   const auto share_beside = [&](Bytes taken) { return state.others + excess(usable, taken); };
-  return {.birth_share = share_beside(std::max(state.due, others.held + others.coming) + streaming),
-          .keep_share = share_beside(state.due + (state.has_files ? streaming / 2 : 0)),
+  return {.birth_share = share_beside(std::max(state.due, others.held + others.coming) + assured),
+          .keep_share = share_beside(state.due + (state.has_files ? std::max(streaming / 2, state.granted_window) : 0)),
           .window = std::max(window, least_window),
-          .least_window = least_window,
-          .streaming = streaming,
-          .lead = std::max(streaming / 2, 4 * kMiB),
+          .kept_window = std::max(state.is_busy ? least_window + lead : 0, state.granted_window),
+          .streaming = assured,
+          .lead = lead,
           .braking = braking_of(state.limit)};
 }
 

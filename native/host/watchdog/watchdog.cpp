@@ -24,6 +24,7 @@
 #include "host/watchdog/gauge.h"
 #include "host/watchdog/shared_page_scan.h"
 #include "host/watchdog/thresholds.h"
+#include "host/watchdog/turns.h"
 #include "host/watchdog/usage_exchange.h"
 
 namespace oversub::host {
@@ -95,6 +96,7 @@ class Watchdog {
                             .usual_slack = usual_slack(),
                             .evictor = evictor_status(),
                             .pager_at_disk = Ledger::instance().host_cpu_mapped > 0,
+                            .waits_for_turn = follow_turns(state),
                             .granted = granted_after_refusal(state),
                             .last_resorts = {signal_at, resorts.end_at, resorts.grace_period}});
     if (!g_governed) actions.ask_pager = actions.refuse = actions.signal = false;

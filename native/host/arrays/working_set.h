@@ -1,0 +1,54 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+
+#include "base/clock.h"
+#include "host/watchdog/plan.h"
+
+namespace oversub::host {
+
+// What a thrashing program keeps coming back to, in files.
+struct WorkingSet {
+  Bytes size;
+  Duration time_to_read;
+};
+
+// Finds it from refaults: evicted pages that come back. For the evictor's thread only.
+class WorkingSetMeter {
+ public:
+  bool could_have(Bytes window) const { return window <= largest_window_; }
+
+  // Pages have come into the cache, after so many refaults in a row that such a window would spare.
+  void note_arrival(Bytes bytes, unsigned refaults, Bytes window);
+
+  // Nothing unless the program thrashes, and a window that it can have would end that.
+  std::optional<WorkingSet> judge(const State&);
+
+ private:
+  struct Sample {
+    Bytes arrived = 0;
+    Bytes refaulted = 0;
+    double mean_window = 0;
+    Instant began_at = Clock::now();
+  };
+
+  struct ThreadUse {
+    std::uint64_t faults;
+    Duration in_user_code;
+  };
+  using Threads = std::map<pid_t, ThreadUse>;
+
+  static Threads read_threads();
+  static bool mostly_waited(const Threads& before, Duration passed, const State&);
+
+  Bytes largest_window_ = 0;
+  Sample sample_;
+  // As the sample began, if the one before it was mostly refaults.
+  std::optional<Threads> watched_;
+  Instant arrived_at_, next_watch_;
+};
+
+}  // namespace oversub::host
