@@ -27,6 +27,25 @@ def test_three_busy_processes_keep_to_one_budget(stage, how):
     assert parent("oversub.stats().spill.used") >= 3 * 256 * MIB
 
 
+@pytest.mark.parametrize("how", ["fork", "exec"])
+def test_processes_whose_working_sets_do_not_fit_together_take_turns(stage, how):
+    parent = stage.launch("--host-budget", "512M")
+    tree = [parent, parent.child(how), parent.child(how)]
+    # Only a part of each is read, so that it is surely in a file.
+    together(tree, "x = array(512, 1).reshape(-1, 1024)[: 128 * 128]")
+    read_mib = together(
+        tree,
+        """
+        import resource
+        assert all(column.sum() == len(x) for column in x.T)
+        resource.getrusage(resource.RUSAGE_SELF).ru_inblock / 2048
+        """,
+    )
+    # Each goes through its 128 MiB 1,024 times.
+    assert 128 < sum(read_mib) / 3 < 100 * 128, read_mib
+    assert parent("oversub.stats().host.peak") < 1.15 * 512 * MIB
+
+
 def test_an_idle_process_gives_up_its_arrays_even_while_it_holds_the_gil(stage):
     idle = stage.launch(*BUDGET)
     needy = idle.child("exec")

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -76,6 +77,8 @@ def state(dask_worker):
         "sent": dask_worker.transfer_outgoing_count_total,
         "tasks": len(dask_worker.state.tasks),
         "limit": stats.host.limit,
+        "peak": stats.host.peak,
+        "read": 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock,
         "spilled": stats.spill.used,
         "budget": os.environ.get("_OVERSUB_BUDGET"),
         "dask_spills": isinstance(data, SpillBuffer) and data.n < math.inf,

@@ -54,10 +54,14 @@ def four_times_the_budget():
             assert x.nbytes == 4 * budget
             assert x.sum().compute() == x.size * (x.size - 1) // 2
             # Blocks cross between workers.
-            half = side // 2
-            assert (x[half:] - x[:half] == half * side).all().compute()
+            skew = (rows[:, None] - rows[None, :]) * (side - 1)
+            read_before = sum(ask(client, "read"))
+            assert (x - x.T == skew)[:2048].all().compute()
+            # With no transpose it is about the size of x, and with thrashing over 100 times that.
+            assert 0 < sum(ask(client, "read")) - read_before < 8 * x.nbytes
             assert sum(ask(client, "sent"))
         assert budget / 2 < watch.peak < 1.05 * budget
+        assert max(ask(client, "peak")) < 1.05 * budget
         assert min(ask(client, "spilled")) > 2.5 * budget
         assert len(set(ask(client, "budget"))) == 1
         assert ask(client, "dask_spilled") == [0, 0, 0]
