@@ -31,7 +31,7 @@ def test_three_busy_processes_keep_to_one_budget(stage, how):
 def test_processes_whose_working_sets_do_not_fit_together_take_turns(stage, how):
     parent = stage.launch("--host-budget", "512M")
     tree = [parent, parent.child(how), parent.child(how)]
-    # Only a part of each is read, so that it is surely in a file.
+    # The rest is there to put it in a file.
     together(tree, "x = array(512, 1).reshape(-1, 1024)[: 128 * 128]")
     read_mib = together(
         tree,
@@ -42,7 +42,7 @@ def test_processes_whose_working_sets_do_not_fit_together_take_turns(stage, how)
         """,
     )
     # Each goes through its 128 MiB 1,024 times.
-    assert 128 < sum(read_mib) / 3 < 100 * 128, read_mib
+    assert all(64 < each < 48 * 128 for each in read_mib), read_mib
     assert parent("oversub.stats().host.peak") < 1.15 * 512 * MIB
 
 
