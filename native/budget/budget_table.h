@@ -72,10 +72,10 @@ struct alignas(64) BudgetSlot : TableSlot {
   // How far it has grown since the budget was last kept.
   std::atomic<Bytes> blame;
   std::atomic<std::uint64_t> progress;
-  // The cache that it needs to stop thrashing, and since when.
-  std::atomic<Bytes> window_claimed;
+  // The cache that it needs to stop thrashing, since when, and what it has while it is its turn.
+  std::atomic<Bytes> window_claimed, window_granted;
   std::atomic<Instant> window_claimed_at;
-  std::atomic<bool> is_busy, is_streaming, is_ending, waits_for_turn;
+  std::atomic<bool> is_busy, is_streaming, is_ending;
 
   // The scan writes these: the parts of shared pages that count in other processes.
   std::atomic<Bytes> anonymous_elsewhere, shared_elsewhere, shared_at_scan;

@@ -115,6 +115,7 @@ OtherProcesses survey_others() {
     all.coming += slot.coming;
     all.behind += slot.behind;
     if (!waits_behind(slot, budget.own())) all.wanted += slot.wanted;
+    all.granted_windows += slot.window_granted;
     all.blame = std::max<Bytes>(all.blame, slot.blame);
     all.is_ending |= slot.is_ending;
     all.progress += slot.progress;

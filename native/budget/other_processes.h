@@ -27,6 +27,7 @@ struct OtherProcesses {
   Bytes coming = 0;
   Bytes behind = 0;
   Bytes wanted = 0;
+  Bytes granted_windows = 0;
   Bytes blame = 0;  // the greatest
   bool is_ending = false;
   std::uint64_t progress = 0;

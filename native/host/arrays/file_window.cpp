@@ -252,7 +252,8 @@ void FileWindow::evict_segment(const SegmentRef& ref) {
   const Arrays::Lock lock;
   // Pages that cannot be dropped, such as locked ones, must not pass for refaults.
   if (Segment* segment = ref.get()) {
-    segment->evicted_at = count_cached(*segment, true) == 0 ? std::optional(evicted_) : std::nullopt;
+    segment->evicted_at =
+        count_cached(*segment, true) == 0 ? std::optional(evicted_) : std::nullopt;
   }
 }
 

@@ -9,7 +9,7 @@ namespace oversub::host {
 // In RAM; for a mapped file, in the page cache.
 Bytes resident_bytes(const char* start, Bytes size);
 
-// Has Linux forget that these pages were used. From Linux 5.4, and not for those that a fork shares.
+// Has Linux (from 5.4) forget that these pages were used, unless a fork shares them.
 void mark_pages_cold(char* start, Bytes size);
 // The process's anonymous memory that has not been touched since.
 Bytes cold_bytes();

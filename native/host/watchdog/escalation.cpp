@@ -64,7 +64,8 @@ bool Escalation::should_pause(const Situation& at, const Plan& plan, bool relief
   if (!paused_ || progress_ != progress) progress_at_ = at.now;
   progress_ = progress;
   const Duration idle = at.now - progress_at_;
-  return paused_ = (outruns && idle < kLongestIdlePause) || (!outruns && at.waits_for_turn && !in_grace() && idle < kLongestPauseForTurn);
+  return paused_ = (outruns && idle < kLongestIdlePause) ||
+                   (!outruns && at.waits_for_turn && !in_grace() && idle < kLongestPauseForTurn);
 }
 
 bool Escalation::is_to_blame(const State& state) {

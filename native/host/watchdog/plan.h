@@ -21,8 +21,8 @@ struct State {
   // Since a fork: the parts of `cached`, and of those arrays, that another process counts.
   Bytes cached_by_others = 0;
   Bytes in_files_of_others = 0;
-  Bytes file_pages = 0;  // mapped, of those arrays and of other files
-  Bytes movable_held = 0;  // the part of its own `held` that could go to a file
+  Bytes file_pages = 0;      // mapped, of those arrays and of other files
+  Bytes movable_held = 0;    // the part of its own `held` that could go to a file
   Bytes granted_window = 0;  // while it has a turn, to stop it thrashing
   bool has_files = false;
   bool is_busy = true;
@@ -45,8 +45,7 @@ struct Plan {
   Bytes keep_share;
   // Pages of file-backed arrays are evicted down to this.
   Bytes window;
-  // What it does not offer to other processes.
-  Bytes kept_window;
+  Bytes least_window;
   // The part of the window that GPU chunks cannot take.
   Bytes streaming;
   // How far the program may outrun either of those before it is paused.
@@ -88,29 +87,33 @@ inline Bytes largest_window(const State& state) {
 }
 
 // Ordinary memory comes first, then GPU chunks, then the window: each pushes the next to the disk,
-// except that the window always has enough to stream through, and what it has been granted. Other processes get their due before
-// any of them, and nothing grows into room that they have yet to give up.
+// except that the window always has enough to stream through, and what it has been granted. Other
+// processes get their due before any of them, and nothing grows into room that they have yet to
+// give up.
 inline Plan plan_for(const State& state) {
   const OtherProcesses& others = state.other_processes;
   const Bytes ways = 1 + others.streaming;
   const Bytes margin = margin_of(state.limit), streaming = margin / ways;
-  const Bytes assured = std::max(streaming, state.granted_window);
+  // Ordinary arrays make room for a granted window, and GPU chunks do not.
+  const Bytes granted = state.granted_window > 0 ? state.granted_window + state.chunks : 0;
   const Bytes usable = usable_part(state);
   const Bytes spare =
       excess(usable, state.own_held() + std::max(state.due, others.held + others.cached));
 
-  Bytes window = std::max(excess(spare, state.chunks + more_braking_of(state.limit)), std::min(assured, spare));
+  Bytes window = std::max(excess(spare, state.chunks + more_braking_of(state.limit)),
+                          std::min(std::max(streaming, state.granted_window), spare));
   window =
       std::min(window, excess(state.limit, state.stuck() + others.cached + state.slack * 3 / 4));
   const Bytes least_window = state.is_busy ? 4 * segment_size(state.limit / ways) : 0;
-  const Bytes lead = std::max(streaming / 2, 4 * kMiB);
   const auto share_beside = [&](Bytes taken) { return state.others + excess(usable, taken); };
-  return {.birth_share = share_beside(std::max(state.due, others.held + others.coming) + assured),
-          .keep_share = share_beside(state.due + (state.has_files ? std::max(streaming / 2, state.granted_window) : 0)),
+  return {.birth_share = share_beside(std::max(state.due, others.held + others.coming) +
+                                      std::max(streaming, granted)),
+          .keep_share =
+              share_beside(state.due + (state.has_files ? std::max(streaming / 2, granted) : 0)),
           .window = std::max(window, least_window),
-          .kept_window = std::max(state.is_busy ? least_window + lead : 0, state.granted_window),
-          .streaming = assured,
-          .lead = lead,
+          .least_window = least_window,
+          .streaming = streaming,
+          .lead = std::max(streaming / 2, 4 * kMiB),
           .braking = braking_of(state.limit)};
 }
 

@@ -32,7 +32,7 @@ Queue other_claims(const BudgetTable& budget, Instant now) {
     const Bytes claimed = slot.window_claimed;
     if (claimed == 0 || !slot.is_responsive(now)) return;
     if (slot.window_claimed_at.load() < g_claimed_at) queue.ahead += claimed;
-    queue.any_waits |= slot.waits_for_turn;
+    queue.any_waits |= slot.window_granted == 0;
   });
   return queue;
 }
@@ -74,7 +74,7 @@ bool follow_turns(const State& state) {
   BudgetSlot& slot = budget.own();
   slot.window_claimed_at = g_claimed_at;
   slot.window_claimed = g_claimed_at == Instant{} ? 0 : claimed;
-  slot.waits_for_turn = waits;
+  slot.window_granted = g_granted.load();
   return waits;
 }
 

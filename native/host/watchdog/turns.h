@@ -3,8 +3,8 @@
 #include "base/clock.h"
 #include "host/watchdog/plan.h"
 
-// Load control. A process that thrashes claims a window for its working set, which comes before all
-// else that can move. Claims that do not fit together take turns, the oldest first.
+// Load control. A process that thrashes claims a window for its working set, which comes before
+// other arrays. Claims that do not fit together take turns, the oldest first.
 namespace oversub::host {
 
 // From the evictor. A second claim can raise the first, but keeps its place and its time.

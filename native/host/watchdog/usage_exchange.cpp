@@ -55,7 +55,7 @@ void tell_needs(BudgetSlot& slot, const State& state, Instant now) {
   if ((waiting_for > 0) != (slot.waiting_since.load() != Instant{})) {
     slot.waiting_since = waiting_for > 0 ? now : Instant{};
   }
-  slot.wanted = waiting_for + excess(g_with_growth.at(now), resident_or_charged(slot)) + excess(state.granted_window, slot.cached);
+  slot.wanted = waiting_for + excess(g_with_growth.at(now), resident_or_charged(slot));
   slot.coming = excess(g_with_arrays.at(now), resident_or_charged(slot));
   const Bytes elsewhere =
       excess(Arrays::instance().in_files, state.in_files_of_others + slot.cached) +
@@ -76,8 +76,9 @@ void tell_offer(BudgetSlot& slot, const State& state, Instant now) {
       excess(ledger.host_overflow, ledger.spill.charged() + ledger.spill.room());
   const Bytes chunks =
       g_pager_can_give ? excess(state.chunks, ledger.host_managed + with_no_disk) : 0;
+  const Bytes kept = state.is_busy ? plan.least_window + plan.lead : 0;
   slot.movable_held = held;
-  slot.movable_rest = chunks + (evictor.can_evict ? excess(slot.cached, plan.kept_window) : 0);
+  slot.movable_rest = chunks + (evictor.can_evict ? excess(slot.cached, kept) : 0);
   slot.behind = std::min(held, excess(state.held, plan.keep_share)) +
                 (evictor.can_evict ? excess(state.cached, plan.window + plan.lead / 2) : 0);
   slot.progress =
@@ -119,8 +120,11 @@ void exchange_usage(const Footprint& footprint, State& state) {
                          .claims = claims};
   if (other_processes.exists) {
     const Bytes own = other_processes.own_held + state.chunks + slot.cached;
-    const Bytes fixed = excess(own, slot.movable_held + slot.movable_rest) + excess(state.granted_window, slot.cached);
-    state.due = due_to_others(other_processes, usable_part(state), fixed, state.is_busy);
+    const Bytes fixed = excess(own, slot.movable_held + slot.movable_rest);
+    const Bytes granted = state.granted_window + other_processes.granted_windows;
+    state.due =
+        other_processes.granted_windows +
+        due_to_others(other_processes, excess(usable_part(state), granted), fixed, state.is_busy);
     // The pager goes closer to the limit than arrays do.
     const Bytes for_pagers = excess(state.limit, state.slack + state.slack / 4);
     others.due = due_to_others(other_processes, for_pagers, fixed, state.is_busy);
