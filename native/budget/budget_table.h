@@ -30,7 +30,7 @@ struct AskedSize {
 enum class BudgetKind { kHost, kSpill, kDevice };
 
 struct alignas(64) BudgetHeader : TableHeader {
-  static constexpr std::uint32_t kVersion = 2;
+  static constexpr std::uint32_t kVersion = 3;
 
   std::atomic<std::uint64_t>& asked(BudgetKind kind) { return sizes[static_cast<int>(kind)]; }
 
@@ -72,6 +72,9 @@ struct alignas(64) BudgetSlot : TableSlot {
   // How far it has grown since the budget was last kept.
   std::atomic<Bytes> blame;
   std::atomic<std::uint64_t> progress;
+  // The cache that it needs to stop thrashing, since when, and what it has while it is its turn.
+  std::atomic<Bytes> window_claimed, window_granted;
+  std::atomic<Instant> window_claimed_at;
   std::atomic<bool> is_busy, is_streaming, is_ending;
 
   // The scan writes these: the parts of shared pages that count in other processes.

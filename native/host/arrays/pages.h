@@ -9,6 +9,11 @@ namespace oversub::host {
 // In RAM; for a mapped file, in the page cache.
 Bytes resident_bytes(const char* start, Bytes size);
 
+// Has Linux (from 5.4) forget that these pages were used, unless a fork shares them.
+void mark_pages_cold(char* start, Bytes size);
+// The process's anonymous memory that has not been touched since.
+Bytes cold_bytes();
+
 // For threads with oversub's own descriptors.
 namespace page_map {
 

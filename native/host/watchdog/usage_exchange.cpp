@@ -121,7 +121,10 @@ void exchange_usage(const Footprint& footprint, State& state) {
   if (other_processes.exists) {
     const Bytes own = other_processes.own_held + state.chunks + slot.cached;
     const Bytes fixed = excess(own, slot.movable_held + slot.movable_rest);
-    state.due = due_to_others(other_processes, usable_part(state), fixed, state.is_busy);
+    const Bytes granted = state.granted_window + other_processes.granted_windows;
+    state.due =
+        other_processes.granted_windows +
+        due_to_others(other_processes, excess(usable_part(state), granted), fixed, state.is_busy);
     // The pager goes closer to the limit than arrays do.
     const Bytes for_pagers = excess(state.limit, state.slack + state.slack / 4);
     others.due = due_to_others(other_processes, for_pagers, fixed, state.is_busy);
@@ -139,6 +142,7 @@ void exchange_usage(const Footprint& footprint, State& state) {
   ledger.host.set_others(others);
   ledger.spill.set_others({.charged = other_processes.spill});
   tell_offer(slot, state, now);
+  state.movable_held = slot.movable_held;
   slot.seen_at = now;
 }
 
