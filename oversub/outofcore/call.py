@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -35,13 +36,12 @@ class Call:
         """An array that is passed twice stays one object, which is how CuPy sees `x += 1`."""
         changed: dict[int, Array] = {}
 
-        def visit(value: Any) -> Any:
-            if isinstance(value, kind):
-                if id(value) not in changed:
-                    changed[id(value)] = change(value)
-                return changed[id(value)]
-            return type(value)(map(visit, value)) if type(value) in (list, tuple) else value
+        def once(array: Array) -> Array:
+            if id(array) not in changed:
+                changed[id(array)] = change(array)
+            return changed[id(array)]
 
+        visit = functools.partial(_map_arrays, kind, once)
         kept = self.writes if inputs_only else ()
         args = tuple(v if i in kept else visit(v) for i, v in enumerate(self.args))
         kwargs = {key: v if key in kept else visit(v) for key, v in self.kwargs.items()}
@@ -49,6 +49,13 @@ class Call:
 
     def _items(self) -> list[tuple[int | str, Any]]:
         return [*enumerate(self.args), *self.kwargs.items()]
+
+
+# Not a closure: a recursive one is a cycle, which would keep the arrays until Python collects it.
+def _map_arrays(kind: type, change: Callable[[Array], Array], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_map_arrays(kind, change, item) for item in value)
+    return change(value) if isinstance(value, kind) else value
 
 
 def _arrays_in(values: Any, kind: type) -> Iterator[Array]:

@@ -69,24 +69,30 @@ def run_in_tiles(tiler: Tiler, operation: Operation) -> list[Any] | None:
     plan = _Planner(tiler, operation).plan()
     if plan is None:
         return None
+
+    def copy(view: Array) -> Array:
+        if not plan.compact:
+            return tiler.copy(view)
+        return tiler.load(tiler.empty(tuple(view.shape), view, keep_order=True), view)
+
     results = [_Assembly(tiler, result, plan) for result in operation.results]
     for tile in _tiles(tiler, operation, plan):
         views = [_part(operand.array, operand.axes, tile) for operand in operation.operands]
         parts = [
-            tiler.copy(view) if _is_copied(tiler, operand, tile, plan.compact) else view
+            copy(view) if _is_copied(tiler, operand, tile, plan.compact) else view
             for operand, view in zip(operation.operands, views, strict=True)
         ]
         for result, value in zip(results, operation.compute(tile, parts), strict=True):
             result.put(tile, value)
         for operand, view, part in zip(operation.operands, views, parts, strict=True):
             if operand.written and part is not view:
-                view[...] = part
+                _write(tiler, view, part, plan.compact)
     return [result.finished() for result in results]
 
 
 class _Plan(NamedTuple):
     cuts: dict[str, list[slice]]  # of each dimension
-    compact: bool  # whether parts that are spread thinly over memory are copied out first
+    compact: bool  # whether parts that are spread thinly over memory are loaded where they lie
 
 
 class _Planner:
@@ -105,13 +111,16 @@ class _Planner:
         small = [operand.array for operand, view in self._views if not view.divisible]
         room = tiler.pager.capacity() - tiler.need(small)
         in_place, copied = self._cost(least, compact=False), self._cost(least, compact=True)
-        compact = in_place > max(room // 4, 2 * copied) or in_place > room * 3 // 4
-        if compact and copied > room * 3 // 4:
+        usual, is_in_memory = _TILE_SIZES * tiler.tile_size(), self._is_in_memory()
+        compact = in_place > max(usual if is_in_memory else room // 4, 2 * copied)
+        compact |= in_place > room * 3 // 4
+        smallest = copied if compact else in_place
+        if smallest > room * 3 // 4:
             return None
-        # Each compact tile takes a pass over its arrays, so those are as large as they can be.
-        wanted = room if compact else max(_TILE_SIZES * tiler.tile_size(), in_place * 3 // 2)
+        # A compact tile touches all of its arrays. If that means the disk, there must be few tiles.
+        wanted = room if compact and not is_in_memory else max(usual, smallest * 3 // 2)
         # Beside a large operand that is never cut, there must still be room for many elements.
-        most = max(room // 2, (copied if compact else in_place) + room // 8)
+        most = max(room // 2, smallest + room // 8)
         extents = planner.tile_extents(
             shape, lambda e: self._cost(e, compact), min(wanted, most), least, self._strides()
         )
@@ -120,6 +129,12 @@ class _Planner:
             for (name, length), extent in zip(self._operation.lengths.items(), extents, strict=True)
         }
         return _Plan(cuts, compact)
+
+    def _is_in_memory(self) -> bool:
+        operation = self._operation
+        outs = [result.out for result in operation.results if result.out is not None]
+        fresh = operation.allocated if len(outs) < len(operation.results) else 0
+        return not self._tiler.must_tile([*(o.array for o in operation.operands), *outs], fresh)
 
     def _cost(self, extents: Shape, compact: bool) -> int:
         # One from the middle, which has a halo on both sides.
@@ -156,6 +171,7 @@ class _Assembly:
     def __init__(self, tiler: Tiler, result: Result, plan: _Plan) -> None:
         self._tiler = tiler
         self._result = result
+        self._compact = plan.compact
         self._whole = {name: slice(0, cuts[-1].stop) for name, cuts in plan.cuts.items()}
         axes = [axis for axis in result.axes if axis and axis.dimension in plan.cuts]
         lacking = plan.cuts.keys() - {axis.dimension for axis in axes}
@@ -185,7 +201,7 @@ class _Assembly:
         if self._adds:
             target += part
         else:
-            target[...] = part
+            _write(self._tiler, target, part, self._compact)
 
     def finished(self) -> Any:
         out = self._result.out
@@ -209,13 +225,26 @@ class _Assembly:
 
 def _tiles(tiler: Tiler, operation: Operation, plan: _Plan) -> Iterator[Tile]:
     def parts(tile: Tile) -> list[Array]:
-        return [_part(operand.array, operand.axes, tile) for operand in operation.operands]
+        return [
+            part
+            for operand in operation.operands
+            for part in [_part(operand.array, operand.axes, tile)]
+            if not (plan.compact and _is_copied(tiler, operand, tile, True))
+            or tiler.is_spilled(part)
+        ]
 
     boxes = itertools.product(*plan.cuts.values())
     tiles: list[Tile] = [dict(zip(plan.cuts, box, strict=True)) for box in boxes]
     # The order would show in the rounding of a sum, and the first tile decides the results' layout.
     is_summed = any(result.summed for result in operation.results)
     return tiler.steps(tiles, parts, in_order=None if is_summed else 1)
+
+
+def _write(tiler: Tiler, target: Array, part: Array, compact: bool) -> None:
+    if compact:
+        tiler.store(target, part)
+    else:
+        target[...] = part
 
 
 def _box(shape: Shape, axes: Axes, tile: Tile) -> Box:

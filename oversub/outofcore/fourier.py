@@ -88,7 +88,7 @@ def _sample(tiler: Tiler, x: Array, steps: Sequence[_Step]) -> Array:
 def _run_pass(tiler: Tiler, x: Array, steps: Sequence[_Step], overwrite: bool) -> Array:
     shape, sample = _shape_after(x, steps), _sample(tiler, x, steps)
     axes, cost = [step.axis for step in steps], bytes_per_element(x)
-    if lines.is_scattered(tiler, x, axes):
+    if lines.needs_transposing(tiler, x, axes, cost, tiler.need([x]) * (1 if overwrite else 2)):
         # The result stays transposed, which saves a pass.
         transposed = lines.empty_with_lines(tiler, tuple(x.shape), axes[0], x)
         transposed[...] = x

@@ -17,6 +17,7 @@ from oversub.outofcore.tiler import Tiler
 # Most of the cost is workspace, which is not prefetched, and longer lines mean fewer passes.
 _TILES_OF_ROOM = 3
 _SHORTEST = 16  # Algorithms for long lines need a few elements at once to get anywhere.
+_FEWEST_LINES = 32  # in a tile of scattered ones, or each access over the bus is mostly wasted
 
 
 def longest(tiler: Tiler, cost: int) -> int:
@@ -29,6 +30,14 @@ def is_scattered(tiler: Tiler, array: Array, axes: Sequence[int]) -> bool:
     line = array[tuple(slice(None if a in axes else 1) for a in range(array.ndim))]
     size = math.prod(line.shape) * int(line.itemsize)
     return tiler.is_large(line) and tiler.need([line]) > 2 * max(size, tiler.tile_size())
+
+
+def needs_transposing(
+    tiler: Tiler, array: Array, axes: Sequence[int], cost: int, total: int
+) -> bool:
+    """Tiles of scattered lines can be loaded where they lie, if the `total` stays in memory."""
+    is_short = _FEWEST_LINES * math.prod(array.shape[axis] for axis in axes) <= longest(tiler, cost)
+    return is_scattered(tiler, array, axes) and (not is_short or tiler.must_tile([], total))
 
 
 def empty_with_lines(tiler: Tiler, shape: Shape, axis: int, like: Array) -> Array:
@@ -75,10 +84,11 @@ def map_lines(
     `short(tile)` works along the last axis. Lines too long for that go to `long(line, *outs)`.
     """
     arrays = {id(array): array.swapaxes(axis, -1) for array in (x, *outs)}
+    total = tiler.need([x, *outs])
     transposed = {
         key: tiler.empty(tuple(array.shape), array)
         for key, array in arrays.items()
-        if is_scattered(tiler, array, [x.ndim - 1])
+        if needs_transposing(tiler, array, [x.ndim - 1], cost, total)
     }
     source, *targets = ((arrays | transposed)[id(array)] for array in (x, *outs))
     if id(x) in transposed:

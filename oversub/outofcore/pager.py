@@ -35,6 +35,9 @@ class Pager(Protocol):
 
     def prefetch(self, address: int, size: int) -> None: ...
 
+    def leave_in_place(self, allocation: Range) -> None:
+        """This thread's calls use it where it lies, on the GPU or in RAM. (0, 0) ends that."""
+
     def declare(self, ranges: list[Range], guarded: bool) -> int:
         """Narrows what this thread's launches name in the allocations that `ranges` lie in.
 
@@ -70,6 +73,9 @@ class NativePager:
 
     def prefetch(self, address: int, size: int) -> None:
         gpu.prefetch(address, size)
+
+    def leave_in_place(self, allocation: Range) -> None:
+        gpu.leave_in_place(*allocation)
 
     def declare(self, ranges: list[Range], guarded: bool) -> int:
         return gpu.declare(ranges, guarded)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from oversub.outofcore import lines
 from oversub.outofcore.call import Array
-from oversub.outofcore.elementwise import apart, concatenate, unaliased
+from oversub.outofcore.elementwise import apart, unaliased
 from oversub.outofcore.tiler import Tiler
 
 _MOST_RUNS = 256  # in one merge, each step of which makes a copy from every run
@@ -28,9 +28,9 @@ class _Runs:
     firsts: Array  # the first value of each block, noted as it is written to save a pass
     block: int
 
-    def write(self, start: int, parts: Columns) -> None:
+    def write(self, tiler: Tiler, start: int, parts: Columns) -> None:
         for column, part in zip(self.columns, parts, strict=False):
-            column[start : start + part.shape[0]] = part
+            tiler.store(column[start : start + part.shape[0]], part)
         firsts, at = parts[0][-start % self.block :: self.block], -(-start // self.block)
         self.firsts[at : at + firsts.shape[0]] = firsts
 
@@ -106,7 +106,10 @@ def _sorted(tiler: Tiler, tile: Array, descending: bool) -> Columns:
 
 def _joined(tiler: Tiler, parts: Sequence[Array]) -> Array:
     joined = tiler.empty((sum(part.shape[0] for part in parts),), parts[0])
-    concatenate(tiler, [part for part in parts if part.shape[0]], 0, joined)
+    ends = itertools.accumulate(part.shape[0] for part in parts)
+    for part, end in zip(parts, ends, strict=True):
+        if part.shape[0]:
+            tiler.load(joined[end - part.shape[0] : end], part)
     return joined
 
 
@@ -123,14 +126,16 @@ def _merge_sort(tiler: Tiler, descending: bool, line: Array, *outs: Array) -> No
         run_lengths.append(run_lengths[-1] * fan_in)
 
     # Passes go to and fro between two buffers, and the last ends in `outs`.
-    spare = [tiler.empty((length,), out) for out in outs]
+    position = tiler.xp.int32 if length <= 2**31 else tiler.xp.int64
+    spare = [tiler.empty((length,), line)]
+    spare += [tiler.empty((length,), tiler.cast(out[:1], position)) for out in outs[1:]]
     current, other = (
         _Runs(columns, tiler.empty((-(-length // block),), line), block)
         for columns in ((outs, spare) if len(run_lengths) % 2 else (spare, outs))
     )
-    for (cut,) in tiler.tiles((length,), (window,), [line, *current.columns]):
+    for (cut,) in tiler.tiles((length,), (window,), [line]):
         order = _order(tiler, line[cut], descending)
-        current.write(cut.start, [line[cut][order], order + cut.start])
+        current.write(tiler, cut.start, [line[cut][order], order + cut.start])
     for run, merged in itertools.pairwise(run_lengths):
         for start in range(0, length, merged):
             starts = range(start, min(start + merged, length), run)
@@ -151,7 +156,9 @@ def _merge(
     steps = _forecast(tiler, descending, source, starts, window - held_back)
 
     def parts(step: dict[int, slice]) -> list[Array]:
-        return [column[cut] for column in source.columns for cut in step.values()]
+        spilled = filter(tiler.is_spilled, source.columns)
+        cuts = [column[cut] for column in spilled for cut in step.values()]
+        return list(filter(tiler.is_spilled, cuts))
 
     pending = [slice(start, start) for start in starts]  # read, but not yet written
     written = starts.start
@@ -161,13 +168,14 @@ def _merge(
         columns = [_joined(tiler, [column[cut] for cut in pending]) for column in source.columns]
         order = _order(tiler, columns[0], descending)
         count = max(0, order.shape[0] - (0 if step is steps[-1] else held_back))
-        target.write(written, [column[order[:count]] for column in columns])
-        written += count
-        if written < starts.stop:
+        # This waits for the GPU, so it comes before the writes, which the next step can overlap.
+        if written + count < starts.stop:
             ends = list(itertools.accumulate(cut.stop - cut.start for cut in pending))
             runs = tiler.xp.searchsorted(tiler.upload(ends, order), order[count:], side="right")
             left = tiler.xp.bincount(runs, minlength=len(starts)).tolist()
             pending = [slice(cut.stop - n, cut.stop) for cut, n in zip(pending, left, strict=True)]
+        target.write(tiler, written, [column[order[:count]] for column in columns])
+        written += count
 
 
 def _forecast(

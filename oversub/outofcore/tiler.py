@@ -7,7 +7,9 @@ back here, fits, and is run whole with its own ranges declared to the pager.
 from __future__ import annotations
 
 import functools
+import gc
 import math
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -105,6 +107,7 @@ class Tiler(ABC):
         thread = self._thread
         if rule and len(thread.calls) < _DEEPEST:
             thread.calls.append(call)
+            modules = len(sys.modules)
             try:
                 result = rule(self, call)
             finally:
@@ -112,6 +115,9 @@ class Tiler(ABC):
                 if thread.progress and not thread.calls:
                     thread.progress.erase()
                     thread.progress, thread.is_cut = None, False
+                # PyTorch's lazy imports leave our frames, and so the arrays, in a reference cycle.
+                if len(sys.modules) > modules and not thread.calls:
+                    gc.collect()
             if result is not NotImplemented:
                 return result
         return self.run_whole(call)
@@ -325,6 +331,32 @@ class Tiler(ABC):
         copy = self.empty(tuple(array.shape), array, keep_order=True)
         copy[...] = array
         return copy
+
+    def load(self, tile: Array, part: Array) -> Array:
+        """Copies a part of a large array to `tile`, without paging in the chunks around it."""
+        self._copy_in_place(tile, part, self.view(part))
+        return tile
+
+    def store(self, part: Array, tile: Array) -> None:
+        """The reverse of `load`."""
+        self._copy_in_place(part, tile, self.view(part))
+
+    def is_spilled(self, array: Array) -> bool:
+        """A part that is to be loaded is worth prefetching only then."""
+        return any(self.pager.spilled(self._named(view)) for view in self._views([array]))
+
+    def _copy_in_place(self, target: Array, source: Array, large: View | None) -> None:
+        if large and large.divisible:
+            axes = list(range(len(large.shape)))
+            # CuPy's threads follow the axes, and over the bus they must follow the addresses.
+            order = sorted(axes, key=lambda axis: -abs(large.strides[axis]))
+            if order != axes:
+                target, source = (self.xp.moveaxis(a, order, axes) for a in (target, source))
+            self.pager.leave_in_place(large.block)
+        try:
+            target[...] = source
+        finally:
+            self.pager.leave_in_place((0, 0))
 
     def _own_size(self, array: Array) -> int:
         return math.prod(array.shape) * int(array.itemsize) if self.view(array) else 0

@@ -14,6 +14,7 @@ import pytest
 from support import model_hook, paging, processes, simulator
 from support.cuda import MiB
 from support.fake_cupy import OutOfMemoryError, device
+from support.garbage import leaving_no_cycles
 
 from oversub._native import gpu
 
@@ -204,7 +205,7 @@ TILED = [
 @pytest.mark.parametrize("program", TILED)
 def test_results_and_inputs_are_numpys(cuda, program):
     cupy, _ = started(cuda)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore"), leaving_no_cycles(cupy.ndarray):
         assert_same(run_program(cupy, program), run_program(np, program))
 
 

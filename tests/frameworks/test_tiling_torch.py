@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.garbage import leaving_no_cycles
 from support.model_pager import ModelPager
 
 torch = pytest.importorskip("torch")
@@ -147,7 +148,7 @@ CLOSE = {
 def test_results_equal_the_plain_ones(tiling, name):
     work = (EXACT | CLOSE)[name]
     expected, x = work(data()), data()
-    with tiling():
+    with tiling(), leaving_no_cycles(torch.Tensor):
         actual = work(x)
     if isinstance(expected, str):
         assert actual == expected

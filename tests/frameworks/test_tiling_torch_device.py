@@ -1,5 +1,7 @@
 """Operators that read their operands many times are cut to fit the GPU alone."""
 
+from unittest import mock
+
 import pytest
 from support.model_pager import ModelPager
 
@@ -12,7 +14,7 @@ DEVICE = 256 * 1024
 
 
 class Watching(CpuTiler):
-    """Notes the most that a launch of each operator has named."""
+    """Notes the most that a launch of each operator has named, less what it left in place."""
 
     def __init__(self):
         super().__init__(ModelPager(capacity=64 * DEVICE, device=DEVICE))
@@ -20,7 +22,8 @@ class Watching(CpuTiler):
         self.most = {}
 
     def launch(self, call, arrays=None):
-        need = self.need(call.arrays(torch.Tensor))
+        in_place = getattr(self.pager.thread, "in_place", None)
+        need = self.need([x for x in call.arrays(torch.Tensor) if self.view(x).block != in_place])
         self.most[call.name] = max(self.most.get(call.name, 0), need)
         return super().launch(call, arrays)
 
@@ -54,6 +57,25 @@ def test_each_launch_fits_the_gpu(name):
     most = {key: size for key, size in tiler.most.items() if name in key or key.endswith("mm")}
     assert most and max(most.values()) <= DEVICE, most
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: torch.fft.fftn(torch.view_as_complex(x)), (32, 48, 64, 2)),
+        (lambda x: x.sort(stable=True), (60_000,)),
+        (lambda x: x.sort(dim=0, stable=True), (40, 3000)),
+    ],
+    ids=["fft", "sort", "sort of columns"],
+)
+def test_lines_in_memory_are_loaded_where_they_lie_and_never_transposed(function, shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    expected, tiler = function(x), Watching()
+    tiler.pager.granule, tiler.pager.large = 4096, DEVICE // 8
+    with intercepting(tiler), mock.patch.object(tiler.pager, "spilled", return_value=0):
+        actual = function(x)
+    assert max(tiler.most.values()) <= DEVICE, tiler.most
+    torch.testing.assert_close(actual, expected, check_stride=True, rtol=1e-3, atol=1e-3)
 
 
 def test_a_product_that_reads_its_matrix_once_is_left_whole():

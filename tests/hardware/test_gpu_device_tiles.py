@@ -37,6 +37,19 @@ del inputs, whole, last
 image, weight = torch.randn(1, 1, 9000, 9000), torch.randn(1, 1, 3, 3)
 filtered = tiled(lambda: F.conv2d(image, weight))
 torch.testing.assert_close(filtered[..., :98], F.conv2d(image[..., :100].clone(), weight))
+del image, filtered
+
+values = torch.randn(2**26)
+ordered, order = tiled(lambda: values.sort(stable=True))
+assert (ordered[1:] >= ordered[:-1]).all() and torch.equal(values[order], ordered)
+assert order.sum().item() == 2**25 * (2**26 - 1)
+del values, ordered, order
+
+lines = torch.randn(3, 384, dtype=torch.cfloat)
+outer = lambda a, b, c: a[:, None, None] * b[:, None] * c
+volume = outer(*lines)
+spectrum = tiled(lambda: torch.fft.fftn(volume, norm="ortho"))
+assert (spectrum - outer(*torch.fft.fft(lines, norm="ortho"))).abs().max() < 1e-3
 """
 CUPY = """
 import cupy
@@ -50,6 +63,13 @@ del a, b, product
 image = cupy.random.random((9000, 9000), "f")
 filtered = tiled(lambda: ndimage.gaussian_filter(image, 2))
 assert (filtered[:, :90] == ndimage.gaussian_filter(image[:, :100].copy(), 2)[:, :90]).all()
+del image, filtered
+
+lines = cupy.random.standard_normal((3, 768), "f").view("F")
+outer = lambda a, b, c: a[:, None, None] * b[:, None] * c
+volume = outer(*lines)
+spectrum = tiled(lambda: cupy.fft.fftn(volume, norm="ortho"))
+assert abs(spectrum - outer(*cupy.fft.fft(lines, norm="ortho"))).max() < 1e-3
 """
 
 

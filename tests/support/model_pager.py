@@ -42,6 +42,9 @@ class ModelPager:
     def prefetch(self, address, size):
         assert size > 0
 
+    def leave_in_place(self, allocation):
+        self.thread.in_place = allocation
+
     def declare(self, ranges, guarded):
         cancelled = getattr(self.thread, "cancelled", 0)
         self.thread.__dict__.update(declared=ranges, guarded=guarded, cancelled=0)

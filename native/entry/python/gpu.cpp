@@ -174,6 +174,9 @@ void bind_operands(nb::module_& gpu) {
         return std::exchange(call.refused_bytes, 0);
       },
       "ranges"_a, "guarded"_a = false);
+  gpu.def("leave_in_place", [](CUdeviceptr address, Bytes size) {
+    Call::current().operands.leave_in_place({address, size});
+  });
 }
 
 }  // namespace

@@ -156,12 +156,13 @@ PyObject* watched_function(PyObject* function, PyObject* const* values, std::siz
 
 PyObject* first_call_of_function(PyObject* function, PyObject* const* values, std::size_t count,
                                  PyObject* names) {
-  static constexpr std::array kEntries = {
-      watched_function<Pure::kNever>, watched_function<Pure::kWithoutOut>,
-      watched_function<Pure::kWithoutDropout>};
+  static constexpr std::array kEntries = {watched_function<Pure::kNever>,
+                                          watched_function<Pure::kWithoutOut>,
+                                          watched_function<Pure::kWithoutDropout>};
   Pure when = Pure::kNever;
   if (!find_purity(function, when)) return nullptr;
-  const vectorcallfunc entry = g_function_vectorcall.of(function) = kEntries[static_cast<int>(when)];
+  const vectorcallfunc entry = g_function_vectorcall.of(function) =
+      kEntries[static_cast<int>(when)];
   return entry(function, values, count, names);
 }
 

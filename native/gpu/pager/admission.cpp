@@ -21,7 +21,7 @@ bool Admission::is_worth_paging(Allocation& allocation, const Operand& operand) 
   Allocation::SparseUse& sparse_use = allocation.sparse_use;
   if (sparse_use.uses++ == 0) sparse_use.first_call = chunks_.calls;
   sparse_use.touched += operand.touched;
-  if (sparse_use.touched < allocation.size / (sparse_use.uses < kLeastSparseUses ? 2 : 8))
+  if (sparse_use.touched < operand.extent.size / (sparse_use.uses < kLeastSparseUses ? 2 : 8))
     return false;
   const std::uint64_t first_call = std::exchange(sparse_use, {}).first_call;
 
@@ -50,16 +50,15 @@ void Admission::collect(std::span<const Operand> operands, Lease& lease) {
     lease.builds_table |= operand.is_sparse() && search_.builds_tables(lease.kernel);
     const bool sparse = operand.is_sparse() && (!lease.builds_table || lease.is_cheap_for_users) &&
                         !is_worth_paging(*allocation, operand);
-    const bool dense = !sparse, is_copied = operand.touched == operand.extent.size;
-    if (sparse) forecaster_.pass(operand.touched);
+    const bool dense = !sparse && operand.use != Operand::Use::kInPlace;
+    const Bytes touched = sparse ? operand.touched : operand.extent.size;
+    if (!dense) forecaster_.pass(touched);
     for (Chunk& chunk : allocation->overlapping(operand.extent.address, operand.extent.size)) {
       if (std::exchange(chunk.named_by, call) == call) continue;
       chunk.note_use();
       lease.bytes += chunk.size;
-      lease.leaves_on_host |= sparse && !is_copied && chunk.heading != Tier::kDevice;
-      if (sparse)
-        forecaster_.touch(chunk.history,
-                          std::max(operand.extent.size, chunk.size) / operand.touched);
+      lease.leaves_on_host |= sparse && chunk.heading != Tier::kDevice;
+      if (!dense) forecaster_.touch(chunk.history, operand.extent.size / touched);
       const bool streamed = operand.use == Operand::Use::kStreamed;
       // Whatever kernel makes an array writes it about once.
       const bool fills = dense && Forecaster::is_unfilled(chunk.history);

@@ -11,7 +11,9 @@ constexpr std::size_t kMostKinds = 4096;
 constexpr Bytes kLargestTable = 2 * kMiB;
 constexpr int kLaunchesUntilUse = 4;
 
-bool is_judged(const Operand& operand) { return operand.use != Operand::Use::kStreamed; }
+bool is_judged(const Operand& operand) {
+  return operand.use == Operand::Use::kDense || operand.use == Operand::Use::kListed;
+}
 
 }  // namespace
 

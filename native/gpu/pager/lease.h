@@ -14,6 +14,7 @@ struct Operand {
     kDense,     // Wanted on the GPU.
     kStreamed,  // Gone through once: as cheap over the bus, unless it is used again soon.
     kListed,    // Named by a pointer table that may be out of date.
+    kInPlace,   // Copied to or from a tile, over the bus if it is not on the GPU.
   };
 
   Extent extent;

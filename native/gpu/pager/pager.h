@@ -101,7 +101,6 @@ class Pager {
   LaunchCosts& launch_costs() { return launch_costs_; }
   void wake() { engine_.wake(); }
   void close_in_child() { tiers_.spill.close_in_child(); }
-  Bytes chunk_size() const { return limits_.chunk_size(); }
   Bytes device_limit() const { return limits_.device_limit(); }
   Bytes largest_allocation() const { return chunks_.largest_allocation; }
   Overflow overflow() const { return engine_.overflow(); }

@@ -73,11 +73,12 @@ void Operands::begin(Pager& pager) {
 }
 
 void Operands::add_range(Extent range) {
-  const auto whole = pagers().extent_of(range.address);
-  if (range.size == 0 || !whole) return;
-  // A little of a chunk is no reason to move all of it.
-  const bool is_sparse = whole->size > kLargestAlwaysPaged && range.size < pager_->chunk_size() / 4;
-  list_.push_back({range, Operand::Use::kDense, is_sparse ? range.size : 0});
+  if (range.size > 0 && pagers().extent_of(range.address))
+    list_.push_back(operand(range, Operand::Use::kDense));
+}
+
+Operand Operands::operand(Extent range, Operand::Use use) const {
+  return {range, in_place_.contains(range.address) ? Operand::Use::kInPlace : use};
 }
 
 std::vector<Operand>& Operands::list() {
@@ -176,11 +177,11 @@ void Operands::add_allocations(std::span<const std::uint64_t> words, Operand::Us
     if (!whole || std::exchange(previous, *whole) == *whole) continue;
     const std::size_t before = operands.size();
     for (const Extent& range : declared_) {
-      if (range.address - whole->address < whole->size) operands.push_back({range, use});
+      if (range.address - whole->address < whole->size) operands.push_back(operand(range, use));
     }
     if (operands.size() > before) continue;
     if (!is_bystander(*whole)) {
-      operands.push_back({*whole, use});
+      operands.push_back(operand(*whole, use));
     } else if (whole->size <= pager_->operand_capacity()) {
       operands.push_back({*whole, Operand::Use::kListed});  // It could be a plan's workspace.
     }

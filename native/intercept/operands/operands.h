@@ -44,8 +44,11 @@ class Operands {
   // In allocations that these ranges touch, this thread's launches use only these ranges. With
   // `since`, the ranges are all the large operands that the operation had at that ticket.
   void declare(std::vector<Extent> ranges, std::optional<std::uint64_t> since);
+  // This thread's calls use that allocation where it lies, until another is named.
+  void leave_in_place(Extent allocation) { in_place_ = allocation; }
 
  private:
+  Operand operand(Extent range, Operand::Use use) const;
   bool is_bystander(Extent allocation) const;
   void add_allocations(std::span<const std::uint64_t> words, Operand::Use use,
                        std::vector<Operand>& operands) const;
@@ -62,6 +65,7 @@ class Operands {
   std::vector<Place> places_;
   std::vector<Extent> declared_;
   std::optional<std::uint64_t> declared_since_;
+  Extent in_place_{};
 };
 
 }  // namespace oversub

@@ -70,11 +70,19 @@ def test_an_array_that_alone_is_sampled_is_paged_in_at_last(cuda):
     assert loaded_by(lambda: sample(cuda, [first], rounds=32)) == SIZE
 
 
-def test_a_copy_of_a_little_of_a_chunk_leaves_it_on_the_host(cuda):
+def test_an_allocation_that_is_left_in_place_is_used_over_the_bus(cuda):
     start(device="50M", chunk_size="8M", prefetch=False)
     first, *_, last = [Array(cuda, SIZE) for _ in range(5)]
-    assert loaded_by(lambda: cuda.cuMemcpyDtoD_v2(last.pointer, first.pointer, MiB)) == 0
-    assert loaded_by(lambda: cuda.cuMemcpyDtoD_v2(last.pointer, first.pointer, SIZE)) == SIZE
+
+    def use():
+        first.add(1)
+        cuda.cuMemcpyDtoD_v2(last.pointer, first.pointer, SIZE)
+        last.seed = first.seed
+
+    gpu.leave_in_place(first.pointer, SIZE)
+    assert loaded_by(lambda: [use() for _ in range(20)]) == 0
+    gpu.leave_in_place(0, 0)
+    assert loaded_by(use) == SIZE
     last.check()
 
 

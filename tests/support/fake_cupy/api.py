@@ -119,6 +119,7 @@ _MODULES = {
         "asnumpy": _calling("get"),
         "broadcast_to": arrays.broadcast_to,
         "argwhere": lambda a: _core()._routines_indexing._ndarray_argwhere(a),
+        "moveaxis": lambda a, *axes: a.viewed(np.moveaxis(a.values, *axes)),
         "flip": lambda a, axis: a.viewed(np.flip(a.values, axis)),
         "lexsort": lambda keys: call_library(np.lexsort, keys.shape[1], int, keys),
         "empty": Array.new,
