@@ -175,7 +175,7 @@ def _operation(name: str, target: float, **changes: Any) -> Workload:
 def _long_context(name: str, arguments: tuple[str, ...], writes: int) -> Workload:
     budgets = {"device_budget": GIB, "host_budget": 3 * GIB}
     job = Workload(name, "long_context.py", 1.5, warmup=2, steps=2, data=10 * GIB, **budgets)
-    return replace(job, arguments=arguments, writes=writes, slow=True, group=DISK)
+    return replace(job, arguments=arguments, writes=writes, slow=True, group=OPERATIONS)
 
 
 PRODUCT = _operation("product_float32", 1.15)

@@ -105,7 +105,7 @@ OtherProcesses survey_others() {
     all.managed += slot.managed;
     all.cached += slot.cached;
     all.spill += slot.spill_charged;
-    if (!slot.is_responsive(now)) return;
+    if (!slot.is_responsive(now)) return void(all.cached_by_stopped += slot.cached);
     const Bytes movable_held = meter.movable_held_by(slot);
     all.busy += slot.is_busy;
     all.helpers += slot.is_busy && slot.host_charged == 0;

@@ -18,6 +18,7 @@ struct OtherProcesses {
   Bytes chunks = 0;
   Bytes managed = 0;  // the part of `chunks` that is managed memory
   Bytes cached = 0;
+  Bytes cached_by_stopped = 0;  // the part that those hold which do not answer
   Bytes spill = 0;
   Bytes still_to_pin = 0;
 

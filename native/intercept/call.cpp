@@ -123,7 +123,7 @@ bool Call::acquire(Pager& owner, Lease& lease) {
 }
 
 bool Call::acquire_by_cost(CUstream stream) {
-  lease_.is_cheap_for_users = false;
+  lease_.is_cheap_for_users = lease_.builds_table = false;
   // Its events belong to the pager's context.
   if (!operands.of_launch() || context != pager->gpu().context()) return acquire(*pager, lease_);
   lease_.kernel = operands.kernel();

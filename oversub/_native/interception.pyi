@@ -2,7 +2,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 # `register` is told whether all operators are needed. Until this call, every kernel is on.
-def attach(register: Callable[[bool], None] | None, /) -> None: ...
+def attach(register: Callable[[bool], None], /) -> None: ...
 def add_kernel(register_kernel: Callable[[], None], key: int, rereads: bool, /) -> None: ...
 
 # Whether this thread's calls must be intercepted, whatever their size.
@@ -13,6 +13,10 @@ def call_held(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 def call_held_for_all_threads(
     function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any: ...
+def drop_holds_of_other_threads() -> None: ...
+
+# While there are any, no call is repeated.
+def count_saved_tensor_hooks(change: int, /) -> None: ...
 
 # `may_exceed_memory` is asked before a call that cannot be repeated, if it is attention or if
 # `most_copies` of the largest allocation exceed memory. It gets the function, and the arguments

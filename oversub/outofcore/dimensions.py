@@ -38,6 +38,8 @@ class Operand(NamedTuple):
     array: Array
     axes: Axes
     written: bool = False
+    # The work is too quick to hide paging behind, so even dense parts are loaded where they lie.
+    quick: bool = False
 
 
 class Result(NamedTuple):
@@ -92,7 +94,7 @@ def run_in_tiles(tiler: Tiler, operation: Operation) -> list[Any] | None:
 
 class _Plan(NamedTuple):
     cuts: dict[str, list[slice]]  # of each dimension
-    compact: bool  # whether parts that are spread thinly over memory are loaded where they lie
+    compact: bool  # whether parts are loaded and stored where they lie, rather than paged in
 
 
 class _Planner:
@@ -114,6 +116,7 @@ class _Planner:
         usual, is_in_memory = _TILE_SIZES * tiler.tile_size(), self._is_in_memory()
         compact = in_place > max(usual if is_in_memory else room // 4, 2 * copied)
         compact |= in_place > room * 3 // 4
+        compact |= is_in_memory and any(operand.quick for operand in self._operation.operands)
         smallest = copied if compact else in_place
         if smallest > room * 3 // 4:
             return None
@@ -264,6 +267,8 @@ def _is_copied(tiler: Tiler, operand: Operand, tile: Tile, compact: bool) -> boo
     view = tiler.view(operand.array)
     if view is None or 0 in view.shape:
         return False
+    if compact and operand.quick and view.divisible:
+        return True
     part = view.part(_box(view.shape, operand.axes, tile))
     if _is_dense(part) or _is_dense(view):
         return not _is_dense(part)

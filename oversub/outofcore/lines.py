@@ -60,7 +60,7 @@ def map_batches(
     allocated = cost * max(math.prod(array.shape) for array in (x, *outs))
     operation = Operation(
         {axis.dimension: length for axis, length in zip(batch, x.shape, strict=True) if axis},
-        [Operand(x, batch)],
+        [Operand(x, batch, quick=True)],
         [Result(batch, out=out) for out in outs],
         lambda _, parts: work(*parts)[: len(outs)],
         allocated,

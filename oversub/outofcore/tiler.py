@@ -35,6 +35,7 @@ _TILES_AHEAD = 2
 class _Thread(threading.local):
     declared: dict[Range, list[Range]] | None = None  # by allocation, for the call in progress
     cancelled = 0
+    in_place: Range = (0, 0)  # the allocation that a tile is being loaded from, or stored to
     is_cut = False  # the outermost call has begun a pass, so those within it are on tiles
     progress: Progress | None = None
 
@@ -346,17 +347,22 @@ class Tiler(ABC):
         return any(self.pager.spilled(self._named(view)) for view in self._views([array]))
 
     def _copy_in_place(self, target: Array, source: Array, large: View | None) -> None:
+        outer = self._thread.in_place
         if large and large.divisible:
             axes = list(range(len(large.shape)))
             # CuPy's threads follow the axes, and over the bus they must follow the addresses.
             order = sorted(axes, key=lambda axis: -abs(large.strides[axis]))
             if order != axes:
                 target, source = (self.xp.moveaxis(a, order, axes) for a in (target, source))
-            self.pager.leave_in_place(large.block)
+            self._leave_in_place(large.block)
         try:
             target[...] = source
         finally:
-            self.pager.leave_in_place((0, 0))
+            self._leave_in_place(outer)
+
+    def _leave_in_place(self, allocation: Range) -> None:
+        self._thread.in_place = allocation
+        self.pager.leave_in_place(allocation)
 
     def _own_size(self, array: Array) -> int:
         return math.prod(array.shape) * int(array.itemsize) if self.view(array) else 0

@@ -1,6 +1,9 @@
 """When PyTorch's operators pass through Python. The tensors are the CPU's; the pager is real."""
 
 import contextlib
+import itertools
+import os
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +20,9 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 from support.cpu_tiler import CpuTiler  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from oversub.frameworks.torch import cache, compiled, dispatch, tiling  # noqa: E402
+from oversub.frameworks.torch import cache, compiled, dispatch, entry_points, tiling  # noqa: E402
 from oversub.frameworks.torch.purity import Pure, purity_of  # noqa: E402
 
 NONE, PRODUCTS, ALL = set(), {"mm"}, {"mm", "neg"}
@@ -180,6 +184,49 @@ def test_a_cache_that_alone_exceeds_memory_is_emptied(cuda):
     program.empty_cache.side_effect = lambda: cuda.free(huge)
     work()
     assert program.empty_cache.call_count == 2 and program.intercepted() == NONE
+
+
+@pytest.mark.parametrize("crossing_pass", [0, 1], ids=["forward", "recomputation"])
+def test_a_checkpointed_call_that_passes_the_budgets_is_not_repeated(cuda, crossing_pass):
+    program, passes = Program(cuda), itertools.count()
+
+    def layer(x):
+        crosses = next(passes) == crossing_pass
+        with Before(lambda: crosses and cuda.free(program.allocate_too_much())):
+            x = x.sin()
+        return x.cos().sin()
+
+    x = torch.tensor([0.3, 1.1], requires_grad=True)
+    checkpoint(layer, x, use_reentrant=False).sum().backward()
+    assert torch.equal(x.grad, *torch.autograd.grad(x.sin().cos().sin().sum(), x))
+
+
+@pytest.mark.parametrize("while_registering", [False, True])
+def test_a_fork_does_not_inherit_another_threads_interception(cuda, while_registering):
+    program, inside, forked = Program(cuda), threading.Event(), threading.Event()
+    parent, add = os.getpid(), dispatch.Interceptor._add
+
+    def wait():
+        inside.set()
+        assert os.getpid() != parent or forked.wait(30)
+
+    if while_registering:
+        dispatch.Interceptor._add = lambda *args: (wait(), add(*args))
+    with ThreadPoolExecutor() as pool:
+        holding = pool.submit(interception.call_held_for_all_threads, wait)
+        assert inside.wait(30)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            os._exit(
+                (program.intercepted(), interception.call_held(program.intercepted)) != (NONE, ALL)
+            )
+        forked.set()
+    holding.result()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_only_pytorchs_own_functions_are_watched():
+    assert object.__new__ not in list(entry_points._entry_points())
 
 
 def test_every_way_into_pytorch_is_watched(cuda):

@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 from support.cuda import OUT, MiB
-from support.paging import settle, start
+from support.paging import Array, settle, start
 
 from oversub._native import gates, gpu
 
@@ -62,6 +62,19 @@ def test_a_stale_address_of_a_huge_array_names_nothing(cuda):
     cuda.launch("fill", array, 0, 0, grid=GRID)
     assert gpu.declare([], False) == 0
     cuda.synchronize(0)
+
+
+@pytest.mark.parametrize(("device", "is_loaded"), [("200M", False), ("400M", True)])
+def test_a_bystander_is_loaded_only_if_it_could_be_a_workspace(cuda, device, is_loaded):
+    start(device=device)
+    array = Array(cuda, 128 * MiB)
+    gpu.evict(array.pointer, array.size)
+    before = settle().moved.to_device
+    gpu.declare([], True)
+    array.add()
+    assert gpu.declare([], False) == 0
+    assert (settle().moved.to_device > before) == is_loaded
+    array.check()
 
 
 def test_a_huge_result_of_the_operation_itself_is_no_bystander(cuda):

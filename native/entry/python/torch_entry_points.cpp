@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <span>
@@ -28,6 +29,8 @@ PyObject* g_purity_of = nullptr;
 PyObject* g_may_exceed_memory = nullptr;
 PyObject* g_refusal = nullptr;
 int g_most_copies = 0;
+// Of all threads, since autograd's inherit them. Changed with the GIL.
+int g_saved_tensor_hooks = 0;
 
 // False if Python has raised an error. Asking about all functions at once would slow the start.
 bool find_purity(PyObject* callable, Pure& when) {
@@ -61,7 +64,11 @@ struct WatchedCall {
 };
 
 template <class Run>
-[[gnu::always_inline]] inline PyObject* call_watched(const WatchedCall& call, Run run) {
+[[gnu::always_inline]] inline PyObject* call_watched(WatchedCall call, Run run) {
+  // A hook runs before the kernel allocates. Checkpointing would pair its tensors wrongly if it ran
+  // twice.
+  const bool may_repeat = g_saved_tensor_hooks == 0;
+  call.pure &= may_repeat;
   const auto [now, needs_estimate] = [&] {
     if (call.pure || call.is_quadratic) return std::pair(overflow(), !call.pure);
     const KeepAlive alive;  // Once for both.
@@ -78,7 +85,8 @@ template <class Run>
     is_diverted = answer.ptr() == Py_True;
   }
   if (!is_diverted) {
-    const OverflowGuardScope scope(refusal_policy(call.pure), true);
+    const OverflowGuardScope scope(may_repeat ? refusal_policy(call.pure) : OverflowGuard::allow,
+                                   true);
     PyObject* result = run();
     if (result || scope.oversized() > 0 || !clear_if_repeatable(scope)) {
       return unless_oversized(scope, call.callable, result);
@@ -276,6 +284,9 @@ void watch_all(nb::iterable callables, nb::callable purity_of, nb::callable may_
 void bind_interception(nb::module_ module) {
   interception::bind(module);
   module.def("watch", &watch_all);
+  module.def("count_saved_tensor_hooks", [](int change) {
+    g_saved_tensor_hooks = std::max(g_saved_tensor_hooks + change, 0);  // Some may predate us.
+  });
   module.def("pass_all_tensors_to_python", &pass_all_tensors_to_python);
   static PyMethodDef functions[] = {
       {"call_guarded", function_cast<PyCFunction>(call_guarded), METH_FASTCALL | METH_KEYWORDS},

@@ -17,7 +17,7 @@ Overflow g_registered = Overflow::kNone;
 // Atomic for a daemon thread, which Python ends without the GIL.
 std::atomic<Overflow> g_enabled = Overflow::kNone;
 std::atomic<int> g_holds = 0, g_holds_for_all = 0;
-OVERSUB_FAST_THREAD_LOCAL int t_holds = 0;
+OVERSUB_FAST_THREAD_LOCAL int t_holds = 0, t_holds_for_all = 0;
 
 Overflow wanted(Overflow now) { return g_holds > 0 ? Overflow::kMemory : now; }
 
@@ -66,26 +66,27 @@ bool is_needed(Overflow now) {
 Hold::Hold(bool for_all_threads) : for_all_threads_(for_all_threads) {
   ++g_holds;
   ++t_holds;
-  if (for_all_threads) ++g_holds_for_all;
+  if (for_all_threads) ++g_holds_for_all, ++t_holds_for_all;
   is_on_ = follow(Overflow::kMemory);
 }
 
 Hold::~Hold() {
-  if (for_all_threads_) --g_holds_for_all;
+  if (for_all_threads_) --g_holds_for_all, --t_holds_for_all;
   --t_holds;
   if (--g_holds > 0) return;
   if (const Overflow now = overflow(); now != g_enabled) enable(now);
 }
 
 void bind(nb::module_& module) {
-  module.def(
-      "attach",
-      [](nb::object callback) {
-        g_register = callback.is_none() ? nullptr : callback.release().ptr();
-        g_registered = Overflow::kNone;
-        enable(Overflow::kNone);
-      },
-      nb::arg().none());
+  module.def("attach", [](nb::callable callback) {
+    g_register = callback.release().ptr();
+    g_registered = Overflow::kNone;
+    enable(Overflow::kNone);
+  });
+  module.def("drop_holds_of_other_threads", [] {
+    g_holds = t_holds;
+    g_holds_for_all = t_holds_for_all;
+  });
   module.def("add_kernel", [](nb::callable register_kernel, std::uint16_t key, bool rereads) {
     torch_kernels::add(rereads ? Group::kRereading : Group::kOthers, key,
                        [&] { register_kernel(); });

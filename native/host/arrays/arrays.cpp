@@ -352,7 +352,11 @@ void Arrays::after_fork_in_child(void (*take_leases)(std::span<const int>)) {
   store.forget_files();
   advice.wipe_in_child();
   for (const auto& region : regions) {
-    for (Segment& segment : region->segments) segment.counted_by = Segment::CountedBy::kAnother;
+    for (Segment& segment : region->segments) {
+      segment.counted_by = Segment::CountedBy::kAnother;
+      segment.evicted_at.reset();
+      segment.refaults = 0;
+    }
   }
   if (fork_left_some_shared_) {
     alert(

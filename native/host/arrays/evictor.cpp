@@ -58,7 +58,7 @@ class Evictor {
     set_counted_elsewhere(window_.cached_and_counted_here(), window_.size_counted_elsewhere());
     surveyed_at_ = Clock::now();
     survey_cost_ = std::min<Clock::duration>(surveyed_at_ - start, 2 * survey_cost_ + 100us);
-    if (const auto set = meter_.judge(state)) claim_working_set(set->size, set->time_to_read);
+    if (const auto set = meter_.judge(state)) claim_working_set(set->window, set->time_to_read);
 
     // Arrays that fit in the window need never be written.
     unfinished_ = Arrays::instance().in_files > plan.window &&

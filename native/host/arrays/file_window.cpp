@@ -152,7 +152,9 @@ void FileWindow::survey_segment(const SegmentRef& ref, bool thorough, WorkingSet
     // To stay, it needed room for itself and for all that has come in after it.
     const Bytes needed = excess(seen_, segment.evicted_at.value_or(0)) + cached;
     if (segment.cached == 0) {
-      segment.refaults = segment.evicted_at && meter.could_have(needed) ? segment.refaults + 1 : 0;
+      // Each of the forks that share an array would claim a window for the same pages.
+      const bool counts = segment.evicted_at && !segment.file().is_inherited();
+      segment.refaults = counts && meter.could_have(needed) ? segment.refaults + 1 : 0;
     }
     meter.note_arrival(cached - segment.cached, segment.refaults, needed);
     segment.grew_at = surveys_;

@@ -17,19 +17,21 @@ constexpr Duration kShortestWatch = 100ms;
 // A longer gap is the program's own.
 constexpr Duration kLongestRead = 1s;
 
-// Arrays in use are no better off in a file than those that they would make room for. The eighth is
-// for the error in `size`.
-bool fits(Bytes size, const State& state, Bytes cold) {
-  const Bytes needed = size + excess(state.movable_held, cold);
-  return needed + needed / 8 <= largest_window(state);
+constexpr Duration kSamplingPeriod = 5ms;
+
+// Arrays in use are no better off in a file than those that they would make room for.
+Bytes room_beside_arrays_in_use(const State& state, Bytes cold) {
+  return excess(largest_window(state), excess(state.movable_held, cold));
 }
+
+Duration own_cpu_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
 
 }  // namespace
 
 void WorkingSetMeter::note_arrival(Bytes bytes, unsigned refaults, Bytes window) {
   if (since(std::exchange(arrived_at_, Clock::now())) > kLongestRead) {
     sample_ = {};
-    watched_.reset();
+    watch_.reset();
   }
   sample_.arrived += bytes;
   // A temporary is written, and read once.
@@ -44,28 +46,35 @@ std::optional<WorkingSet> WorkingSetMeter::judge(const State& state) {
   const Instant now = Clock::now();
   const Duration passed = now - sample_.began_at;
   const auto size = static_cast<Bytes>(sample_.mean_window);
-  if (sample_.arrived < std::max(watched_ ? 2 * size : size, kSmallestSample) ||
-      (watched_ && passed < kShortestWatch)) {
+  if (watch_) sample_threads(*watch_);
+  if (sample_.arrived < std::max(watch_ ? 2 * size : size, kSmallestSample) ||
+      (watch_ && passed < kShortestWatch)) {
     return std::nullopt;
   }
   const Sample sample = std::exchange(sample_, {});
-  const auto watched = std::exchange(watched_, std::nullopt);
+  const auto watch = std::exchange(watch_, std::nullopt);
   if (sample.refaulted < sample.arrived / 2 || now < next_watch_) return std::nullopt;
 
-  if (!watched) {
-    watched_ = read_threads();
-    if (const Arrays::Lock lock; !fits(size, state, 0)) Arrays::instance().mark_cold();
+  // The oldest pages go first, in use or not, so what streams past needs room too.
+  const Bytes wanted = size + size / 2;
+  Bytes room = room_beside_arrays_in_use(state, 0);
+  const Duration began = own_cpu_time();
+  if (!watch) {
+    watch_ = Watch{};
+    if (const Arrays::Lock lock; room < wanted) Arrays::instance().mark_cold();
+    watch_->cost = own_cpu_time() - began;
     return std::nullopt;
   }
-  const Duration spent_before = time_on(CLOCK_THREAD_CPUTIME_ID);
-  if (!mostly_waited(*watched, passed, state) ||
-      !(fits(size, state, 0) || fits(size, state, cold_bytes()))) {
+  const bool thrashes = mostly_waited(*watch, passed, state);
+  if (thrashes && room < wanted) room = room_beside_arrays_in_use(state, cold_bytes());
+  // The eighth is for the error in `size`.
+  if (!thrashes || room < size + size / 8) {
     // The next watch would probably find the same, and a large process is slow to examine.
-    next_watch_ = now + 100 * (time_on(CLOCK_THREAD_CPUTIME_ID) - spent_before);
+    next_watch_ = now + 100 * (watch->cost + own_cpu_time() - began);
     return std::nullopt;
   }
   const double laps = static_cast<double>(sample.refaulted) / size;
-  return WorkingSet{size, std::chrono::duration_cast<Duration>(passed / laps)};
+  return WorkingSet{std::min(wanted, room), std::chrono::duration_cast<Duration>(passed / laps)};
 }
 
 WorkingSetMeter::Threads WorkingSetMeter::read_threads() {
@@ -76,18 +85,30 @@ WorkingSetMeter::Threads WorkingSetMeter::read_threads() {
   return threads;
 }
 
-// So much that the processes would be twice as fast even one at a time. Threads that have no
-// faults, such as an event loop, would hide that the others get nowhere.
-bool WorkingSetMeter::mostly_waited(const Threads& before, Duration passed, const State& state) {
-  std::optional<Duration> most;
-  for (const auto& [thread, use] : read_threads()) {
-    const auto found = before.find(thread);
-    const ThreadUse was = found == before.end() ? ThreadUse{} : found->second;
-    if (use.faults > was.faults) {
-      most = std::max(most.value_or(0s), use.in_user_code - was.in_user_code);
-    }
+void WorkingSetMeter::sample_threads(Watch& watch) {
+  const Duration passed = since(watch.sampled_at);
+  if (passed < kSamplingPeriod) return;
+  watch.sampled_at += passed;
+  for (auto& [thread, use] : watch.threads) {
+    const auto blocked = blocked_in(thread);
+    if (blocked && blocked->call.number >= 0) use.asleep += passed;
   }
-  return most && 2 * (1 + state.other_processes.streaming) * *most < passed;
+}
+
+// For its pages, and so much that the processes would be twice as fast even one at a time. Threads
+// that have no faults, such as an event loop, would hide that the others get nowhere.
+bool WorkingSetMeter::mostly_waited(const Watch& watch, Duration passed, const State& state) {
+  const double paused = seconds_paused() - watch.seconds_paused;  // It looks like sleep.
+  Duration most_run{};
+  bool is_awake = false;
+  for (const auto& [thread, use] : read_threads()) {
+    const auto found = watch.threads.find(thread);
+    const ThreadUse was = found == watch.threads.end() ? ThreadUse{} : found->second;
+    if (use.faults == was.faults) continue;
+    most_run = std::max(most_run, use.in_user_code - was.in_user_code);
+    is_awake |= seconds(was.asleep) - paused < seconds(passed) / 2;
+  }
+  return is_awake && 2 * (1 + state.other_processes.streaming) * most_run < passed;
 }
 
 }  // namespace oversub::host

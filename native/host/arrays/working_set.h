@@ -6,13 +6,14 @@
 #include <optional>
 
 #include "base/clock.h"
+#include "host/threads/pause.h"
 #include "host/watchdog/plan.h"
 
 namespace oversub::host {
 
 // What a thrashing program keeps coming back to, in files.
 struct WorkingSet {
-  Bytes size;
+  Bytes window;  // that it should have
   Duration time_to_read;
 };
 
@@ -38,16 +39,25 @@ class WorkingSetMeter {
   struct ThreadUse {
     std::uint64_t faults;
     Duration in_user_code;
+    Duration asleep{};  // in system calls since the watch began, by sampling
   };
   using Threads = std::map<pid_t, ThreadUse>;
 
+  struct Watch {
+    Threads threads = read_threads();
+    double seconds_paused = host::seconds_paused();
+    Instant sampled_at = Clock::now();
+    Duration cost{};
+  };
+
   static Threads read_threads();
-  static bool mostly_waited(const Threads& before, Duration passed, const State&);
+  static void sample_threads(Watch&);
+  static bool mostly_waited(const Watch&, Duration passed, const State&);
 
   Bytes largest_window_ = 0;
   Sample sample_;
-  // As the sample began, if the one before it was mostly refaults.
-  std::optional<Threads> watched_;
+  // From the start of the sample, if the one before it was mostly refaults.
+  std::optional<Watch> watch_;
   Instant arrived_at_, next_watch_;
 };
 

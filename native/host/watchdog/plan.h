@@ -81,7 +81,8 @@ inline Bytes usable_part(const State& state) {
 // The window that is left if all ordinary arrays move, and the other processes only stream.
 inline Bytes largest_window(const State& state) {
   const OtherProcesses& others = state.other_processes;
-  const Bytes fixed = excess(state.stuck(), state.movable_held + others.movable_held);
+  const Bytes fixed =
+      excess(state.stuck(), state.movable_held + others.movable_held) + others.cached_by_stopped;
   const Bytes for_others = margin_of(state.limit) / (1 + others.streaming) * others.streaming;
   return excess(usable_part(state), fixed + for_others + more_braking_of(state.limit));
 }

@@ -14,12 +14,14 @@ constexpr int kReadsInATurn = 16;
 constexpr Duration kShortestTurn = 500ms;
 // A program that has its window does not show when it is done with it, so every turn must end.
 constexpr int kTurnsIfNoneWaits = 8;
+// The process may have other work by now, or the one whose turn it is may be waiting for it.
+constexpr Duration kLongestWait = 4s;
 
 constinit std::atomic<Bytes> g_claimed{0}, g_granted{0};
 constinit std::atomic<Duration> g_length_of_turn{};
 // The watchdog's own.
 constinit Instant g_claimed_at, g_followed_at;
-constinit Duration g_used{};
+constinit Duration g_used{}, g_waited{};
 
 struct Queue {
   Bytes ahead = 0;
@@ -40,15 +42,14 @@ Queue other_claims(const BudgetTable& budget, Instant now) {
 void drop_claim() {
   g_claimed = g_granted = 0;
   g_claimed_at = {};
-  g_used = {};
+  g_used = g_waited = {};
 }
 
 }  // namespace
 
-void claim_working_set(Bytes size, Duration time_to_read) {
+void claim_working_set(Bytes window, Duration time_to_read) {
   if (g_claimed == 0) g_length_of_turn = std::max(kReadsInATurn * time_to_read, kShortestTurn);
-  // The oldest pages go first, in use or not, so what streams past needs room too.
-  g_claimed = std::max<Bytes>(g_claimed, size + size / 2);
+  g_claimed = std::max<Bytes>(g_claimed, window);
 }
 
 bool follow_turns(const State& state) {
@@ -60,10 +61,11 @@ bool follow_turns(const State& state) {
   bool waits = false;
   if (g_claimed > 0) {
     if (g_claimed_at == Instant{}) g_claimed_at = now;
-    if (g_granted > 0) g_used += passed;
+    (g_granted > 0 ? g_used : g_waited) += passed;
     const Queue queue = other_claims(budget, now);
     const Duration length = g_length_of_turn.load() * (queue.any_waits ? 1 : kTurnsIfNoneWaits);
-    if (g_used > length || !ledger.is_busy() || !state.has_files || claimed == 0) {
+    if (g_used > length || g_waited > kLongestWait || !ledger.is_busy() || !state.has_files ||
+        claimed == 0) {
       drop_claim();
     } else {
       waits = queue.ahead + claimed > room;

@@ -8,7 +8,7 @@
 namespace oversub::host {
 
 // From the evictor. A second claim can raise the first, but keeps its place and its time.
-void claim_working_set(Bytes size, Duration time_to_read);
+void claim_working_set(Bytes window, Duration time_to_read);
 
 // From the watchdog, at each tick. Returns whether the process must wait for its turn.
 bool follow_turns(const State&);

@@ -183,7 +183,9 @@ void Operands::add_allocations(std::span<const std::uint64_t> words, Operand::Us
     if (!is_bystander(*whole)) {
       operands.push_back(operand(*whole, use));
     } else if (whole->size <= pager_->operand_capacity()) {
-      operands.push_back({*whole, Operand::Use::kListed});  // It could be a plan's workspace.
+      // It could be a plan's workspace, but one that large would not leave room for the arrays.
+      const bool is_worth_loading = whole->size <= pager_->device_limit() / 3;
+      operands.push_back({*whole, Operand::Use::kListed, is_worth_loading ? 0 : kKiB});
     }
   }
 }

@@ -74,6 +74,10 @@ class Interceptor:
                 if everything or rereads(operator):
                     self._add(operator, rule_for(operator, pointwise))
 
+    def resume_in_child(self) -> None:
+        self._registering = threading.RLock()
+        interception.drop_holds_of_other_threads()
+
     def _add(self, operator: Operator, rule: Rule | None) -> None:
         op = operator.overload
         if op.namespace not in self._libraries:

@@ -43,6 +43,8 @@ def watch(tiler: TorchTiler) -> None:
     for callback in purity_of, may_exceed_memory, refusal:
         hide_from_dynamo(callback)
     interception.watch(_entry_points(), purity_of, may_exceed_memory, _MOST_COPIES, refusal)
+    _count_calls("_push_saved_tensors_default_hooks", 1)
+    _count_calls("_pop_saved_tensors_default_hooks", -1)
     # Setting an attribute is what makes Python fill the slots of a class and its subclasses anew.
     for name in "__getitem__", "__setitem__":
         if name not in vars(torch.Tensor):
@@ -50,10 +52,21 @@ def watch(tiler: TorchTiler) -> None:
             delattr(torch.Tensor, name)
 
 
+def _count_calls(name: str, hooks: int) -> None:
+    original = getattr(torch._C._autograd, name)
+
+    def counted(*args: Any) -> None:
+        original(*args)
+        interception.count_saved_tensor_hooks(hooks)
+
+    hide_from_dynamo(counted)
+    setattr(torch._C._autograd, name, counted)
+
+
 def _entry_points() -> Iterator[Any]:
     core = torch._C
     for owner in core._VariableFunctions, core._nn, core._linalg, core._fft, core._special:
-        for name in dir(owner):
+        for name in set(dir(owner)).difference(dir(object)):
             if isinstance(function := getattr(owner, name), types.BuiltinFunctionType):
                 yield function
     for method in vars(core.TensorBase).values():

@@ -9,6 +9,7 @@ convolutions get theirs sooner, while one of them could exceed the GPU.
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ def attach(tiler: TorchTiler) -> None:
     prepare_for_interception()
     interceptor = Interceptor(tiler, CacheTrimmer(torch.cuda.empty_cache).note_call)
     hide_from_dynamo(Interceptor.register)
+    os.register_at_fork(after_in_child=interceptor.resume_in_child)
     entry_points.watch(tiler)
     _watch_backward()
     interception.attach(interceptor.register)
