@@ -42,7 +42,7 @@ LEADS = {
     DEFAULT: "Time is the median step. The floor is the slowest of the plain run on the whole GPU, "
     "the bus and the disk. The ratio is to what the target names, or else to the floor.",
     VARIANTS: "These must be right and keep their limits. They have no target for time.",
-    OPERATIONS: "Each works on about 6 GiB, and is repeated.",
+    OPERATIONS: "Each works on about 6 GiB, or 10 for the KV cache, and is repeated.",
     DISK: "The `large` workloads are timed from start to exit.",
     SLOW_PEERS: "These take too long for the default run.",
 }

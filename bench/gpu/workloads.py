@@ -180,7 +180,7 @@ def _long_context(name: str, arguments: tuple[str, ...], writes: int) -> Workloa
 
 PRODUCT = _operation("product_float32", 1.15)
 EXPERTS = _operation(
-    "experts", 1.5, program="mixture_of_experts.py", data=12 * 64 * 9 * MIB, arguments=()
+    "experts", 1.5, program="mixture_of_experts.py", data=12 * 64 * 9 * MIB, arguments=(), warmup=4
 )
 VARYING_EXPERTS = replace(EXPERTS, name="experts_varying", arguments=("--vary",))
 
