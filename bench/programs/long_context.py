@@ -22,6 +22,7 @@ config = LlamaConfig(
 )
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
+torch.backends.cuda.enable_cudnn_sdp(False)  # PyTorch does not count it as deterministic.
 torch.set_default_device("cuda")
 model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 cache = StaticCache(config, CONTEXT + 64) if options.static else DynamicCache(config=config)
@@ -37,4 +38,7 @@ for step in range(options.steps):
     logits = model(tokens, past_key_values=cache).logits
     tokens = logits.argmax(-1)
     print("step", step, *tokens.flatten().tolist())
-print("checksum", logits.float().abs().sum().item())
+# Attention averages over so many keys that it would hide a few wrong ones.
+prompts = (x[:, :, :CONTEXT] for layer in cache.layers for x in (layer.keys, layer.values))
+bits = sum(x.view(torch.int32).sum(dtype=torch.int32).item() for x in prompts)
+print("checksum", logits.float().abs().sum().item(), bits)

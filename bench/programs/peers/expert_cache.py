@@ -13,13 +13,16 @@ WORKSPACE = 192 * 2**20  # for activations, the KV cache and cuBLAS
 class CachedExperts(nn.Module):
     """Runs the model's own experts, with a slot's number in place of an expert's."""
 
-    def __init__(self, experts: nn.Module, slots: int) -> None:
+    def __init__(self, experts: nn.Module) -> None:
         super().__init__()
         self.experts = experts
         self.weights = [(each, each.detach().cpu().pin_memory()) for each in experts.parameters()]
-        for weight, _ in self.weights:
-            weight.data = weight.data[:slots].clone()
-        experts.num_experts = slots
+        self.make_slots(0)
+
+    def make_slots(self, slots: int) -> None:
+        for weight, stored in self.weights:
+            weight.data = stored[:slots].to(weight.device, copy=True)
+        self.experts.num_experts = slots
         self.slots = collections.OrderedDict((index, index) for index in range(slots))
 
     def slot_of(self, expert: int) -> int:
@@ -41,8 +44,11 @@ options = parser.parse_args()
 model = mixture_of_experts.make_model(options.experts)
 blocks = [layer.mlp for layer in model.model.layers]
 of_experts = sum(gpu_budget.size_of(block.experts) for block in blocks)
-room = options.budget - (gpu_budget.size_of(model) - of_experts) - WORKSPACE
 for block in blocks:
-    block.experts = CachedExperts(block.experts, model.config.num_experts * room // of_experts)
+    block.experts = CachedExperts(block.experts)
 gpu_budget.limit(options.budget)
+# The pool holds more than the other weights, which lie scattered between the experts' places.
+room = options.budget - torch.cuda.memory_reserved() - WORKSPACE
+for block in blocks:
+    block.experts.make_slots(model.config.num_experts * room // of_experts)
 mixture_of_experts.decode(model, options)

@@ -164,3 +164,25 @@ def test_a_dead_block_outlasts_the_work_that_was_queued_on_it(cuda):
         churn(cuda)
     target.seed = source.seed
     target.check()
+
+
+@pytest.mark.both_drivers
+def test_a_cache_that_is_copied_to_grow_keeps_every_byte(cuda):
+    """Each block is given back, and handed out again, while the copy from it is still queued."""
+    cuda.kernel("fill")  # Compiling takes host memory.
+    start(device="280M", host_room=200 * MiB, chunk_size="32M")
+    size = 66 * MiB  # Launches on so much are timed, and may be tried over the bus.
+    *cache, spare = [Array(cuda, size, seed=1000 * index) for index in range(11)]
+    in_use = {array: gpu.BlockInUse(array.pointer, size) for array in cache}
+    gpu.BlockInUse(spare.pointer, size)
+    for _ in range(4):
+        for index, old in enumerate(cache):
+            in_use[spare] = gpu.BlockInUse(spare.pointer, size)
+            cuda.launch("copy_table", spare.pointer, old.pointer, size // 8, grid=Arrays.GRID)
+            del in_use[old]
+            spare.seed = old.seed
+            spare.add()
+            cache[index], spare = spare, old
+    assert settle().moved.from_spill > 8 * size
+    for array in cache:
+        array.check()
