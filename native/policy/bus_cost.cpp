@@ -42,7 +42,8 @@ void BusCost::note_over_the_bus(double cost, bool was_trial) {
 }
 
 void BusCost::note_void(bool was_trial) {
-  was_trial ? note_over_the_bus(1, true) : schedule_sample(false);
+  // Wrongly staying over the bus costs far more than timing another launch.
+  was_trial ? note_over_the_bus(1, true) : schedule_sample(is_cheap());
 }
 
 }  // namespace oversub

@@ -60,7 +60,9 @@ void LaunchCosts::judge(Launch& launch, std::span<Operand> operands, std::uint64
 
   launch.is_trial = can_time && bus.wants_trial() && !is_resident &&
                     2 * locate_(launch.largest).on_host >= largest;
-  if (can_time && (is_due || launch.is_trial)) launch.kind = kind;
+  // Only a launch over the bus can tell whether that is still cheap.
+  const bool can_tell = !is_resident || !bus.is_cheap();
+  if (can_time && ((is_due && can_tell) || launch.is_trial)) launch.kind = kind;
   if (!launch.is_trial && !bus.cost()) return;
   const bool is_cheap = launch.is_trial || bus.is_cheap();
   lease.is_cheap_for_users = is_cheap && builds_table;

@@ -70,7 +70,7 @@ def test_launches_that_touch_little_stop_loading_their_arrays(cuda, way):
 def test_the_same_launches_are_paged_again_once_they_touch_everything(cuda, way):
     tables = Tables(cuda)
     assert tables.rounds_until(loads_nothing, way, FEW, most=40)
-    assert tables.rounds_until(reads_little_over_the_bus, way, SIZE // 4, most=16)
+    assert tables.rounds_until(reads_little_over_the_bus, way, SIZE // 4, most=8)
 
 
 def test_a_few_threads_that_go_through_everything_get_it_paged(cuda):
