@@ -6,6 +6,8 @@
 #include "base/own_threads.h"
 #include "budget/ledger.h"
 #include "host/arrays/arrays.h"
+#include "host/arrays/disk_traffic.h"
+#include "host/arrays/stalls.h"
 #include "host/malloc/refusal.h"
 #include "host/watchdog/gauge.h"
 #include "host/watchdog/thresholds.h"
@@ -33,6 +35,8 @@ void start_afresh(void (*take_leases)(std::span<const int>)) {
   g_process = getpid();
   forget_own_threads();
   forget_pauses_after_fork();
+  forget_stalls_after_fork();
+  forget_disk_traffic_after_fork();
   Arrays::instance().after_fork_in_child(take_leases);
   t_lock.reset();
   reset_gauge_after_fork();

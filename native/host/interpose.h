@@ -26,4 +26,8 @@ struct Interposition {
 // calling the originals. Only an address that the program has copied before now escapes.
 void interpose(std::span<const Interposition>);
 
+// Sends the calls of these functions that loaded libraries have already bound to one replacement.
+// This can be done while the program runs, and again for what it has loaded or bound since.
+void redirect_bound_calls(std::span<void* const> functions, void* replacement);
+
 }  // namespace oversub::host

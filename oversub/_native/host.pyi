@@ -12,6 +12,9 @@ class Usage:
     shortages: int
     managed: int
     paused_seconds: float
+    stalled_seconds: float
+    read: int
+    written: int
 
 class Holdings:
     anonymous: int

@@ -96,7 +96,7 @@ def read() -> Stats:
         spill=Tier(ledger.spill.used, ledger.spill.peak, ledger.spill.limit),
         allocated=pager.allocated,
         moved=Moved(moved.to_device, moved.to_host, moved.to_spill, moved.from_spill),
-        stalled_seconds=pager.stalled_seconds + ledger.paused_seconds,
+        stalled_seconds=pager.stalled_seconds + ledger.stalled_seconds,
         devices={number: Tier(*figures) for number, *figures in devices()},
     )
 

@@ -8,7 +8,7 @@
 #include "entry/python/bindings.h"
 #include "entry/python/python_stack.h"
 #include "gpu/registry.h"
-#include "host/arrays/thrash_warning.h"
+#include "host/arrays/stall_warning.h"
 #include "observe/attribution/breakdown.h"
 #include "observe/attribution/holders.h"
 #include "observe/attribution/out_of_memory.h"

@@ -10,6 +10,8 @@
 #include "entry/python/bindings.h"
 #include "entry/python/hidden_api.h"
 #include "host/arrays/arrays.h"
+#include "host/arrays/disk_traffic.h"
+#include "host/arrays/stalls.h"
 #include "host/malloc/malloc_hooks.h"
 #include "host/malloc/refusal.h"
 #include "host/threads/pause.h"
@@ -39,6 +41,8 @@ struct Usage {
   std::uint64_t shortages = Ledger::instance().host_shortages;
   Bytes managed = Ledger::instance().host_managed;
   double paused_seconds = host::seconds_paused();
+  double stalled_seconds = host::seconds_stalled();
+  Bytes read = host::disk_traffic().read, written = host::disk_traffic().written;
 };
 
 // Of all the budget's processes.
@@ -190,7 +194,10 @@ void bind_host(nb::module_ module) {
       .def_ro("spill", &Usage::spill)
       .def_ro("shortages", &Usage::shortages)
       .def_ro("managed", &Usage::managed)
-      .def_ro("paused_seconds", &Usage::paused_seconds);
+      .def_ro("paused_seconds", &Usage::paused_seconds)
+      .def_ro("stalled_seconds", &Usage::stalled_seconds)
+      .def_ro("read", &Usage::read)
+      .def_ro("written", &Usage::written);
   nb::class_<Holdings>(module, "Holdings")
       .def_ro("anonymous", &Holdings::anonymous)
       .def_ro("swapped", &Holdings::swapped)

@@ -16,6 +16,7 @@
 #include "base/message.h"
 #include "base/own_threads.h"
 #include "base/soft_limit.h"
+#include "host/arrays/pages.h"
 #include "host/watchdog/ending.h"
 
 namespace oversub::host {
@@ -66,6 +67,18 @@ std::shared_ptr<ArrayFile> ArrayFile::create(const std::string& folder) {
 }
 
 int ArrayFile::open_count() { return g_open_files; }
+
+// Tried on a hole, since /sys does not lead from every filesystem to its disk.
+Bytes ArrayFile::cluster_size(const std::string& folder) {
+  const Descriptor file(open_unnamed_file(folder.c_str()));
+  if (soft_limit(RLIMIT_FSIZE) < 2 * kHugePage || ftruncate(file.get(), 2 * kHugePage) != 0) {
+    return kHugePage;
+  }
+  const View view(file.get(), {kHugePage, kHugePage}, PROT_READ);
+  if (!view || madvise(view.start(), kHugePage, MADV_SEQUENTIAL) != 0) return kHugePage;
+  [[maybe_unused]] const char first = *static_cast<volatile char*>(view.start());
+  return std::max(resident_bytes(view.start(), kHugePage), kPageSize);
+}
 
 ArrayFile::ArrayFile(int fd) : fd_(fd) {
   ++g_open_files;
@@ -193,12 +206,20 @@ bool ArrayFile::write(const char* bytes, Span span) const {
   return true;
 }
 
-std::optional<Bytes> ArrayFile::cached(Span span) const {
-  struct {
-    std::uint64_t cached, dirty, writing, evicted, recently_evicted;
-  } pages;
+std::optional<ArrayFile::CacheCounts> ArrayFile::count_pages(Span span) const {
+  CacheCounts pages;
   if (!owns_its_cache_ || syscall(kCachestat, fd(), &span, &pages, 0) != 0) return std::nullopt;
-  return pages.cached * getpagesize();
+  return pages;
+}
+
+std::optional<Bytes> ArrayFile::cached(Span span) const {
+  const auto pages = count_pages(span);
+  return pages ? std::optional(pages->cached * kPageSize) : std::nullopt;
+}
+
+std::optional<Bytes> ArrayFile::dirty(Span span) const {
+  const auto pages = count_pages(span);
+  return pages ? std::optional(pages->dirty * kPageSize) : std::nullopt;
 }
 
 void ArrayFile::start_reading(Span span) const {

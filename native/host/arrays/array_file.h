@@ -14,11 +14,9 @@
 #include "base/bytes.h"
 #include "base/descriptor.h"
 #include "host/arrays/mappings.h"
+#include "host/arrays/read_size.h"
 
 namespace oversub::host {
-
-// The largest unit of the page cache, and of read-ahead.
-inline constexpr Bytes kHugePage = 2 * kMiB;
 
 struct Span {
   Bytes offset = 0;
@@ -33,6 +31,8 @@ class ArrayFile {
   // Null, with errno set, on failure.
   static std::shared_ptr<ArrayFile> create(const std::string& folder);
   static int open_count();
+  // What a fault reads there under ReadSize::kCluster, up to a huge page. For our own threads.
+  static Bytes cluster_size(const std::string& folder);
 
   explicit ArrayFile(int fd);
   ~ArrayFile();
@@ -61,6 +61,7 @@ class ArrayFile {
 
   // Nothing where the kernel cannot tell.
   std::optional<Bytes> cached(Span span) const;
+  std::optional<Bytes> dirty(Span span) const;
   bool write(const char* bytes, Span span) const;
   void start_reading(Span span) const;
   void start_writing(Span span) const;
@@ -82,6 +83,10 @@ class ArrayFile {
  private:
   // -1 if the number is another file's. That can be where Linux gives us no table of our own.
   int fd() const;
+  struct CacheCounts {
+    std::uint64_t cached, dirty, writing, evicted, recently_evicted;
+  };
+  std::optional<CacheCounts> count_pages(Span span) const;
   bool take_blocks(Span span) const;
   void lock(Span span, short type) const;
 

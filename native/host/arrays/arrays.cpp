@@ -151,6 +151,7 @@ char* Arrays::add_in_slab(Bytes size, Fresh& fresh) {
     add_region(region);
     if (const auto previous = std::exchange(newest_slab_, region).lock()) {
       previous->successor = region;
+      region->predecessor = previous;
     }
     home = slabs_.insert(slabs_.begin(), {Slab(kSlabSize), region});
     place = home->slab.take(size);
@@ -352,10 +353,14 @@ void Arrays::after_fork_in_child(void (*take_leases)(std::span<const int>)) {
   store.forget_files();
   advice.wipe_in_child();
   for (const auto& region : regions) {
+    region->missed_after = 0;
     for (Segment& segment : region->segments) {
       segment.counted_by = Segment::CountedBy::kAnother;
       segment.evicted_at.reset();
       segment.refaults = 0;
+      segment.arrived_at = 0;
+      segment.is_on_disk = segment.is_in_file();
+      segment.is_passing = false;
     }
   }
   if (fork_left_some_shared_) {

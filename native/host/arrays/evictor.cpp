@@ -1,12 +1,18 @@
 #include "host/arrays/evictor.h"
 
+#include <thread>
+
 #include "base/own_threads.h"
 #include "host/arrays/arrays.h"
+#include "host/arrays/disk_traffic.h"
 #include "host/arrays/file_migrator.h"
 #include "host/arrays/file_window.h"
 #include "host/arrays/pages.h"
 #include "host/arrays/read_ahead.h"
-#include "host/arrays/thrash_warning.h"
+#include "host/arrays/read_sizer.h"
+#include "host/arrays/stall_warning.h"
+#include "host/arrays/stalls.h"
+#include "host/arrays/working_set.h"
 #include "host/watchdog/gauge.h"
 #include "host/watchdog/turns.h"
 #include "host/watchdog/usage_exchange.h"
@@ -18,6 +24,8 @@ namespace {
 constexpr int kAttemptsToEvict = 32;
 // What is newer than this may still be being written, by any of several threads.
 constexpr Bytes kMostKeptDirty = 1 * kGiB;
+
+constexpr Duration kLongestWaitForWindow = 1s;
 
 constinit Wakeup g_wakeup;
 constinit std::atomic<bool> g_can_evict{false};
@@ -53,9 +61,11 @@ class Evictor {
         state.file_pages != surveyed_file_pages_ || state.other_processes.streaming > 0;
     const bool urgent = g_can_evict && (state.cached > plan.window || unfinished_);
     if (!urgent && start - surveyed_at_ < (changed ? 10 : 200) * survey_cost_) return false;
-    const Bytes cached = window_.survey(plan.window, meter_);
+    std::vector<Arrival> arrivals = window_.survey(plan);
+    const Bytes cached = window_.cached();
     set_surveyed(cached, surveyed_file_pages_ = state.file_pages);
     set_counted_elsewhere(window_.cached_and_counted_here(), window_.size_counted_elsewhere());
+    learn_from(arrivals, state, plan);
     surveyed_at_ = Clock::now();
     survey_cost_ = std::min<Clock::duration>(surveyed_at_ - start, 2 * survey_cost_ + 100us);
     if (const auto set = meter_.judge(state)) claim_working_set(set->window, set->time_to_read);
@@ -70,12 +80,30 @@ class Evictor {
     }
     const Bytes wanted = cached - plan.window + std::min(plan.lead, plan.window) / 4;
     window_.evict(std::min(wanted, 2 * plan.lead));
-    note_host_eviction(std::min(wanted, 2 * plan.lead));
     // Only a paused program shows whether eviction works, and then the figure falls.
     failures_ = cached == cached_before_ ? failures_ + 1 : 0;
     cached_before_ = cached;
     g_can_evict = failures_ < kAttemptsToEvict;
     return unfinished_ = g_can_evict;
+  }
+
+  void learn_from(std::vector<Arrival>& arrivals, const State& state, const Plan& plan) {
+    const Arrays::Lock lock;
+    std::erase_if(arrivals, [](const Arrival& each) { return !each.segment.get(); });
+    sizer_.note(arrivals, state, plan);
+    set_slow_to_come(sizer_.slow_to_come());
+    for (const Arrival& arrival : arrivals) {
+      meter_.note(arrival, sizer_);
+      note_miss(arrival.segment.region.get(), arrival.segment.get()->address,
+                sizer_.weight_of(arrival));
+      if (arrival.segment.get()->is_on_disk) note_read(arrival.bytes);
+    }
+    if (!arrivals.empty()) wake_stall_meter();
+    // Blocks that are yet to be filled keep the window small.
+    if (const Instant start = Clock::now(); start > next_recount_) {
+      Arrays::instance().recount_untouched();
+      next_recount_ = start + std::max<Duration>(100 * since(start), 20ms);
+    }
   }
 
   bool move_ordinary(const State& state, const Plan& plan) {
@@ -99,13 +127,14 @@ class Evictor {
   }
 
   FileWindow window_;
+  ReadSizer sizer_;
   WorkingSetMeter meter_;
   FileMigrator migrator_;
   Bytes surveyed_file_pages_ = 0;
   Bytes cached_before_ = 0;
   Clock::time_point surveyed_at_;
   Clock::duration survey_cost_{};
-  Clock::time_point next_move_;
+  Clock::time_point next_move_, next_recount_;
   bool unfinished_ = false;
   int failures_ = 0;
 };
@@ -114,13 +143,23 @@ class Evictor {
 
 bool start_evictor() {
   page_map::open();
-  const bool started =
-      start_read_ahead() && start_own_thread("oversub-evictor", [] { Evictor().run(); });
+  const bool started = start_read_ahead() && start_stall_meter() &&
+                       start_own_thread("oversub-evictor", [] { Evictor().run(); });
   g_can_evict = g_can_move = started;
   return started;
 }
 
 void wake_evictor() { g_wakeup.notify(); }
+
+void await_window() {
+  for (const Instant start = Clock::now(); g_can_evict && since(start) < kLongestWaitForWindow;) {
+    const State state = read_state();
+    const Plan plan = plan_for(state);
+    if (state.cached <= plan.window + plan.lead) return;
+    wake_evictor();
+    std::this_thread::sleep_for(500us);
+  }
+}
 
 EvictorStatus evictor_status() {
   const Arrays& arrays = Arrays::instance();

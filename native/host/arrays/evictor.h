@@ -3,10 +3,12 @@
 #include <cstdint>
 
 // The thread that keeps host arrays within the plan: it moves ordinary ones to files, and writes
-// and drops the pages of those. None of these functions blocks or allocates, except the first.
+// and drops the pages of those. None of these functions blocks or allocates, except the first two.
 namespace oversub::host {
 
 bool start_evictor();
+// For a thread that has been given a large block, which it could fill sooner than it can be paused.
+void await_window();
 void wake_evictor();
 
 struct EvictorStatus {

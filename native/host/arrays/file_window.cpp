@@ -7,6 +7,7 @@
 #include <span>
 
 #include "host/arrays/arrays.h"
+#include "host/arrays/disk_traffic.h"
 #include "host/arrays/evictor.h"
 #include "host/arrays/pages.h"
 #include "host/arrays/read_ahead.h"
@@ -26,22 +27,23 @@ constexpr std::uint64_t kThoroughEvery = 16;
 // Most of a large array is not cached, so ask about this many segments at once.
 constexpr std::size_t kRun = 16;
 
+// A segment that is missed so soon was in use as it went.
+constexpr Duration kStraightBack = 20ms;
+
 // What the disk is to work on once the lock is released.
 struct Target {
   std::shared_ptr<ArrayFile> file;
   Span span;
 };
 
-bool is_full(const Segment& segment) { return segment.cached >= segment.span.size; }
-
 Bytes count_cached(const Segment& segment, bool thorough) {
-  if (segment.mode == Mode::kAnonymous || segment.mode == Mode::kPinned) return 0;
+  if (!segment.is_in_file()) return 0;
   // The cache is another's affair, unless this process uses it.
   if (segment.counted_by == CountedBy::kAnother && !segment.read_ahead &&
       !page_map::has_any_page(segment.address, segment.span.size)) {
     return 0;
   }
-  if (!thorough && is_full(segment)) return segment.cached;
+  if (!thorough && segment.is_full()) return segment.cached;
   if (const auto cached = segment.file().cached(segment.cache_span())) return *cached;
   bool any = thorough || segment.cached > 0;
   for (Bytes at = 0; !any && at < segment.span.size; at += kHugePage) {
@@ -106,9 +108,30 @@ void unmap(Segment& segment) {
   }
 }
 
+// A pass has just filled one segment after another, by its own faults.
+void find_passes(std::span<const Arrival> arrivals, Bytes budget) {
+  for (const Arrival& arrival : arrivals) {
+    const SegmentRef& ref = arrival.segment;
+    if (ref.get()->read_ahead || ref.region->read_size != ReadSize::kHuge) continue;
+    for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
+      const SegmentRef next = step(ref, direction);
+      const SegmentRef last = direction == Direction::kForward ? ref.previous() : ref.next();
+      const Segment *ahead = next.get(),
+                    *behind = last.region == ref.region && last.get() ? last.get() : ref.get();
+      // Few passes go backward, so those must be seen to have come from somewhere.
+      if (direction == Direction::kBackward &&
+          (behind == ref.get() || behind->arrived_at + budget < ref.get()->arrived_at))
+        continue;
+      if (behind->is_full() && ahead && !ahead->is_full() && ahead->mode != Mode::kAnonymous) {
+        read_ahead_from(next, direction, budget);
+      }
+    }
+  }
+}
+
 }  // namespace
 
-Bytes FileWindow::survey(Bytes window, WorkingSetMeter& meter) {
+std::vector<Arrival> FileWindow::survey(const Plan& plan) {
   std::vector<std::shared_ptr<Region>> regions;
   {
     const Arrays::Lock lock;
@@ -119,7 +142,8 @@ Bytes FileWindow::survey(Bytes window, WorkingSetMeter& meter) {
     regions.assign(Arrays::instance().regions.begin(), Arrays::instance().regions.end());
   }
   const bool thorough = ++surveys_ % kThoroughEvery == 1;
-  oldest_first_.clear();
+  std::vector<Arrival> arrivals;
+  next_to_go_.clear();
   cached_ = cached_here_ = size_elsewhere_ = 0;
   const ArrayFile* checked = nullptr;
   for (auto& region : regions) {
@@ -132,60 +156,42 @@ Bytes FileWindow::survey(Bytes window, WorkingSetMeter& meter) {
       if (ref.index % kRun == 0 && is_still_empty(ref, kRun)) {
         for (const Segment& each : run_from(ref, kRun)) size_elsewhere_ += size_elsewhere(each);
         ref.index += kRun - 1;
-      } else {
-        survey_segment(ref, thorough, meter);
+      } else if (auto arrival = survey_segment(ref, thorough)) {
+        arrivals.push_back(std::move(*arrival));
       }
     }
   }
   const Arrays::Lock lock;
-  std::erase_if(oldest_first_, [](const SegmentRef& ref) { return !ref.get(); });
-  std::ranges::stable_sort(oldest_first_, {}, [](auto& ref) { return ref.get()->grew_at; });
-  find_passes(window / 3);
+  std::erase_if(next_to_go_, [](const SegmentRef& ref) { return !ref.get(); });
+  std::erase_if(arrivals, [](const Arrival& each) { return !each.segment.get(); });
+  order_.note(arrivals, cached_, plan);
+  order_.sort(next_to_go_, plan);
+  find_passes(arrivals, plan.window / 3);
   seen_ = evicted_ + cached_;
-  return cached_;
+  surveyed_at_ = Clock::now();
+  return arrivals;
 }
 
-void FileWindow::survey_segment(const SegmentRef& ref, bool thorough, WorkingSetMeter& meter) {
+std::optional<Arrival> FileWindow::survey_segment(const SegmentRef& ref, bool thorough) {
   Segment& segment = *ref.get();
-  const Bytes cached = count_cached(segment, thorough);
-  if (cached > segment.cached) {
-    // To stay, it needed room for itself and for all that has come in after it.
-    const Bytes needed = excess(seen_, segment.evicted_at.value_or(0)) + cached;
-    if (segment.cached == 0) {
-      // Each of the forks that share an array would claim a window for the same pages.
-      const bool counts = segment.evicted_at && !segment.file().is_inherited();
-      segment.refaults = counts && meter.could_have(needed) ? segment.refaults + 1 : 0;
-    }
-    meter.note_arrival(cached - segment.cached, segment.refaults, needed);
-    segment.grew_at = surveys_;
-    segment.written = false;
-  }
-  segment.cached = cached;
+  const Bytes cached = count_cached(segment, thorough),
+              before = std::exchange(segment.cached, cached);
   cached_ += cached;
   if (cached > 0 && segment.file().is_inherited()) settle_who_counts(segment);
   if (segment.counted_by == CountedBy::kThisProcess) cached_here_ += cached;
   size_elsewhere_ += size_elsewhere(segment);
-  if (cached > 0) oldest_first_.push_back(ref);
-}
-
-// A pass has just filled one segment after another, by its own faults.
-void FileWindow::find_passes(Bytes budget) {
-  for (const SegmentRef& ref : oldest_first_) {
-    const Segment& segment = *ref.get();
-    if (segment.grew_at != surveys_ || segment.read_ahead) continue;
-    const bool follows_one =
-        ref.index == 0 ? is_full(segment) : is_full(ref.region->segments[ref.index - 1]);
-    const SegmentRef next = ref.next();
-    if (const Segment* ahead = next.get();
-        follows_one && ahead && !is_full(*ahead) && ahead->mode != Mode::kAnonymous) {
-      read_ahead_from(next, budget);
-    }
-  }
+  if (cached > 0) next_to_go_.push_back(ref);
+  if (cached <= before) return std::nullopt;
+  segment.written = false;
+  if (before == 0) segment.came_straight_back = surveyed_at_ < segment.evicted_when + kStraightBack;
+  // To stay, it needed room for itself and for all that has come in after it.
+  return Arrival{ref, cached - before, before == 0,
+                 excess(seen_, segment.evicted_at.value_or(0)) + cached};
 }
 
 bool FileWindow::write_behind(Bytes keep, Bytes at_most) {
   Bytes older = excess(cached_, keep), started = 0;
-  for (const SegmentRef& ref : oldest_first_) {
+  for (const SegmentRef& ref : next_to_go_) {
     {
       const Arrays::Lock lock;
       const Segment* segment = ref.get();
@@ -205,27 +211,30 @@ void FileWindow::evict(Bytes bytes) {
   std::size_t count = 0;
   {
     const Arrays::Lock lock;
-    for (Bytes chosen = 0; chosen < bytes && count < oldest_first_.size(); ++count) {
-      if (const Segment* segment = oldest_first_[count].get()) chosen += segment->cached;
+    for (Bytes chosen = 0; chosen < bytes && count < next_to_go_.size(); ++count) {
+      if (const Segment* segment = next_to_go_[count].get()) chosen += segment->cached;
     }
   }
   // The disk writes the next few while we wait for one.
   constexpr std::size_t kInFlight = 4;
   for (std::size_t done = 0, started = 0; done < count; ++done) {
-    while (started < std::min(count, done + kInFlight)) start_writing(oldest_first_[started++]);
-    evict_segment(oldest_first_[done]);
+    while (started < std::min(count, done + kInFlight)) start_writing(next_to_go_[started++]);
+    evict_segment(next_to_go_[done]);
   }
 }
 
 void FileWindow::start_writing(const SegmentRef& ref) {
   Target target;
+  Bytes cached;
   {
     const Arrays::Lock lock;
     Segment* segment = ref.get();
     if (!segment || std::exchange(segment->written, true)) return;
     target = {segment->extent->file(), segment->span};
+    cached = segment->cached;
   }
   const DiskWork work;
+  note_written(target.file->dirty(target.span).value_or(cached));
   target.file->start_writing(target.span);
 }
 
@@ -239,16 +248,19 @@ void FileWindow::evict_segment(const SegmentRef& ref) {
   }
   {
     const DiskWork work;
+    note_written(target.file->dirty(target.span).value_or(0));
     target.file->finish_writing(target.span);
   }
   {
     const Arrays::Lock lock;
     Segment* segment = ref.get();
     if (!segment) return;
-    if (segment->mode == Mode::kShared || segment->mode == Mode::kPrivate) unmap(*segment);
+    if (segment->is_in_file()) unmap(*segment);
     // Whatever stays, because it was touched again, joins the back of the queue.
     evicted_ += std::exchange(segment->cached, 0);
     segment->read_ahead = false;
+    segment->is_on_disk = true;
+    segment->evicted_when = Clock::now();
   }
   target.file->drop(target.span);
   const Arrays::Lock lock;

@@ -3,36 +3,36 @@
 #include <vector>
 
 #include "base/wakeup.h"
-#include "host/arrays/region.h"
-#include "host/arrays/working_set.h"
+#include "host/arrays/eviction_order.h"
 
 namespace oversub::host {
 
-// The cached part of the file-backed arrays. What came in first goes out first. Used by the
+// The cached part of the file-backed arrays. Used by the
 // evictor's thread only, which holds no lock while it waits for the disk.
 class FileWindow {
  public:
-  // Finds what is cached, and has passes read ahead within a part of `window`. Returns the bytes.
-  // The meter hears of what has come in.
-  Bytes survey(Bytes window, WorkingSetMeter&);
+  // Finds what is cached, and has passes read ahead within a part of the window. Returns what has
+  // come.
+  std::vector<Arrival> survey(const Plan&);
 
-  // Starts to write all but the newest `keep` bytes, `at_most` a call. Returns whether more is
-  // left.
+  // Starts to write all but the `keep` bytes that will go last, `at_most` a call. Returns whether
+  // more is left.
   bool write_behind(Bytes keep, Bytes at_most);
 
   void evict(Bytes bytes);
 
   // From the last survey. Since a fork, other processes may count some of the same cache.
+  Bytes cached() const { return cached_; }
   Bytes cached_and_counted_here() const { return cached_here_; }
   Bytes size_counted_elsewhere() const { return size_elsewhere_; }
 
  private:
-  void survey_segment(const SegmentRef&, bool thorough, WorkingSetMeter&);
-  void find_passes(Bytes budget);
+  std::optional<Arrival> survey_segment(const SegmentRef&, bool thorough);
   void start_writing(const SegmentRef&);
   void evict_segment(const SegmentRef&);
 
-  std::vector<SegmentRef> oldest_first_;
+  EvictionOrder order_;
+  std::vector<SegmentRef> next_to_go_;
   Bytes cached_ = 0;
   Bytes cached_here_ = 0;
   Bytes evicted_ = 0;
@@ -40,6 +40,7 @@ class FileWindow {
   Bytes seen_ = 0;
   Bytes size_elsewhere_ = 0;
   Instant looked_for_unmapped_at_ = Clock::now();
+  Instant surveyed_at_;
   std::uint64_t surveys_ = 0;
 };
 

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <ranges>
 #include <span>
 
 #include "base/own_threads.h"
@@ -23,6 +24,13 @@ Bytes resident_bytes(const char* start, Bytes size) {
     resident += page * std::count_if(flags, flags + pages, [](auto flag) { return flag & 1; });
   }
   return resident;
+}
+
+std::vector<bool> resident_pages(const char* start, Bytes size) {
+  std::vector<unsigned char> flags(size / getpagesize());
+  mincore(const_cast<char*>(start), size, flags.data());
+  const auto resident = flags | std::views::transform([](auto flag) { return (flag & 1) != 0; });
+  return {resident.begin(), resident.end()};
 }
 
 void mark_pages_cold(char* start, Bytes size) {
@@ -89,6 +97,12 @@ bool has_any_page(const char* start, Bytes size) {
 }
 
 bool is_mapped(const char* address) { return is_open() && has_any_page(address, getpagesize()); }
+
+std::vector<bool> mapped_pages(const char* start, Bytes size) {
+  std::vector<bool> mapped;
+  for_each_entry(start, size, [&](std::uint64_t entry) { mapped.push_back(entry & kPresent); });
+  return mapped;
+}
 
 void for_each_stretch_of_file(char* start, Bytes size, FunctionRef<void(char*, Bytes)> visit) {
   const Bytes page = getpagesize();

@@ -21,8 +21,10 @@ constexpr auto kAbandonedAfter = 1s;
 // Pages are read into the cache but not mapped, so the page table shows how far the program is.
 struct Pass {
   SegmentRef next;
+  Direction direction;
   std::deque<SegmentRef> ahead;
   Clock::time_point advanced_at = Clock::now();
+  bool is_followed = false;
 };
 
 struct Read {
@@ -32,12 +34,14 @@ struct Read {
 
 class Reader {
  public:
-  void add(SegmentRef segment, Bytes budget) {
+  Bytes room() const { return std::min(budget_, passes_.size() * kDeepest); }
+
+  void add(SegmentRef segment, Direction direction, Bytes budget) {
     budget_ = budget;
     const auto has_it = [&](const Pass& pass) { return pass.next == segment; };
     if ((passes_.size() + 1) * segment.get()->span.size > budget) return;
     if (std::ranges::any_of(passes_, has_it)) return;
-    passes_.push_back({std::move(segment)});
+    passes_.push_back({std::move(segment), direction});
     leader_.notify();
   }
 
@@ -67,7 +71,8 @@ class Reader {
     for (Pass& pass : passes_) follow(pass);
     passes_.remove_if([](const Pass& pass) {
       const Segment* next = pass.next.get();
-      return !next || next->read_ahead || Clock::now() - pass.advanced_at > kAbandonedAfter;
+      return !next || next->read_ahead || pass.next.region->read_size != ReadSize::kHuge ||
+             Clock::now() - pass.advanced_at > kAbandonedAfter;
     });
     idle = passes_.empty();
     if (idle || state.cached > plan.window + plan.lead / 2) return std::nullopt;
@@ -79,14 +84,23 @@ class Reader {
       return std::nullopt;
     }
     segment.read_ahead = true;
-    pass.ahead.push_back(std::exchange(pass.next, pass.next.next()));
+    pass.ahead.push_back(std::exchange(pass.next, step(pass.next, pass.direction)));
+    // The next slab may still have the size from other work.
+    if (Region* next = pass.next.region.get();
+        next && pass.is_followed && next != pass.ahead.back().region.get()) {
+      next->set_read_size(ReadSize::kHuge);
+    }
     return Read{segment.extent->file(), segment.span};
   }
 
   static void follow(Pass& pass) {
     while (!pass.ahead.empty()) {
       const Segment* segment = pass.ahead.front().get();
-      if (segment && !page_map::is_mapped(segment->address)) return;
+      const bool is_forward = pass.direction == Direction::kForward;
+      if (segment && !page_map::is_mapped(segment->address +
+                                          (is_forward ? 0 : segment->span.size - kPageSize)))
+        return;
+      pass.is_followed = true;
       pass.ahead.pop_front();
       pass.advanced_at = Clock::now();
     }
@@ -111,8 +125,10 @@ bool start_read_ahead() {
   return start_own_thread("oversub-reader", [] { g_reader->run(true); });
 }
 
-void read_ahead_from(SegmentRef segment, Bytes budget) {
-  g_reader->add(std::move(segment), budget);
+void read_ahead_from(SegmentRef segment, Direction direction, Bytes budget) {
+  g_reader->add(std::move(segment), direction, budget);
 }
+
+Bytes room_for_read_ahead() { return g_reader->room(); }
 
 }  // namespace oversub::host

@@ -100,7 +100,10 @@ bool Region::grow(ExtentStore& store, Bytes size, Bytes segment) {
     return false;
   }
   release_addresses(start_, size_);
-  for (Segment& each : segments) each.address = start + (each.address - start_);
+  for (Segment& each : segments) {
+    each.address = start + (each.address - start_);
+    each.read_size = ReadSize::kHuge;
+  }
   start_ = start;
   add_segments(extent, 0, segment, Mode::kShared);
   return true;
@@ -127,6 +130,31 @@ bool Region::is_gone(const Mappings& mappings) const {
     });
   }
   return !is_there;
+}
+
+bool Region::advise_reads() {
+  const auto is_due = [&](const Segment& each) {
+    return each.is_in_file() && each.read_size != read_size;
+  };
+  bool any = false;
+  for (auto first = segments.begin();
+       (first = std::find_if(first, segments.end(), is_due)) != segments.end(); any = true) {
+    char* start = first->address;
+    Bytes size = 0;
+    for (; first != segments.end() && is_due(*first); ++first) {
+      size += first->span.size;
+      first->read_size = read_size;
+    }
+    // Linux reads huge pages wherever it may map them, whatever else it is told.
+    constexpr int kAdvice[] = {MADV_RANDOM, MADV_SEQUENTIAL, MADV_NORMAL};
+    madvise(start, size, kAdvice[static_cast<int>(read_size)]);
+    if (read_size != ReadSize::kHuge) {
+      madvise(start, size, MADV_NOHUGEPAGE);
+    } else if (size >= kHugePage) {
+      madvise(start, size, MADV_HUGEPAGE);
+    }
+  }
+  return any;
 }
 
 std::span<Segment> Region::segments_in(const char* start, Bytes size) {

@@ -33,6 +33,10 @@ class Region {
   // Whether the program has unmapped it, or has freed it by a route that we do not see.
   bool is_gone(const Mappings&) const;
 
+  void set_read_size(ReadSize size) { read_size = size, cost_of_misses = 0; }
+  // Tells the mappings of it. Returns whether any had to be told.
+  bool advise_reads();
+
   std::span<Segment> segments_in(const char* start, Bytes size);
 
   char* start() const { return start_; }
@@ -40,10 +44,18 @@ class Region {
   bool is_adopted() const { return adopted_; }
 
   std::vector<Segment> segments;
-  // Where a sequential pass is likely to go on.
-  std::weak_ptr<Region> successor;
+  // Where a sequential pass is likely to go on, each way.
+  std::weak_ptr<Region> successor, predecessor;
   // It was adopted from a block of calloc's, and no part of it has been seen filled.
   bool is_sparse = false;
+
+  // The evictor's notes.
+  ReadSize read_size = ReadSize::kHuge;
+  Bytes cost_of_misses = 0;  // since that was set
+  bool is_random = false;    // by the last sample of its misses
+  // Its last miss in small reads: the time, and how much had come into the cache by then.
+  Instant missed_at{};
+  Bytes missed_after = 0;
 
  private:
   void add_segments(const std::shared_ptr<FileExtent>&, Bytes skipped, Bytes segment,
@@ -65,6 +77,11 @@ struct SegmentRef {
   SegmentRef next() const {
     if (!region || index + 1 < region->segments.size()) return {region, index + 1};
     return {region->successor.lock(), 0};
+  }
+  SegmentRef previous() const {
+    if (!region || index > 0) return {region, index - 1};
+    const auto before = region->predecessor.lock();
+    return {before, before ? before->segments.size() - 1 : 0};
   }
   bool operator==(const SegmentRef&) const = default;
 };

@@ -64,6 +64,7 @@ bool Segment::make_private(char* start, Bytes size, const Mappings& mappings,
     const auto map = [&](int sharing) {
       return file().map(part.start, span_of(part, span), sharing, part.protection);
     };
+    read_size.reset();
     if (map(MAP_PRIVATE)) {
       if (mode == Mode::kShared) mode = Mode::kPrivate;
     } else {
@@ -147,6 +148,7 @@ bool Segment::move_to_file(const std::shared_ptr<FileExtent>& target, const Mapp
     shared += part.size;
   });
   if (shared == 0) return mapped;
+  read_size.reset();
   if (!is_own) file().stop_counting(span);
   if (!is_own && !mapped) extent->keep_for_good();
   extent = target;

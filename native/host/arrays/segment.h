@@ -24,19 +24,31 @@ struct Segment {
   // A move has begun, so its extent may hold anything.
   bool is_half_written = false;
 
+  // What its mapping has been told. Nothing if that may differ from part to part.
+  std::optional<ReadSize> read_size = ReadSize::kHuge;
+
   // The evictor's notes from its last survey.
   Bytes cached = 0;
-  std::uint64_t grew_at = 0;
+  // How much had come into the cache in all when it last grew.
+  Bytes arrived_at = 0;
   bool written = false;
   bool read_ahead = false;
   // How much had been evicted in all when it last left the cache.
   std::optional<Bytes> evicted_at;
+  Instant evicted_when{};
+  // It has left the cache before, so a miss reads the disk.
+  bool is_on_disk = false;
+  bool came_straight_back = false;
+  // It came with a pass over more than fits, and goes first.
+  bool is_passing = false;
   // How many times in a row it has come back so soon that a larger window would have kept it.
   unsigned refaults = 0;
   // For a segment of a parent's file.
   enum class CountedBy { kThisProcess, kAnother } counted_by = CountedBy::kThisProcess;
 
   ArrayFile& file() const { return *extent->file(); }
+  bool is_in_file() const { return mode == Mode::kShared || mode == Mode::kPrivate; }
+  bool is_full() const { return cached >= span.size; }
   // With the gap after its extent, which read-ahead may have cached.
   Span cache_span() const;
   // Whether that part of its range is a mapping of its extent.

@@ -28,14 +28,22 @@ Duration own_cpu_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
 
 }  // namespace
 
-void WorkingSetMeter::note_arrival(Bytes bytes, unsigned refaults, Bytes window) {
+void WorkingSetMeter::note(const Arrival& arrival, const ReadSizer& sizer) {
   if (since(std::exchange(arrived_at_, Clock::now())) > kLongestRead) {
     sample_ = {};
     watch_.reset();
   }
+  Segment& segment = *arrival.segment.get();
+  const Region& region = *arrival.segment.region;
+  const bool is_random = region.is_random && region.read_size != ReadSize::kHuge;
+  const Bytes window = is_random ? sizer.in_random_use() : arrival.window_to_stay;
+  // Each of the forks that share an array would claim a window for the same pages.
+  const bool counts = !segment.file().is_inherited() && could_have(window);
+  if (arrival.is_first) segment.refaults = counts && segment.evicted_at ? segment.refaults + 1 : 0;
+  const Bytes bytes = sizer.weight_of(arrival);
   sample_.arrived += bytes;
   // A temporary is written, and read once.
-  if (refaults < 2 || !could_have(window)) return;
+  if (!counts || (segment.refaults < 2 && !is_random)) return;
   sample_.refaulted += bytes;
   sample_.mean_window += (window - sample_.mean_window) * bytes / sample_.refaulted;
 }

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "base/clock.h"
+#include "host/arrays/read_sizer.h"
 #include "host/threads/pause.h"
 #include "host/watchdog/plan.h"
 
@@ -20,10 +21,8 @@ struct WorkingSet {
 // Finds it from refaults: evicted pages that come back. For the evictor's thread only.
 class WorkingSetMeter {
  public:
-  bool could_have(Bytes window) const { return window <= largest_window_; }
-
-  // Pages have come into the cache, after so many refaults in a row that such a window would spare.
-  void note_arrival(Bytes bytes, unsigned refaults, Bytes window);
+  // Needs the lock of the arrays.
+  void note(const Arrival&, const ReadSizer&);
 
   // Nothing unless the program thrashes, and a window that it can have would end that.
   std::optional<WorkingSet> judge(const State&);
@@ -50,6 +49,7 @@ class WorkingSetMeter {
     Duration cost{};
   };
 
+  bool could_have(Bytes window) const { return window <= largest_window_; }
   static Threads read_threads();
   static void sample_threads(Watch&);
   static bool mostly_waited(const Watch&, Duration passed, const State&);

@@ -15,6 +15,7 @@
 #include "budget/limit_cause.h"
 #include "host/arrays/arrays.h"
 #include "host/arrays/bus_error.h"
+#include "host/arrays/evictor.h"
 #include "host/arrays/file_migrator.h"
 #include "host/arrays/filling.h"
 #include "host/arrays/memory_calls.h"
@@ -224,8 +225,12 @@ void* setting_errno(Allocate allocate) {
 void* allocate(const Request& request) {
   if (this_thread_is_exempt() || request.size > PTRDIFF_MAX / 2) return allocate_plainly(request);
   return setting_errno([&] {
-    if (request.size >= kSmallestArray) return listed(allocate_array(request), request.size);
-    return admit_small(request.size, request.caller) ? allocate_plainly(request) : nullptr;
+    if (request.size < kSmallestArray) {
+      return admit_small(request.size, request.caller) ? allocate_plainly(request) : nullptr;
+    }
+    void* block = allocate_array(request);
+    if (request.size >= kWorthALook && Arrays::instance().in_files > 0) await_window();
+    return listed(block, request.size);
   });
 }
 

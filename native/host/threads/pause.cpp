@@ -216,6 +216,8 @@ StoppedWorld::StoppedWorld() {
 }
 
 StoppedWorld::~StoppedWorld() {
+  g_seconds_paused +=
+      std::max(seconds(since(began_at_)) - (seconds_paused() - paused_before_), 0.0);
   g_stop_timers.clear();
   g_stopping = 0;
   g_changed.notify();

@@ -17,6 +17,7 @@ void forget_pauses_after_fork();
 // threads that are inside an Exemption, where a copy from the GPU may be filling an array.
 void pause_program(bool even_in_hooks);
 void resume_program();
+// By that, or by a StoppedWorld.
 double seconds_paused();
 
 // Busy threads can keep the watchdog off the CPU for longer than they need to overrun the budget.
@@ -48,6 +49,8 @@ class StoppedWorld {
 
  private:
   int unheld_ = -1;
+  const Instant began_at_ = Clock::now();
+  const double paused_before_ = seconds_paused();
 };
 
 }  // namespace oversub::host

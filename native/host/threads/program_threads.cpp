@@ -18,6 +18,33 @@ bool for_each_line_of_thread(pid_t thread, const char* file, Visit visit) {
   return for_each_line(Message("/proc/self/task/%d/%s", thread, file).c_str(), visit);
 }
 
+// The kernel's CPUCLOCK_PROF and CPUCLOCK_VIRT, in the two bits that say what a clock counts.
+constexpr int kAllTicks = 0, kUserTicks = 1;
+
+Duration ticks_of(pid_t thread, int kind) { return time_on((cpu_clock_of(thread) & ~3) | kind); }
+
+struct Stat {
+  char state = 'X';
+  std::uint64_t minor_faults = 0, major_faults = 0;
+};
+
+Stat stat_of(pid_t thread) {
+  constexpr int kState = 3, kMinorFaults = 10, kMajorFaults = 12;
+  Stat stat;
+  for_each_line_of_thread(thread, "stat", [&](std::string_view line) {
+    // The second field is a name, which may hold anything.
+    std::size_t at = line.rfind(')');
+    for (int field = kState; field <= kMajorFaults && at != line.npos; ++field) {
+      if ((at = line.find(' ', at + 1)) >= line.size() - 1) return;
+      const auto number = number_after("", line.substr(at)).value_or(0);
+      if (field == kState) stat.state = line[at + 1];
+      if (field == kMinorFaults) stat.minor_faults = number;
+      if (field == kMajorFaults) stat.major_faults = number;
+    }
+  });
+  return stat;
+}
+
 }  // namespace
 
 bool for_each_program_thread(FunctionRef<void(pid_t)> visit) {
@@ -52,25 +79,22 @@ ThreadStatus status_of(pid_t thread) {
 }
 
 std::uint64_t page_faults_of(pid_t thread) {
-  constexpr int kMinorFaults = 10, kMajorFaults = 12;
-  std::uint64_t faults = 0;
-  for_each_line_of_thread(thread, "stat", [&](std::string_view line) {
-    // The second field is a name, which may hold anything.
-    std::size_t at = line.rfind(')');
-    faults = 0;
-    for (int field = 3; field <= kMajorFaults && at != line.npos; ++field) {
-      at = line.find(' ', at + 1);
-      if (at != line.npos && (field == kMinorFaults || field == kMajorFaults)) {
-        faults += number_after("", line.substr(at)).value_or(0);
-      }
-    }
-  });
-  return faults;
+  const Stat stat = stat_of(thread);
+  return stat.minor_faults + stat.major_faults;
 }
 
-Duration user_time_of(pid_t thread) {
-  // The kernel's CPUCLOCK_VIRT, in the two bits that say what a clock counts.
-  return time_on((cpu_clock_of(thread) & ~3) | 1);
+Duration user_time_of(pid_t thread) { return ticks_of(thread, kUserTicks); }
+
+ThreadTimes times_of(pid_t thread) {
+  const Stat stat = stat_of(thread);
+  const Duration in_user_code = user_time_of(thread);
+  ThreadTimes times{stat.state, stat.major_faults, time_on(cpu_clock_of(thread)),
+                    ticks_of(thread, kAllTicks) - in_user_code};
+  for_each_line_of_thread(thread, "schedstat", [&](std::string_view line) {
+    line.remove_prefix(std::min(line.find(' '), line.size()));
+    times.queued = std::chrono::nanoseconds(number_after("", line).value_or(0));
+  });
+  return times;
 }
 
 std::optional<Blocked> blocked_in(pid_t thread) {

@@ -35,6 +35,16 @@ ThreadStatus status_of(pid_t thread);
 std::uint64_t page_faults_of(pid_t thread);
 Duration user_time_of(pid_t thread);
 
+struct ThreadTimes {
+  char state = 'X';
+  std::uint64_t major_faults = 0;
+  Duration running{};
+  Duration in_kernel{};  // The part of that, in ticks of the scheduler.
+  Duration queued{};     // For a processor.
+};
+
+ThreadTimes times_of(pid_t thread);
+
 struct Blocked {
   SystemCall call;  // number -1 in a page fault, or if Linux does not say
   std::uint64_t fingerprint;

@@ -21,6 +21,8 @@ struct State {
   // Since a fork: the parts of `cached`, and of those arrays, that another process counts.
   Bytes cached_by_others = 0;
   Bytes in_files_of_others = 0;
+  // Pages of its arrays that are not in RAM, and that could come in huge pages.
+  Bytes quick_to_come = 0;
   Bytes file_pages = 0;      // mapped, of those arrays and of other files
   Bytes movable_held = 0;    // the part of its own `held` that could go to a file
   Bytes granted_window = 0;  // while it has a turn, to stop it thrashing
@@ -69,6 +71,12 @@ inline Bytes more_braking_of(Bytes limit) {
   return excess(std::min(limit / 4, 256 * kMiB), braking_of(limit));
 }
 
+// No more of that than could come so fast.
+inline Bytes more_braking_of(const State& state) {
+  const Bytes most = more_braking_of(state.limit);
+  return state.other_processes.exists ? most : std::min(most, state.quick_to_come);
+}
+
 // What is left to divide, among all processes.
 inline Bytes usable_part(const State& state) {
   // Libraries are not in the budget, but they are in the RSS by which people judge it.
@@ -76,6 +84,16 @@ inline Bytes usable_part(const State& state) {
       std::min({excess(state.file_pages, state.cached), state.limit / 8, 256 * kMiB});
   return excess(state.limit,
                 state.slack + margin_of(state.limit) / 2 + braking_of(state.limit) + code);
+}
+
+// The least limit under which so much more would stay in RAM too, as a round figure.
+inline Bytes limit_to_hold(State state, Bytes in_files) {
+  const Bytes needed = state.stuck() + in_files;
+  const Bytes step = std::bit_floor(std::max(needed / 32, kMiB));
+  for (state.limit = round_up(needed, step);; state.limit += step) {
+    state.slack = state.limit / 32;
+    if (usable_part(state) >= needed + margin_of(state.limit) / 2) return state.limit;
+  }
 }
 
 // The window that is left if all ordinary arrays move, and the other processes only stream.
@@ -101,7 +119,7 @@ inline Plan plan_for(const State& state) {
   const Bytes spare =
       excess(usable, state.own_held() + std::max(state.due, others.held + others.cached));
 
-  Bytes window = std::max(excess(spare, state.chunks + more_braking_of(state.limit)),
+  Bytes window = std::max(excess(spare, state.chunks + more_braking_of(state)),
                           std::min(std::max(streaming, state.granted_window), spare));
   window =
       std::min(window, excess(state.limit, state.stuck() + others.cached + state.slack * 3 / 4));

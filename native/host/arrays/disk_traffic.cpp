@@ -1,0 +1,30 @@
+#include "host/arrays/disk_traffic.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <atomic>
+
+namespace oversub::host {
+namespace {
+
+constinit std::atomic<Bytes> g_read{0}, g_written{0};
+
+void add_within(std::atomic<Bytes>& total, Bytes bytes, long rusage::* blocks) {
+  if (bytes == 0) return;
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  total = std::min(total + bytes, Bytes{512} * (usage.*blocks));
+}
+
+}  // namespace
+
+DiskTraffic disk_traffic() { return {g_read, g_written}; }
+
+void note_read(Bytes at_most) { add_within(g_read, at_most, &rusage::ru_inblock); }
+
+void note_written(Bytes at_most) { add_within(g_written, at_most, &rusage::ru_oublock); }
+
+void forget_disk_traffic_after_fork() { g_read = g_written = 0; }
+
+}  // namespace oversub::host

@@ -1,0 +1,90 @@
+#include "host/arrays/eviction_order.h"
+
+#include <sys/mman.h>
+
+#include <ranges>
+
+#include "host/arrays/pages.h"
+#include "host/arrays/read_ahead.h"
+
+namespace oversub::host {
+namespace {
+
+// An array in the cache does not show that it is in use, so its rank must lapse.
+constexpr Bytes kWindowsOfRandomRank = 4;
+constexpr Bytes kMostWindowsByAge = 64;
+
+}  // namespace
+
+void EvictionOrder::note(std::span<const Arrival> arrivals, Bytes cached, const Plan& plan) {
+  check_probe();
+  for (const Arrival& arrival : arrivals) {
+    Segment& segment = *arrival.segment.get();
+    Region& region = *arrival.segment.region;
+    if (arrival.is_first) {
+      // It has been wanted twice, and what stayed in its place not once.
+      if (segment.is_passing && probe_.get() && segment.arrived_at > probed_at_) {
+        go_by_age_for_a_while(plan);
+      }
+      segment.is_passing = segment.is_on_disk && segment.mode == Segment::Mode::kShared &&
+                           now_ >= by_age_until_ && cached + plan.lead / 2 > plan.window;
+    }
+    segment.arrived_at = now_ += arrival.bytes;
+    if (region.read_size != ReadSize::kHuge) region.missed_after = now_;
+  }
+}
+
+EvictionOrder::Rank EvictionOrder::rank_of(const SegmentRef& ref, Bytes newest,
+                                           const Plan& plan) const {
+  const Segment& segment = *ref.get();
+  if (now_ - segment.arrived_at < newest) return Rank::kNew;
+  if (ref.region->is_random &&
+      now_ - ref.region->missed_after < kWindowsOfRandomRank * plan.window) {
+    return Rank::kRandom;
+  }
+  return segment.is_passing && now_ >= by_age_until_ ? Rank::kPassing : Rank::kOrdinary;
+}
+
+void EvictionOrder::sort(std::vector<SegmentRef>& cached, const Plan& plan) {
+  const Bytes newest = room_for_read_ahead() + plan.streaming;
+  const auto rank = [&](const SegmentRef& ref) { return rank_of(ref, newest, plan); };
+  std::ranges::stable_sort(cached, {}, [&](const SegmentRef& ref) {
+    return std::pair(rank(ref), ref.get()->arrived_at);
+  });
+  if (cached.empty() || rank(cached.front()) != Rank::kPassing) return;
+  start_probe(std::ranges::equal_range(cached, Rank::kOrdinary, {}, rank), plan);
+}
+
+void EvictionOrder::check_probe() {
+  const Segment* segment = probe_.get();
+  if (!segment || segment->cached == 0) {
+    probe_ = {};
+  } else if (page_map::has_any_page(segment->address, segment->span.size)) {
+    probe_ = {};
+    windows_by_age_ = 1;
+  }
+}
+
+void EvictionOrder::start_probe(std::span<const SegmentRef> ordinary, const Plan& plan) {
+  if (probe_.get() || ordinary.empty() || now_ < probed_at_ + plan.streaming) return;
+  // A prime stride visits all parts of them early.
+  const SegmentRef& chosen = ordinary[probes_++ * 7919 % ordinary.size()];
+  const Segment& segment = *chosen.get();
+  // Only a shared mapping can be undone and keep its pages.
+  if (segment.mode != Segment::Mode::kShared || !page_map::is_open()) {
+    return go_by_age_for_a_while(plan);
+  }
+  page_map::for_each_stretch_of_file(
+      segment.address, segment.span.size,
+      [](char* start, Bytes size) { madvise(start, size, MADV_DONTNEED); });
+  probe_ = chosen;
+  probed_at_ = now_;
+}
+
+void EvictionOrder::go_by_age_for_a_while(const Plan& plan) {
+  by_age_until_ = now_ + windows_by_age_ * plan.window;
+  windows_by_age_ = std::min(4 * windows_by_age_, kMostWindowsByAge);
+  probe_ = {};
+}
+
+}  // namespace oversub::host

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <map>
+#include <span>
+
+#include "host/arrays/arrival.h"
+#include "host/watchdog/plan.h"
+
+namespace oversub::host {
+
+// Fits the size of each region's reads to the way in which the program uses it. Large reads hide
+// which pages are wanted, so a region whose misses form no pass reads single pages for a moment.
+// For the evictor's thread only, with the lock of the arrays.
+class ReadSizer {
+ public:
+  void note(std::span<const Arrival>, const State&, const Plan&);
+
+  // What is not cached, and can come only in small reads.
+  Bytes slow_to_come() const { return slow_to_come_; }
+  // The size of the regions that have lately missed in small reads.
+  Bytes in_random_use() const { return in_random_use_; }
+  // What a huge read would have brought in the time that this took.
+  Bytes weight_of(const Arrival&) const;
+
+ private:
+  struct Sampled {
+    SegmentRef segment;
+    std::vector<bool> was_cached;  // Empty if none was.
+    Bytes arrived = 0;
+  };
+
+  void suspect(const Arrival&);
+  void start_trial_if_due(Bytes window);
+  void sample(std::span<const Arrival>);
+  void judge_sample();
+  void read_whole_what_fits(const Plan&);
+  void put_small_reads_in_force();
+
+  ReadCosts costs_{kPageSize};
+  bool has_measured_cluster_ = false;
+
+  std::map<std::shared_ptr<Region>, Bytes> suspects_;
+  Instant suspected_at_, next_trial_;
+
+  std::map<std::pair<Region*, std::size_t>, Sampled> sample_;
+  Bytes sample_cost_ = 0;
+  Instant next_sample_;
+  // What comes just after a change may be from reads that were under way.
+  bool has_just_changed_ = false;
+
+  Bytes slow_to_come_ = 0;
+  Bytes in_random_use_ = 0;
+};
+
+}  // namespace oversub::host

@@ -1,0 +1,143 @@
+#include "host/arrays/stalls.h"
+
+#include <map>
+#include <thread>
+
+#include "base/exemption.h"
+#include "base/own_threads.h"
+#include "base/wakeup.h"
+#include "host/arrays/copy_hints.h"
+#include "host/arrays/stall_warning.h"
+#include "host/threads/pause.h"
+#include "host/threads/program_threads.h"
+
+namespace oversub::host {
+namespace {
+
+constexpr Duration kShortestPeriod = 5ms;
+// Faults that come later than this after the arrays' last ones are of other files.
+constexpr Duration kWatchAfterArrival = 500ms;
+
+constinit Wakeup g_arrival;
+constinit std::atomic<Instant> g_arrived_at{};
+constinit std::atomic<bool> g_is_watching{false};
+constinit std::atomic<double> g_seconds_in_faults{0};
+
+struct Reading {
+  ThreadTimes times;
+  // Where it was last seen when it was not running.
+  bool waits_for_pages = false;
+};
+
+// Of one thread, between two readings, in seconds.
+struct Use {
+  double awake = 0;
+  double lost = 0;
+};
+
+Use use_between(const Reading& before, Reading& now, pid_t thread, double passed) {
+  const bool has_missed = now.times.major_faults != before.times.major_faults;
+  if (now.times.state == 'D') {
+    const auto blocked = has_missed ? std::nullopt : blocked_in(thread);
+    now.waits_for_pages = !blocked || blocked->call.number < 0;
+  } else {
+    now.waits_for_pages = now.times.state == 'R' && has_missed;
+  }
+  const double ran = seconds(now.times.running - before.times.running);
+  const double queued = seconds(now.times.queued - before.times.queued);
+  const double waited = now.waits_for_pages ? std::max(passed - ran - queued, 0.0) : 0;
+  // The kernel's own work is half of a small read.
+  const double in_faults = has_missed ? seconds(now.times.in_kernel - before.times.in_kernel) : 0;
+  const double lost = waited + in_faults;
+  // Each miss also sends it to the back of the processor's queue.
+  const double share = ran + waited > 0 ? std::min(lost / (ran + waited), 1.0) : 0;
+  return {ran + queued + waited, lost + share * queued};
+}
+
+class StallMeter {
+ public:
+  void run() {
+    prefer_short_turns();
+    for (;;) {
+      const auto ticket = g_arrival.ticket();
+      g_is_watching = false;
+      if (!is_wanted()) g_arrival.wait(ticket, 1h);
+      g_is_watching = true;
+      try {
+        watch();
+      } catch (const std::bad_alloc&) {
+        std::this_thread::sleep_for(kWatchAfterArrival);
+      }
+    }
+  }
+
+ private:
+  static bool is_wanted() { return since(g_arrived_at) < kWatchAfterArrival; }
+
+  void watch() {
+    readings_.clear();
+    while (is_wanted() || is_stall_warning_due()) {
+      const Duration start = time_on(CLOCK_THREAD_CPUTIME_ID);
+      sample();
+      const Duration cost = time_on(CLOCK_THREAD_CPUTIME_ID) - start;
+      hook_copies_if_hinted();
+      std::this_thread::sleep_for(std::max(kShortestPeriod, 100 * cost));
+    }
+  }
+
+  void sample() {
+    const Instant now = Clock::now();
+    const double paused = seconds_paused();
+    const double passed =
+        seconds(now - std::exchange(sampled_at_, now)) - (paused - std::exchange(paused_, paused));
+    std::vector<pid_t> threads;
+    for_each_program_thread([&](pid_t thread) { threads.push_back(thread); });
+    std::map<pid_t, Reading> readings;
+    Use all, worst;
+    pid_t worst_thread = 0;
+    for (const pid_t thread : threads) {
+      const auto before = readings_.find(thread);
+      const bool is_known = before != readings_.end();
+      // Most threads sleep, and this tells so without opening a file.
+      if (is_known && !before->second.waits_for_pages &&
+          time_on(cpu_clock_of(thread)) == before->second.times.running) {
+        readings.insert(*before);
+        continue;
+      }
+      Reading& reading = readings[thread] = {times_of(thread)};
+      if (!is_known || reading.times.state == 'X') continue;
+      const Use use = use_between(before->second, reading, thread, passed);
+      all = {all.awake + use.awake, all.lost + use.lost};
+      if (use.lost > worst.lost) worst = use, worst_thread = thread;
+    }
+    readings_ = std::move(readings);
+    if (passed > 0) g_seconds_in_faults += all.lost / std::max(all.awake / passed, 1.0);
+    judge_stalls(seconds_stalled(), worst_thread);
+  }
+
+  std::map<pid_t, Reading> readings_;
+  Instant sampled_at_;
+  double paused_ = 0;
+};
+
+}  // namespace
+
+bool start_stall_meter() {
+  return start_own_thread("oversub-stalls", [] { StallMeter().run(); });
+}
+
+void wake_stall_meter() {
+  g_arrived_at = Clock::now();
+  if (!g_is_watching) g_arrival.notify();
+}
+
+double seconds_stalled() { return g_seconds_in_faults + seconds_paused(); }
+
+void forget_stalls_after_fork() {
+  g_seconds_in_faults = 0;
+  g_arrived_at = Instant{};
+  g_is_watching = false;
+  forget_stall_history();
+}
+
+}  // namespace oversub::host
