@@ -74,10 +74,10 @@ Bytes ArrayFile::cluster_size(const std::string& folder) {
   if (soft_limit(RLIMIT_FSIZE) < 2 * kHugePage || ftruncate(file.get(), 2 * kHugePage) != 0) {
     return kHugePage;
   }
-  const View view(file.get(), {kHugePage, kHugePage}, PROT_READ);
-  if (!view || madvise(view.start(), kHugePage, MADV_SEQUENTIAL) != 0) return kHugePage;
-  [[maybe_unused]] const char first = *static_cast<volatile char*>(view.start());
-  return std::max(resident_bytes(view.start(), kHugePage), kPageSize);
+  const View view(file.get(), {0, 2 * kHugePage}, PROT_READ);
+  if (!view) return kHugePage;
+  [[maybe_unused]] const char first = *static_cast<volatile char*>(view.start() + kHugePage);
+  return std::max(resident_bytes(view.start(), 2 * kHugePage), kPageSize);
 }
 
 ArrayFile::ArrayFile(int fd) : fd_(fd) {

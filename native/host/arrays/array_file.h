@@ -31,7 +31,7 @@ class ArrayFile {
   // Null, with errno set, on failure.
   static std::shared_ptr<ArrayFile> create(const std::string& folder);
   static int open_count();
-  // What a fault reads there under ReadSize::kCluster, up to a huge page. For our own threads.
+  // What a fault reads there under ReadSize::kCluster, up to two huge pages. For our own threads.
   static Bytes cluster_size(const std::string& folder);
 
   explicit ArrayFile(int fd);

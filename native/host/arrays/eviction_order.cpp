@@ -1,9 +1,8 @@
 #include "host/arrays/eviction_order.h"
 
-#include <sys/mman.h>
-
 #include <ranges>
 
+#include "host/arrays/arrays.h"
 #include "host/arrays/pages.h"
 #include "host/arrays/read_ahead.h"
 
@@ -26,27 +25,35 @@ void EvictionOrder::note(std::span<const Arrival> arrivals, Bytes cached, const 
       if (segment.is_passing && probe_.get() && segment.arrived_at > probed_at_) {
         go_by_age_for_a_while(plan);
       }
+      segment.is_reused = segment.is_on_disk && now_ - segment.arrived_at < plan.window / 2;
       segment.is_passing = segment.is_on_disk && segment.mode == Segment::Mode::kShared &&
                            now_ >= by_age_until_ && cached + plan.lead / 2 > plan.window;
     }
     segment.arrived_at = now_ += arrival.bytes;
     if (region.read_size != ReadSize::kHuge) region.missed_after = now_;
   }
+  random_ = 0;
+  for (const auto& region : Arrays::instance().regions) {
+    region->is_random &= now_ - region->missed_after < kWindowsOfRandomRank * plan.window;
+    if (region->is_random) random_ += region->size();
+  }
+  room_for_passes_ = std::max(excess(plan.window, random_ ? random_ + plan.lead / 2 : 0),
+                              std::min(plan.lead, plan.window));
 }
 
 EvictionOrder::Rank EvictionOrder::rank_of(const SegmentRef& ref, Bytes newest,
                                            const Plan& plan) const {
   const Segment& segment = *ref.get();
-  if (now_ - segment.arrived_at < newest) return Rank::kNew;
-  if (ref.region->is_random &&
-      now_ - ref.region->missed_after < kWindowsOfRandomRank * plan.window) {
-    return Rank::kRandom;
-  }
+  const Bytes age = now_ - segment.arrived_at;
+  // All that is cached of it has been wanted, unless it came whole.
+  if (ref.region->is_random) return segment.is_full() ? Rank::kRandom : Rank::kWanted;
+  if (age < newest) return Rank::kNew;
+  if (random_ > 0 && segment.is_reused && age < plan.window) return Rank::kWanted;
   return segment.is_passing && now_ >= by_age_until_ ? Rank::kPassing : Rank::kOrdinary;
 }
 
 void EvictionOrder::sort(std::vector<SegmentRef>& cached, const Plan& plan) {
-  const Bytes newest = room_for_read_ahead() + plan.streaming;
+  const Bytes newest = std::min(room_for_read_ahead() + plan.streaming, room_for_passes_);
   const auto rank = [&](const SegmentRef& ref) { return rank_of(ref, newest, plan); };
   std::ranges::stable_sort(cached, {}, [&](const SegmentRef& ref) {
     return std::pair(rank(ref), ref.get()->arrived_at);
@@ -74,9 +81,7 @@ void EvictionOrder::start_probe(std::span<const SegmentRef> ordinary, const Plan
   if (segment.mode != Segment::Mode::kShared || !page_map::is_open()) {
     return go_by_age_for_a_while(plan);
   }
-  page_map::for_each_stretch_of_file(
-      segment.address, segment.span.size,
-      [](char* start, Bytes size) { madvise(start, size, MADV_DONTNEED); });
+  segment.unmap_pages_of_file();
   probe_ = chosen;
   probed_at_ = now_;
 }

@@ -18,13 +18,19 @@ class EvictionOrder {
   void note(std::span<const Arrival>, Bytes cached, const Plan&);
   void sort(std::vector<SegmentRef>& cached, const Plan&);
 
+  // The part of the window that arrays in random use leave.
+  Bytes room_for_passes() const { return room_for_passes_; }
+
  private:
-  enum class Rank { kPassing, kOrdinary, kRandom, kNew };
+  enum class Rank { kPassing, kOrdinary, kRandom, kWanted, kNew };
 
   Rank rank_of(const SegmentRef&, Bytes newest, const Plan&) const;
   void check_probe();
   void start_probe(std::span<const SegmentRef> ordinary, const Plan&);
   void go_by_age_for_a_while(const Plan&);
+
+  Bytes room_for_passes_ = 0;
+  Bytes random_ = 0;
 
   // Times are in bytes that have come into the cache.
   Bytes now_ = 0;

@@ -55,19 +55,24 @@ class Evictor {
     return move_ordinary(state, plan) || evicted;
   }
 
-  bool keep_window(const State& state, const Plan& plan) {
+  bool keep_window(const State& state, Plan plan) {
     const auto start = Clock::now();
     const bool changed =
         state.file_pages != surveyed_file_pages_ || state.other_processes.streaming > 0;
+    const bool comes_quickly = state.quick_to_come > plan.lead;
     const bool urgent = g_can_evict && (state.cached > plan.window || unfinished_);
-    if (!urgent && start - surveyed_at_ < (changed ? 10 : 200) * survey_cost_) return false;
+    if (!urgent && start - surveyed_at_ < (!changed ? 200 : comes_quickly ? 10 : 20) * survey_cost_)
+      return false;
+    const Duration spent = time_on(CLOCK_THREAD_CPUTIME_ID);
     std::vector<Arrival> arrivals = window_.survey(plan);
     const Bytes cached = window_.cached();
     set_surveyed(cached, surveyed_file_pages_ = state.file_pages);
     set_counted_elsewhere(window_.cached_and_counted_here(), window_.size_counted_elsewhere());
     learn_from(arrivals, state, plan);
+    plan = plan_for(read_state());
     surveyed_at_ = Clock::now();
-    survey_cost_ = std::min<Clock::duration>(surveyed_at_ - start, 2 * survey_cost_ + 100us);
+    survey_cost_ = std::min<Clock::duration>(time_on(CLOCK_THREAD_CPUTIME_ID) - spent,
+                                             2 * survey_cost_ + 100us);
     if (const auto set = meter_.judge(state)) claim_working_set(set->window, set->time_to_read);
 
     // Arrays that fit in the window need never be written.
@@ -78,8 +83,10 @@ class Evictor {
       g_can_evict = true;
       return unfinished_;
     }
+    // Scattered pages are slow to survey, and if most must go anyway a few more hardly matter.
+    const Bytes more = sizer_.in_random_use() > 2 * plan.window ? plan.window / 12 : 0;
     const Bytes wanted = cached - plan.window + std::min(plan.lead, plan.window) / 4;
-    window_.evict(std::min(wanted, 2 * plan.lead));
+    window_.evict(std::min(wanted, plan.streaming) + more);
     // Only a paused program shows whether eviction works, and then the figure falls.
     failures_ = cached == cached_before_ ? failures_ + 1 : 0;
     cached_before_ = cached;
@@ -99,11 +106,6 @@ class Evictor {
       if (arrival.segment.get()->is_on_disk) note_read(arrival.bytes);
     }
     if (!arrivals.empty()) wake_stall_meter();
-    // Blocks that are yet to be filled keep the window small.
-    if (const Instant start = Clock::now(); start > next_recount_) {
-      Arrays::instance().recount_untouched();
-      next_recount_ = start + std::max<Duration>(100 * since(start), 20ms);
-    }
   }
 
   bool move_ordinary(const State& state, const Plan& plan) {
@@ -134,7 +136,7 @@ class Evictor {
   Bytes cached_before_ = 0;
   Clock::time_point surveyed_at_;
   Clock::duration survey_cost_{};
-  Clock::time_point next_move_, next_recount_;
+  Clock::time_point next_move_;
   bool unfinished_ = false;
   int failures_ = 0;
 };

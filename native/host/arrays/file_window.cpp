@@ -36,6 +36,13 @@ struct Target {
   Span span;
 };
 
+std::optional<Target> target_of(const SegmentRef& ref) {
+  const Arrays::Lock lock;
+  const Segment* segment = ref.get();
+  if (!segment) return std::nullopt;
+  return Target{segment->extent->file(), segment->cache_span()};
+}
+
 Bytes count_cached(const Segment& segment, bool thorough) {
   if (!segment.is_in_file()) return 0;
   // The cache is another's affair, unless this process uses it.
@@ -85,27 +92,29 @@ void settle_who_counts(Segment& segment) {
   }
 }
 
+void for_each_stretch(const Segment& segment, FunctionRef<void(char*, Bytes)> visit) {
+  page_map::for_each_stretch_of_file(segment.address, segment.span.size, visit);
+}
+
 // MADV_DONTNEED would throw away any page that is not the file's. The program may have written to a
-// private mapping, or have put memory of its own in the place of a shared one.
-void unmap(Segment& segment) {
-  const auto for_each_stretch = [&](FunctionRef<void(char*, Bytes)> visit) {
-    page_map::for_each_stretch_of_file(segment.address, segment.span.size, visit);
-  };
-  const auto discard = [](char* start, Bytes size) { madvise(start, size, MADV_DONTNEED); };
+// private mapping, or have put memory of its own in the place of a shared one. False if what is
+// left needs the world stopped.
+bool try_to_unmap(const Segment& segment) {
   if (!page_map::is_open()) {
     madvise(segment.address, segment.span.size,
             segment.mode == Mode::kShared ? MADV_DONTNEED : kPageOut);
-  } else if (segment.mode == Mode::kShared) {
-    for_each_stretch(discard);
-  } else {
-    for_each_stretch([](char* start, Bytes size) { madvise(start, size, kPageOut); });
-    // That spares pages which another process maps too. A segment that is being written to will go
-    // as it moves.
-    bool any_left = false;
-    for_each_stretch([&](char*, Bytes size) { any_left |= size >= segment.span.size / 2; });
-    if (!any_left) return;
-    if (const StoppedWorld world; world) for_each_stretch(discard);
+    return true;
   }
+  if (segment.mode == Mode::kShared) return segment.unmap_pages_of_file(), true;
+  bool any = false, any_left = false;
+  for_each_stretch(segment,
+                   [&](char* start, Bytes size) { any = true, madvise(start, size, kPageOut); });
+  // That spares pages which another process maps too. A segment that is being written to will go
+  // as it moves.
+  if (any)
+    for_each_stretch(segment,
+                     [&](char*, Bytes size) { any_left |= size >= segment.span.size / 2; });
+  return !any_left;
 }
 
 // A pass has just filled one segment after another, by its own faults.
@@ -166,7 +175,7 @@ std::vector<Arrival> FileWindow::survey(const Plan& plan) {
   std::erase_if(arrivals, [](const Arrival& each) { return !each.segment.get(); });
   order_.note(arrivals, cached_, plan);
   order_.sort(next_to_go_, plan);
-  find_passes(arrivals, plan.window / 3);
+  find_passes(arrivals, order_.room_for_passes() / 3);
   seen_ = evicted_ + cached_;
   surveyed_at_ = Clock::now();
   return arrivals;
@@ -217,10 +226,21 @@ void FileWindow::evict(Bytes bytes) {
   }
   // The disk writes the next few while we wait for one.
   constexpr std::size_t kInFlight = 4;
+  std::vector<SegmentRef> still_mapped;
   for (std::size_t done = 0, started = 0; done < count; ++done) {
     while (started < std::min(count, done + kInFlight)) start_writing(next_to_go_[started++]);
-    evict_segment(next_to_go_[done]);
+    const SegmentRef& ref = next_to_go_[done];
+    unmap(ref) ? drop(ref) : still_mapped.push_back(ref);
   }
+  if (still_mapped.empty()) return;
+  {
+    const Arrays::Lock lock;
+    const StoppedWorld world;
+    for (const SegmentRef& ref : still_mapped) {
+      if (world && ref.get() && ref.get()->is_in_file()) ref.get()->unmap_pages_of_file();
+    }
+  }
+  for (const SegmentRef& ref : still_mapped) drop(ref);
 }
 
 void FileWindow::start_writing(const SegmentRef& ref) {
@@ -238,37 +258,34 @@ void FileWindow::start_writing(const SegmentRef& ref) {
   target.file->start_writing(target.span);
 }
 
-void FileWindow::evict_segment(const SegmentRef& ref) {
-  Target target;
-  {
-    const Arrays::Lock lock;
-    const Segment* segment = ref.get();
-    if (!segment) return;
-    target = {segment->extent->file(), segment->cache_span()};
-  }
+bool FileWindow::unmap(const SegmentRef& ref) {
+  const auto target = target_of(ref);
+  if (!target) return true;
   {
     const DiskWork work;
-    note_written(target.file->dirty(target.span).value_or(0));
-    target.file->finish_writing(target.span);
+    note_written(target->file->dirty(target->span).value_or(0));
+    target->file->finish_writing(target->span);
   }
-  {
-    const Arrays::Lock lock;
-    Segment* segment = ref.get();
-    if (!segment) return;
-    if (segment->is_in_file()) unmap(*segment);
-    // Whatever stays, because it was touched again, joins the back of the queue.
-    evicted_ += std::exchange(segment->cached, 0);
-    segment->read_ahead = false;
-    segment->is_on_disk = true;
-    segment->evicted_when = Clock::now();
-  }
-  target.file->drop(target.span);
   const Arrays::Lock lock;
+  Segment* segment = ref.get();
+  if (!segment) return true;
+  segment->cost_of_misses = 0;
+  if (std::exchange(segment->is_read_whole, false)) ref.region->advise_reads(false);
+  return !segment->is_in_file() || try_to_unmap(*segment);
+}
+
+void FileWindow::drop(const SegmentRef& ref) {
+  if (const auto target = target_of(ref)) target->file->drop(target->span);
+  const Arrays::Lock lock;
+  Segment* segment = ref.get();
+  if (!segment) return;
+  // Whatever stays, because it was touched again, joins the back of the queue.
+  evicted_ += std::exchange(segment->cached, 0);
+  segment->read_ahead = false;
+  segment->is_on_disk = true;
+  segment->evicted_when = Clock::now();
   // Pages that cannot be dropped, such as locked ones, must not pass for refaults.
-  if (Segment* segment = ref.get()) {
-    segment->evicted_at =
-        count_cached(*segment, true) == 0 ? std::optional(evicted_) : std::nullopt;
-  }
+  segment->evicted_at = count_cached(*segment, true) == 0 ? std::optional(evicted_) : std::nullopt;
 }
 
 }  // namespace oversub::host

@@ -29,7 +29,9 @@ class FileWindow {
  private:
   std::optional<Arrival> survey_segment(const SegmentRef&, bool thorough);
   void start_writing(const SegmentRef&);
-  void evict_segment(const SegmentRef&);
+  // False if some pages can be unmapped only while the world is stopped.
+  bool unmap(const SegmentRef&);
+  void drop(const SegmentRef&);
 
   EvictionOrder order_;
   std::vector<SegmentRef> next_to_go_;

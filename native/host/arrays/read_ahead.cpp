@@ -88,7 +88,7 @@ class Reader {
     // The next slab may still have the size from other work.
     if (Region* next = pass.next.region.get();
         next && pass.is_followed && next != pass.ahead.back().region.get()) {
-      next->set_read_size(ReadSize::kHuge);
+      next->read_size = ReadSize::kHuge;
     }
     return Read{segment.extent->file(), segment.span};
   }

@@ -42,32 +42,44 @@ class MissSample {
  public:
   explicit MissSample(const ReadCosts& costs) : costs_(costs) {}
 
+  // What the page before a miss was.
+  enum class After { kUntouched, kCached, kMiss };
+
   // In rising order of address. If all of the cache is in use, a read pushes out as much as it
   // brings, so it helps with its own run of pages and with no other.
-  void add(std::uintptr_t address, bool starts_run, bool cache_is_in_use) {
+  void add(std::uintptr_t address, After after, bool cache_is_in_use) {
     for (const ReadSize size : kReadSizes) {
       Tally& tally = tallies_[static_cast<int>(size)];
       const std::uintptr_t block = address / costs_.bytes(size);
-      const bool is_apart = block > tally.last + 1 || (starts_run && cache_is_in_use);
+      const bool is_apart = block > tally.last + 1 || (after != After::kMiss && cache_is_in_use);
       // A fault reads two huge pages, and only a pass has a use for the second.
-      if (is_apart && size == ReadSize::kHuge) ++tally.reads;
+      if (is_apart && size == ReadSize::kHuge && after == After::kUntouched) ++tally.reads;
       if (is_apart || block != tally.last) ++tally.reads;
+      if (block != tally.last) ++tally.blocks;
       tally.last = block;
     }
   }
 
   bool is_empty() const { return tallies_.front().reads == 0; }
 
-  ReadSize cheapest() const {
+  // Over more places than a few passes would have reached, in reads of that size.
+  bool is_scattered(ReadSize size) const {
+    const Bytes read = tallies_[static_cast<int>(size)].blocks * costs_.bytes(size);
+    return tallies_.back().blocks >= std::max<Bytes>(12, 2 * read / kHugePage);
+  }
+
+  // All but single pages count `penalty` times.
+  ReadSize cheapest(unsigned penalty) const {
     return *std::ranges::min_element(kReadSizes, {}, [&](ReadSize size) {
-      return costs_.of(tallies_[static_cast<int>(size)].reads * costs_.bytes(size), size);
+      return (size == ReadSize::kPage ? 1 : penalty) *
+             costs_.of(tallies_[static_cast<int>(size)].reads * costs_.bytes(size), size);
     });
   }
 
  private:
   struct Tally {
     std::uintptr_t last = 0;
-    std::uint64_t reads = 0;
+    std::uint64_t reads = 0, blocks = 0;
   };
 
   ReadCosts costs_;

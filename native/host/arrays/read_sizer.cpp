@@ -26,25 +26,24 @@ bool is_in_pass(const SegmentRef& ref) {
 }
 
 bool is_in_random_use(const std::shared_ptr<Region>& region) {
-  return region->read_size != ReadSize::kHuge && since(region->missed_at) < kLately;
+  return region->is_random && since(region->missed_at) < kLately;
 }
 
-Bytes uncached_bytes(const Region& region) {
-  Bytes total = 0;
-  for (const Segment& each : region.segments) {
-    if (each.is_in_file()) total += excess(each.span.size, each.cached);
-  }
-  return total;
-}
-
-void add_misses(const Segment& segment, const std::vector<bool>& was_cached, MissSample& sample) {
+void add_misses(const SegmentRef& ref, const std::vector<bool>& was_cached, MissSample& sample) {
+  const Segment& segment = *ref.get();
+  const bool is_in_use = segment.came_straight_back || ref.region->is_random;
   const std::vector<bool> mapped = page_map::mapped_pages(segment.address, segment.span.size);
-  bool is_in_run = false;
+  using enum MissSample::After;
+  auto after = ref.previous().get() && ref.previous().get()->is_full() ? kCached : kUntouched;
   for (std::size_t page = 0; page < mapped.size(); ++page) {
-    if (page < was_cached.size() && was_cached[page]) continue;
-    const bool starts_run = !std::exchange(is_in_run, mapped[page]);
     const auto address = reinterpret_cast<std::uintptr_t>(segment.address) + page * kPageSize;
-    if (mapped[page]) sample.add(address, starts_run, segment.came_straight_back);
+    if (page < was_cached.size() && was_cached[page]) {
+      after = after == kMiss ? kMiss : kCached;
+    } else if (mapped[page]) {
+      sample.add(address, std::exchange(after, kMiss), is_in_use);
+    } else {
+      after = kUntouched;
+    }
   }
 }
 
@@ -52,24 +51,26 @@ void add_misses(const Segment& segment, const std::vector<bool>& was_cached, Mis
 
 void ReadSizer::note(std::span<const Arrival> arrivals, const State& state, const Plan& plan) {
   // Huge reads wait for the room that the plan has kept for them since they were chosen.
-  for (const auto& region : Arrays::instance().regions) {
-    const bool has_room = state.cached <= plan.window + plan.lead / 2;
-    if (region->read_size == ReadSize::kHuge && has_room) region->advise_reads();
+  if (state.cached <= plan.window + plan.lead / 2) {
+    for (const auto& region : Arrays::instance().regions) region->advise_reads(true);
   }
   for (const Arrival& arrival : arrivals) {
     Region& region = *arrival.segment.region;
-    if (region.read_size != ReadSize::kPage) suspect(arrival);
+    if (region.read_size != ReadSize::kPage && !arrival.segment.get()->is_read_whole)
+      suspect(arrival);
     if (region.read_size == ReadSize::kHuge) continue;
     region.missed_at = Clock::now();
-    region.cost_of_misses += costs_.of(arrival.bytes, region.read_size);
+    arrival.segment.get()->cost_of_misses += costs_.of(arrival.bytes, region.read_size);
   }
   if (!std::exchange(has_just_changed_, false)) sample(arrivals);
   start_trial_if_due(plan.window);
+  spare_the_reserve(state);
   read_whole_what_fits(plan);
   put_small_reads_in_force();
 }
 
 Bytes ReadSizer::weight_of(const Arrival& arrival) const {
+  if (arrival.segment.get()->is_read_whole) return arrival.bytes;
   const Bytes cost = costs_.of(arrival.bytes, arrival.segment.region->read_size);
   return static_cast<Bytes>(static_cast<double>(cost) / costs_.of(kHugePage, ReadSize::kHuge) *
                             kHugePage);
@@ -91,7 +92,7 @@ void ReadSizer::start_trial_if_due(Bytes window) {
   if (!std::exchange(has_measured_cluster_, true)) {
     costs_ = ReadCosts(ArrayFile::cluster_size(Arrays::instance().store.folder()));
   }
-  for (const auto& region : std::views::keys(suspects_)) region->set_read_size(ReadSize::kPage);
+  for (const auto& region : std::views::keys(suspects_)) region->read_size = ReadSize::kPage;
   suspects_.clear();
   sample_.clear();
   sample_cost_ = 0;
@@ -103,8 +104,9 @@ void ReadSizer::sample(std::span<const Arrival> arrivals) {
   if (Clock::now() < next_sample_) return;
   std::vector<const Arrival*> largest_first;
   for (const Arrival& each : arrivals) {
-    if (each.segment.region->read_size != ReadSize::kHuge) largest_first.push_back(&each);
+    if (!each.segment.region->reads_huge_pages(*each.segment.get())) largest_first.push_back(&each);
   }
+  const bool has_begun = !sample_.empty();
   std::ranges::sort(largest_first, std::greater(), &Arrival::bytes);
   for (const Arrival* arrival : largest_first) {
     const SegmentRef& ref = arrival->segment;
@@ -114,11 +116,12 @@ void ReadSizer::sample(std::span<const Arrival> arrivals) {
     if (known != sample_.end()) {
       known->second.arrived += arrival->bytes;
     } else if (sample_.size() < kMostSegmentsInSample || arrival == largest_first.front()) {
-      sample_[key] = arrival->is_first
+      sample_[key] = arrival->is_first && (segment.evicted_at || !segment.file().is_inherited())
                          ? Sampled{ref, {}, arrival->bytes}
                          : Sampled{ref, resident_pages(segment.address, segment.span.size)};
     }
-    sample_cost_ += costs_.of(arrival->bytes, ref.region->read_size);
+    if (has_begun || arrival->is_first)
+      sample_cost_ += costs_.of(arrival->bytes, ref.region->read_size);
   }
   if (sample_cost_ >= kSampleCost) judge_sample();
 }
@@ -126,19 +129,26 @@ void ReadSizer::sample(std::span<const Arrival> arrivals) {
 void ReadSizer::judge_sample() {
   std::map<Region*, MissSample> samples;
   for (const Sampled& each : std::views::values(sample_)) {
-    const Segment* segment = each.segment.get();
-    if (!segment || each.arrived == 0) continue;
+    if (!each.segment.get() || each.segment.get()->is_read_whole || each.arrived == 0) continue;
     MissSample& sample = samples.try_emplace(each.segment.region.get(), costs_).first->second;
-    add_misses(*segment, each.was_cached, sample);
+    add_misses(each.segment, each.was_cached, sample);
   }
   bool has_changed = false, has_verdict = false;
   for (const auto& [region, sample] : samples) {
     if (sample.is_empty() || region->read_size == ReadSize::kHuge) continue;
     has_verdict = true;
-    region->is_random = sample.cheapest() != ReadSize::kHuge;
+    // Where the cache nearly holds all that is wanted, whatever else is read pushes some of that
+    // out.
+    ReadSize size = sample.cheapest(is_sparing_ && region->is_random ? 3 : 1);
+    // Huge reads of an array in random use are so dear that one sample is not enough.
+    const bool seemed_a_pass = std::exchange(region->seems_a_pass, size == ReadSize::kHuge);
+    if (region->is_random && region->seems_a_pass && !seemed_a_pass) continue;
+    const bool is_scattered = sample.is_scattered(region->read_size);
+    if (is_scattered || region->seems_a_pass) region->is_random = is_scattered;
+    if (is_sparing_) size = std::min(size, ReadSize::kCluster);
     // Only a trial can show that smaller reads would do.
-    if (sample.cheapest() <= region->read_size) continue;
-    region->set_read_size(sample.cheapest());
+    if (size <= region->read_size) continue;
+    region->read_size = size;
     has_changed = true;
   }
   if (!has_verdict && sample_cost_ < 4 * kSampleCost) return;
@@ -147,15 +157,47 @@ void ReadSizer::judge_sample() {
   if (!has_changed) next_sample_ = Clock::now() + kBetweenSamples;
 }
 
+// Huge reads cost a good part of the window, which may be just what random use is short of.
+void ReadSizer::spare_the_reserve(const State& state) {
+  const auto& regions = Arrays::instance().regions;
+  Bytes random = 0;
+  for (const auto& region : regions) random += region->is_random ? region->size() : 0;
+  State with = state, without = state;
+  with.quick_to_come = ~Bytes{0};
+  without.quick_to_come = 0;
+  const Plan least = plan_for(with), most = plan_for(without);
+  is_sparing_ = random > 0 && random + least.streaming > least.window &&
+                most.window > least.window && random < 2 * most.window;
+  if (!is_sparing_) return;
+  for (const auto& region : regions)
+    region->read_size = std::min(region->read_size, ReadSize::kCluster);
+}
+
 void ReadSizer::read_whole_what_fits(const Plan& plan) {
-  auto random = Arrays::instance().regions | std::views::filter(is_in_random_use);
+  Bytes taken = plan.streaming / 4, wanted = taken;
+  Instant evicted_when{};
   in_random_use_ = 0;
-  for (const auto& region : random) in_random_use_ += region->size();
-  if (in_random_use_ + plan.lead > plan.window) return;
-  for (const auto& region : random) {
-    // Not before misses have cost as much as that will.
-    if (region->cost_of_misses >= costs_.of(uncached_bytes(*region), ReadSize::kHuge)) {
-      region->set_read_size(ReadSize::kHuge);
+  for (const auto& region : Arrays::instance().regions) {
+    const bool is_random = is_in_random_use(region);
+    if (is_random) in_random_use_ += region->size();
+    for (const Segment& each : region->segments) {
+      if (!is_random && !each.is_reused) continue;
+      taken += each.is_read_whole ? each.span.size : each.cached;
+      wanted += is_random ? each.span.size : each.cached;
+      if (is_random) evicted_when = std::max(evicted_when, each.evicted_when);
+    }
+  }
+  // What room there is was made by evicting them, and would have to be made again.
+  const bool has_room = wanted <= plan.window || taken + plan.streaming < plan.window ||
+                        since(evicted_when) > kLately;
+  for (const auto& region : Arrays::instance().regions | std::views::filter(is_in_random_use)) {
+    for (Segment& each : region->segments) {
+      const Bytes rest = excess(each.span.size, each.cached);
+      // Not before its misses have cost as much as that will.
+      if (each.is_read_whole || each.cost_of_misses < costs_.of(rest, ReadSize::kHuge)) continue;
+      if (rest > 0 && (!has_room || taken + rest > plan.window)) continue;
+      each.is_read_whole = true;
+      taken += rest;
     }
   }
 }
@@ -164,10 +206,10 @@ void ReadSizer::put_small_reads_in_force() {
   slow_to_come_ = 0;
   CopyHints hints;
   for (const auto& region : Arrays::instance().regions) {
-    if (region->read_size == ReadSize::kHuge) continue;
-    has_just_changed_ |= region->advise_reads();
-    slow_to_come_ += uncached_bytes(*region);
+    has_just_changed_ |= region->advise_reads(false);
     for (const Segment& each : region->segments) {
+      if (each.is_in_file() && region->reads_huge_pages(each)) continue;
+      slow_to_come_ += excess(each.span.size, each.cached);
       if (each.is_in_file() && !each.is_full()) hints.add(each.address, each.span.size);
     }
   }

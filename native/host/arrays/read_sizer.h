@@ -33,6 +33,7 @@ class ReadSizer {
   void start_trial_if_due(Bytes window);
   void sample(std::span<const Arrival>);
   void judge_sample();
+  void spare_the_reserve(const State&);
   void read_whole_what_fits(const Plan&);
   void put_small_reads_in_force();
 
@@ -48,6 +49,7 @@ class ReadSizer {
   // What comes just after a change may be from reads that were under way.
   bool has_just_changed_ = false;
 
+  bool is_sparing_ = false;
   Bytes slow_to_come_ = 0;
   Bytes in_random_use_ = 0;
 };

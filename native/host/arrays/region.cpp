@@ -102,7 +102,7 @@ bool Region::grow(ExtentStore& store, Bytes size, Bytes segment) {
   release_addresses(start_, size_);
   for (Segment& each : segments) {
     each.address = start + (each.address - start_);
-    each.read_size = ReadSize::kHuge;
+    each.read_advice.reset();
   }
   start_ = start;
   add_segments(extent, 0, segment, Mode::kShared);
@@ -132,27 +132,30 @@ bool Region::is_gone(const Mappings& mappings) const {
   return !is_there;
 }
 
-bool Region::advise_reads() {
+bool Region::advise_reads(bool those_of_huge_pages) {
+  const auto advice_for = [&](const Segment& each) {
+    if (read_size == ReadSize::kHuge) return kUsualReads;
+    const bool reads_around = read_size == ReadSize::kCluster && !each.is_read_whole;
+    return ReadAdvice{reads_around ? MADV_NORMAL : MADV_RANDOM, each.is_read_whole};
+  };
   const auto is_due = [&](const Segment& each) {
-    return each.is_in_file() && each.read_size != read_size;
+    return each.is_in_file() && reads_huge_pages(each) == those_of_huge_pages &&
+           each.read_advice != advice_for(each);
   };
   bool any = false;
   for (auto first = segments.begin();
        (first = std::find_if(first, segments.end(), is_due)) != segments.end(); any = true) {
+    const ReadAdvice advice = advice_for(*first);
     char* start = first->address;
     Bytes size = 0;
     for (; first != segments.end() && is_due(*first); ++first) {
       size += first->span.size;
-      first->read_size = read_size;
+      first->read_advice = advice;
     }
-    // Linux reads huge pages wherever it may map them, whatever else it is told.
-    constexpr int kAdvice[] = {MADV_RANDOM, MADV_SEQUENTIAL, MADV_NORMAL};
-    madvise(start, size, kAdvice[static_cast<int>(read_size)]);
-    if (read_size != ReadSize::kHuge) {
-      madvise(start, size, MADV_NOHUGEPAGE);
-    } else if (size >= kHugePage) {
-      madvise(start, size, MADV_HUGEPAGE);
-    }
+    // Linux reads huge pages wherever it may map them, whatever the pattern.
+    madvise(start, size, advice.pattern);
+    madvise(start, size,
+            advice.has_huge_pages && size >= kHugePage ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
   }
   return any;
 }

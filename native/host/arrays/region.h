@@ -33,9 +33,12 @@ class Region {
   // Whether the program has unmapped it, or has freed it by a route that we do not see.
   bool is_gone(const Mappings&) const;
 
-  void set_read_size(ReadSize size) { read_size = size, cost_of_misses = 0; }
-  // Tells the mappings of it. Returns whether any had to be told.
-  bool advise_reads();
+  bool reads_huge_pages(const Segment& each) const {
+    return read_size == ReadSize::kHuge || each.is_read_whole;
+  }
+  // Tells those mappings that are to read huge pages, or else the others, how to read. Returns
+  // whether any had to be told.
+  bool advise_reads(bool those_of_huge_pages);
 
   std::span<Segment> segments_in(const char* start, Bytes size);
 
@@ -51,8 +54,8 @@ class Region {
 
   // The evictor's notes.
   ReadSize read_size = ReadSize::kHuge;
-  Bytes cost_of_misses = 0;  // since that was set
-  bool is_random = false;    // by the last sample of its misses
+  bool is_random = false;  // by the last sample of its misses
+  bool seems_a_pass = false;
   // Its last miss in small reads: the time, and how much had come into the cache by then.
   Instant missed_at{};
   Bytes missed_after = 0;

@@ -53,6 +53,11 @@ bool Segment::is_behind(const Mapping& part) const {
   return file().is_behind(part) && part.offset == span_of(part, span).offset;
 }
 
+void Segment::unmap_pages_of_file() const {
+  page_map::for_each_stretch_of_file(
+      address, span.size, [](char* start, Bytes size) { madvise(start, size, MADV_DONTNEED); });
+}
+
 // Atomic for other threads: earlier writes are in the file, and later ones are copied on write.
 bool Segment::make_private(char* start, Bytes size, const Mappings& mappings,
                            const Advice& advice) {
@@ -64,7 +69,7 @@ bool Segment::make_private(char* start, Bytes size, const Mappings& mappings,
     const auto map = [&](int sharing) {
       return file().map(part.start, span_of(part, span), sharing, part.protection);
     };
-    read_size.reset();
+    read_advice.reset();
     if (map(MAP_PRIVATE)) {
       if (mode == Mode::kShared) mode = Mode::kPrivate;
     } else {
@@ -148,7 +153,7 @@ bool Segment::move_to_file(const std::shared_ptr<FileExtent>& target, const Mapp
     shared += part.size;
   });
   if (shared == 0) return mapped;
-  read_size.reset();
+  read_advice.reset();
   if (!is_own) file().stop_counting(span);
   if (!is_own && !mapped) extent->keep_for_good();
   extent = target;

@@ -8,6 +8,14 @@
 
 namespace oversub::host {
 
+struct ReadAdvice {
+  int pattern;  // For madvise.
+  bool has_huge_pages;
+  bool operator==(const ReadAdvice&) const = default;
+};
+
+inline constexpr ReadAdvice kUsualReads{MADV_NORMAL, true};
+
 // The unit that is written, dropped and read ahead. All use needs the lock of the arrays.
 struct Segment {
   enum class Mode {
@@ -25,7 +33,7 @@ struct Segment {
   bool is_half_written = false;
 
   // What its mapping has been told. Nothing if that may differ from part to part.
-  std::optional<ReadSize> read_size = ReadSize::kHuge;
+  std::optional<ReadAdvice> read_advice = kUsualReads;
 
   // The evictor's notes from its last survey.
   Bytes cached = 0;
@@ -39,8 +47,14 @@ struct Segment {
   // It has left the cache before, so a miss reads the disk.
   bool is_on_disk = false;
   bool came_straight_back = false;
+  // In a region of small reads: what they have cost since it came, and whether that has earned it
+  // huge ones.
+  Bytes cost_of_misses = 0;
+  bool is_read_whole = false;
   // It came with a pass over more than fits, and goes first.
   bool is_passing = false;
+  // It came back soon after it came before.
+  bool is_reused = false;
   // How many times in a row it has come back so soon that a larger window would have kept it.
   unsigned refaults = 0;
   // For a segment of a parent's file.
@@ -53,6 +67,9 @@ struct Segment {
   Span cache_span() const;
   // Whether that part of its range is a mapping of its extent.
   bool is_behind(const Mapping& part) const;
+
+  // They stay in the cache. Needs the page map and, unless the mapping is shared, a stopped world.
+  void unmap_pages_of_file() const;
 
   // Makes what is shared in that range copy-on-write. False if the kernel refuses some of it.
   bool make_private(char* start, Bytes size, const Mappings&, const Advice&);

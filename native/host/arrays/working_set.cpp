@@ -38,13 +38,14 @@ void WorkingSetMeter::note(const Arrival& arrival, const ReadSizer& sizer) {
   const bool is_random = region.is_random && region.read_size != ReadSize::kHuge;
   const Bytes window = is_random ? sizer.in_random_use() : arrival.window_to_stay;
   // Each of the forks that share an array would claim a window for the same pages.
-  const bool counts = !segment.file().is_inherited() && could_have(window);
+  const bool counts = !segment.file().is_inherited() && (is_random || could_have(window));
   if (arrival.is_first) segment.refaults = counts && segment.evicted_at ? segment.refaults + 1 : 0;
   const Bytes bytes = sizer.weight_of(arrival);
   sample_.arrived += bytes;
   // A temporary is written, and read once.
   if (!counts || (segment.refaults < 2 && !is_random)) return;
   sample_.refaulted += bytes;
+  if (is_random) sample_.random += bytes;
   sample_.mean_window += (window - sample_.mean_window) * bytes / sample_.refaulted;
 }
 
@@ -53,7 +54,7 @@ std::optional<WorkingSet> WorkingSetMeter::judge(const State& state) {
   largest_window_ = largest_window(state);
   const Instant now = Clock::now();
   const Duration passed = now - sample_.began_at;
-  const auto size = static_cast<Bytes>(sample_.mean_window);
+  const auto size = std::min(static_cast<Bytes>(sample_.mean_window), largest_window_);
   if (watch_) sample_threads(*watch_);
   if (sample_.arrived < std::max(watch_ ? 2 * size : size, kSmallestSample) ||
       (watch_ && passed < kShortestWatch)) {
@@ -75,8 +76,10 @@ std::optional<WorkingSet> WorkingSetMeter::judge(const State& state) {
   }
   const bool thrashes = mostly_waited(*watch, passed, state);
   if (thrashes && room < wanted) room = room_beside_arrays_in_use(state, cold_bytes());
-  // The eighth is for the error in `size`.
-  if (!thrashes || room < size + size / 8) {
+  // The eighth is for the error in `size`. At random, each part that stays spares misses.
+  const bool helps = room >= size + size / 8 || (sample.random > sample.refaulted / 2 &&
+                                                 room > plan_for(state).window + size / 32);
+  if (!thrashes || !helps) {
     // The next watch would probably find the same, and a large process is slow to examine.
     next_watch_ = now + 100 * (watch->cost + own_cpu_time() - began);
     return std::nullopt;

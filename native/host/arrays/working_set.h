@@ -31,6 +31,7 @@ class WorkingSetMeter {
   struct Sample {
     Bytes arrived = 0;
     Bytes refaulted = 0;
+    Bytes random = 0;  // The part of that.
     double mean_window = 0;
     Instant began_at = Clock::now();
   };

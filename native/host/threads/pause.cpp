@@ -208,7 +208,11 @@ StoppedWorld::StoppedWorld() {
   for (std::optional<Instant> deadline; !deadline || Clock::now() < *deadline;) {
     const Instant start = Clock::now();
     // Twice, since a listing can skip a thread while another one exits.
-    if ((unheld_ = try_to_hold_all()) == 0 && (unheld_ = try_to_hold_all()) == 0) return;
+    if ((unheld_ = try_to_hold_all()) == 0 && (unheld_ = try_to_hold_all()) == 0) {
+      held_at_ = Clock::now();
+      paused_before_ = seconds_paused();
+      return;
+    }
     if (!deadline) deadline = Clock::now() + kTimeToStop + 8 * since(start);
     // They need the processor to answer.
     std::this_thread::sleep_for(std::max<Duration>(100us, since(start) / 2));
@@ -216,8 +220,10 @@ StoppedWorld::StoppedWorld() {
 }
 
 StoppedWorld::~StoppedWorld() {
-  g_seconds_paused +=
-      std::max(seconds(since(began_at_)) - (seconds_paused() - paused_before_), 0.0);
+  if (unheld_ == 0) {
+    g_seconds_paused +=
+        std::max(seconds(since(held_at_)) - (seconds_paused() - paused_before_), 0.0);
+  }
   g_stop_timers.clear();
   g_stopping = 0;
   g_changed.notify();

@@ -49,8 +49,8 @@ class StoppedWorld {
 
  private:
   int unheld_ = -1;
-  const Instant began_at_ = Clock::now();
-  const double paused_before_ = seconds_paused();
+  Instant held_at_;
+  double paused_before_ = 0;
 };
 
 }  // namespace oversub::host

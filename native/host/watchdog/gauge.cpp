@@ -35,8 +35,7 @@ State read_state() {
               .file_pages = footprint.file_pages,
               .granted_window = granted_window(),
               .has_files = in_files > 0};
-  state.quick_to_come =
-      excess(in_files, state.cached + g_slow_to_come) + arrays.coming() + arrays.untouched_huge;
+  state.quick_to_come = excess(in_files, state.cached + g_slow_to_come);
   state.in_files_of_others = std::min<Bytes>(g_size_elsewhere, in_files);
   state.cached_by_others = std::min(excess(state.cached, g_cached_here), state.in_files_of_others);
   exchange_usage(footprint, state);

@@ -71,19 +71,26 @@ inline Bytes more_braking_of(Bytes limit) {
   return excess(std::min(limit / 4, 256 * kMiB), braking_of(limit));
 }
 
-// No more of that than could come so fast.
-inline Bytes more_braking_of(const State& state) {
-  const Bytes most = more_braking_of(state.limit);
-  return state.other_processes.exists ? most : std::min(most, state.quick_to_come);
+// Libraries are not in the budget, but they are in the RSS by which people judge it.
+inline Bytes code_of(const State& state) {
+  return std::min({excess(state.file_pages, state.cached), state.limit / 8, 256 * kMiB});
+}
+
+inline Bytes spare_lead_of(Bytes limit) { return margin_of(limit) * 3 / 8; }
+
+// The window gets the part of the reserves that quick pages cannot need. With few of those, the
+// room that is left for code does for braking, and a short lead is enough.
+inline Bytes unneeded_reserve(const State& state) {
+  if (state.other_processes.exists || !state.has_files) return 0;
+  return excess(more_braking_of(state.limit) + std::min(code_of(state), braking_of(state.limit)) +
+                    spare_lead_of(state.limit),
+                state.quick_to_come);
 }
 
 // What is left to divide, among all processes.
 inline Bytes usable_part(const State& state) {
-  // Libraries are not in the budget, but they are in the RSS by which people judge it.
-  const Bytes code =
-      std::min({excess(state.file_pages, state.cached), state.limit / 8, 256 * kMiB});
-  return excess(state.limit,
-                state.slack + margin_of(state.limit) / 2 + braking_of(state.limit) + code);
+  return excess(state.limit, state.slack + margin_of(state.limit) / 2 + braking_of(state.limit) +
+                                 code_of(state));
 }
 
 // The least limit under which so much more would stay in RAM too, as a round figure.
@@ -102,7 +109,8 @@ inline Bytes largest_window(const State& state) {
   const Bytes fixed =
       excess(state.stuck(), state.movable_held + others.movable_held) + others.cached_by_stopped;
   const Bytes for_others = margin_of(state.limit) / (1 + others.streaming) * others.streaming;
-  return excess(usable_part(state), fixed + for_others + more_braking_of(state.limit));
+  return excess(usable_part(state) + unneeded_reserve(state),
+                fixed + for_others + more_braking_of(state.limit));
 }
 
 // Ordinary memory comes first, then GPU chunks, then the window: each pushes the next to the disk,
@@ -119,11 +127,14 @@ inline Plan plan_for(const State& state) {
   const Bytes spare =
       excess(usable, state.own_held() + std::max(state.due, others.held + others.cached));
 
-  Bytes window = std::max(excess(spare, state.chunks + more_braking_of(state)),
+  const Bytes more_braking = more_braking_of(state.limit), unneeded = unneeded_reserve(state);
+  Bytes window = std::max(excess(spare + unneeded, state.chunks + more_braking),
                           std::min(std::max(streaming, state.granted_window), spare));
   window =
       std::min(window, excess(state.limit, state.stuck() + others.cached + state.slack * 3 / 4));
   const Bytes least_window = state.is_busy ? 4 * segment_size(state.limit / ways) : 0;
+  const Bytes lead_given_up =
+      unneeded > 0 ? excess(spare_lead_of(state.limit), state.quick_to_come) : 0;
   const auto share_beside = [&](Bytes taken) { return state.others + excess(usable, taken); };
   return {.birth_share = share_beside(std::max(state.due, others.held + others.coming) +
                                       std::max(streaming, granted)),
@@ -132,7 +143,7 @@ inline Plan plan_for(const State& state) {
           .window = std::max(window, least_window),
           .least_window = least_window,
           .streaming = streaming,
-          .lead = std::max(streaming / 2, 4 * kMiB),
+          .lead = std::max(excess(streaming / 2, lead_given_up), 4 * kMiB),
           .braking = braking_of(state.limit)};
 }
 
