@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cerrno>
 
+#include "base/observers.h"
 #include "base/own_threads.h"
 
 namespace oversub {
@@ -50,6 +51,11 @@ void notice(std::string_view text) {
 void alert(std::string_view text) {
   with_program_files([&] { print(text); });
   if (const auto listener = g_listener.load()) listener(text, true);
+}
+
+void alert_out_of_memory(std::string_view text) {
+  observers().ran_out_of_memory(text);
+  alert(text);
 }
 
 }  // namespace oversub

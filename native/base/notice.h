@@ -19,4 +19,7 @@ void notice(std::string_view text);
 // Something went wrong: always shown.
 void alert(std::string_view text);
 
+// The same, and a trace shows it as memory running out. On a thread of the program, that allocates.
+void alert_out_of_memory(std::string_view text);
+
 }  // namespace oversub

@@ -41,6 +41,11 @@ struct Observers {
   // For malloc and free. An address that is not known is ignored.
   void (*host_array_made)(const void* start, Bytes size) noexcept;
   void (*host_array_gone)(const void* start) noexcept;
+  // While tracing: a block that stands for `blocks` small ones, of `size` in all. Its end is told
+  // as an array's is.
+  void (*small_blocks_sampled)(const void* start, Bytes size, std::uint32_t blocks) noexcept;
+  // Puts the error in the trace, with this thread's line. It prints nothing.
+  void (*ran_out_of_memory)(std::string_view explanation) noexcept;
 
   // Ask before working out the arguments of the next two. Each has just ended.
   bool (*is_tracing)();

@@ -11,6 +11,8 @@ namespace {
 [[gnu::constructor(101)]] void connect_observers() {
   set_observers({.host_array_made = attribution::host_array_made,
                  .host_array_gone = attribution::host_array_gone,
+                 .small_blocks_sampled = attribution::small_blocks_sampled,
+                 .ran_out_of_memory = attribution::ran_out_of_memory,
                  .is_tracing = trace::on,
                  .moved = trace::moved,
                  .stalled = trace::stalled,

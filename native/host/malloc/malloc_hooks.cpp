@@ -19,6 +19,7 @@
 #include "host/arrays/filling.h"
 #include "host/arrays/memory_calls.h"
 #include "host/malloc/refusal.h"
+#include "host/malloc/sampler.h"
 #include "host/malloc/shim_loader.h"
 #include "host/threads/blocking_calls.h"
 #include "host/watchdog/cells.h"
@@ -175,8 +176,9 @@ Message why_no_file(int error) {
 }
 
 void explain_refusal(Bytes size, int file_error) {
-  if (!runs_cells() && Clock::now() < g_next_explanation.load()) return;
-  g_next_explanation = Clock::now() + 1s;
+  const bool is_due = runs_cells() || Clock::now() >= g_next_explanation.load();
+  if (!is_due && !observers().is_tracing()) return;
+  if (is_due) g_next_explanation = Clock::now() + 1s;
   const State state = read_state();
   // Handling the error takes a little.
   const Bytes in_ram =
@@ -184,10 +186,11 @@ void explain_refusal(Bytes size, int file_error) {
   const Bytes in_file = file_error == ExtentStore::kOverBudget
                             ? excess(Ledger::instance().spill.room(), 2 * segment_size(state.limit))
                             : 0;
-  report_refusal(Message("cannot allocate %s of host memory: %s, and %s. Up to %s would fit",
-                         format_bytes(size).c_str(), describe_use(state).c_str(),
-                         why_no_file(file_error).c_str(),
-                         format_at_most(std::max(in_ram, in_file)).c_str()));
+  const Message reason("cannot allocate %s of host memory: %s, and %s. Up to %s would fit",
+                       format_bytes(size).c_str(), describe_use(state).c_str(),
+                       why_no_file(file_error).c_str(),
+                       format_at_most(std::max(in_ram, in_file)).c_str());
+  is_due ? report_refusal(reason) : observers().ran_out_of_memory(with_host_holders(reason));
 }
 
 void* allocate_array(const Request& request) {
@@ -212,6 +215,15 @@ void* listed(void* block, Bytes size) {
   return block;
 }
 
+// It is aligned as an array is, so the shim tells us of its end and needs no test for it.
+void* allocate_sample(const Request& request, Bytes weight) {
+  void* block = next().memalign(std::max(request.alignment, kArrayAlignment), request.size);
+  if (!block) return allocate_plainly(request);
+  if (request.zeroed) std::memset(block, 0, request.size);
+  observers().small_blocks_sampled(block, weight, (weight + request.size / 2) / request.size);
+  return block;
+}
+
 // errno is the program's, unless the allocation fails.
 template <class Allocate>
 void* setting_errno(Allocate allocate) {
@@ -223,9 +235,11 @@ void* setting_errno(Allocate allocate) {
 
 void* allocate(const Request& request) {
   if (this_thread_is_exempt() || request.size > PTRDIFF_MAX / 2) return allocate_plainly(request);
-  return setting_errno([&] {
+  return setting_errno([&]() -> void* {
     if (request.size >= kSmallestArray) return listed(allocate_array(request), request.size);
-    return admit_small(request.size, request.caller) ? allocate_plainly(request) : nullptr;
+    if (!admit_small(request.size, request.caller)) return nullptr;
+    const Bytes weight = sample_weight(request);
+    return weight ? allocate_sample(request, weight) : allocate_plainly(request);
   });
 }
 
@@ -258,10 +272,10 @@ std::size_t usable_size(void* block) {
   return arrays.is_allocators(start) ? next().usable_size(block) : arrays.size_in_file(start);
 }
 
-void* reallocate_by_copying(void* block, Bytes old_size, const Request& request) {
-  void* copy = allocate(request);
-  if (!copy) return request.size <= old_size ? block : nullptr;
-  std::memcpy(copy, block, std::min<Bytes>(old_size, request.size));
+void* move_into(void* copy, Bytes size, void* block) {
+  const Bytes old_size = usable_size(block);
+  if (!copy) return size <= old_size ? block : nullptr;
+  std::memcpy(copy, block, std::min(old_size, size));
   free_block(block);
   return copy;
 }
@@ -292,6 +306,12 @@ void* reallocate_ordinary(void* block, Bytes old_size, Bytes size) {
   return resized;
 }
 
+// Neither an array nor a sample.
+bool is_unlisted(void* block) {
+  return reinterpret_cast<std::uintptr_t>(block) % kArrayAlignment != 0 &&
+         next().usable_size(block) < kSmallestArray;
+}
+
 void* reallocate(void* block, const Request& request) {
   if (!block) return allocate(request);
   if (Arrays::Lock::is_held()) return next().realloc(block, request.size);
@@ -301,6 +321,12 @@ void* reallocate(void* block, const Request& request) {
   }
   return setting_errno([&]() -> void* {
     if (request.size > PTRDIFF_MAX / 2) return nullptr;
+    if (request.size < kSmallestArray && !is_refusing()) {
+      if (const Bytes weight = this_thread_is_exempt() ? 0 : sample_weight(request)) {
+        return move_into(allocate_sample(request, weight), request.size, block);
+      }
+      if (is_unlisted(block)) return next().realloc(block, request.size);
+    }
     if (!size_in_file(block)) {
       const Bytes old_size = next().usable_size(block), growth = excess(request.size, old_size);
       const bool may_stay =
@@ -313,7 +339,7 @@ void* reallocate(void* block, const Request& request) {
       observers().host_array_gone(block);
       return listed(resized, request.size);
     }
-    return reallocate_by_copying(block, usable_size(block), request);
+    return move_into(allocate(request), request.size, block);
   });
 }
 
@@ -341,6 +367,7 @@ bool hook_malloc(const std::string& folder) {
   interpose_memory_calls();
   Ledger::instance().on_host_pin = prepare_pin;
   read_state();
+  prepare_sampler();
   g_shim = shim;
   shim->hooks = &kHooks;
   hook_small_mallocs(false);
@@ -352,6 +379,7 @@ bool malloc_is_hooked() { return g_shim != nullptr; }
 void hook_small_mallocs(bool hooked) {
   Shim* shim = g_shim;
   if (!shim || !shim->hooks) return;
+  hooked |= observers().is_tracing();
   // Every malloc reads this cache line, so leave it be unless it changes.
   if (const std::size_t from = hooked ? 0 : kSmallestArray; shim->threshold != from) {
     shim->threshold = from;

@@ -10,6 +10,7 @@ namespace oversub::host {
 bool hook_malloc(const std::string& folder);
 
 bool malloc_is_hooked();
+// While tracing they stay hooked, to be sampled.
 void hook_small_mallocs(bool hooked);
 
 }  // namespace oversub::host

@@ -8,9 +8,10 @@
 // Who holds memory, for out-of-memory errors. Thread-safe.
 namespace oversub::attribution {
 
-// For malloc and free, so neither throws. An address that is not known is ignored.
+// For malloc and free, so none throws. An address that is not known is ignored.
 void host_array_made(const void* start, Bytes size) noexcept;
 void host_array_gone(const void* start) noexcept;
+void small_blocks_sampled(const void* start, Bytes size, std::uint32_t blocks) noexcept;
 
 // Lines that list the largest holders, each after a newline, or "". This one needs no heap.
 Message describe_host_holders();

@@ -29,6 +29,7 @@ struct HostRegistry {
   };
 
   Traced remove(const void* start) {
+    if (const auto sample = samples.extract(start)) return sample.mapped();
     const auto found = entries.extract(start);
     if (!found) return {};
     const Entry& entry = found.mapped();
@@ -39,6 +40,7 @@ struct HostRegistry {
   }
 
   std::map<const void*, Entry> entries;
+  std::map<const void*, Traced> samples;
   std::map<Owner, Total> totals;  // Kept as we go, so that reading them needs no heap.
 };
 
@@ -69,6 +71,25 @@ void host_array_made(const void* start, Bytes size) noexcept try {
   const Exemption exemption;
   const Site* site = python_site();
   add_host(start, size, site ? site : unknown_site(), "", nullptr);
+} catch (const std::bad_alloc&) {
+  // It merely goes unlisted.
+}
+
+void small_blocks_sampled(const void* start, Bytes size, std::uint32_t blocks) noexcept try {
+  if (!trace::on() || !has_python() || this_thread_is_exempt()) return;
+  const Exemption exemption;
+  const Site* site = python_site();
+  const Traced traced({.size = size,
+                       .memory = trace::Memory::kHost,
+                       .device = trace::kNoDevice,
+                       .stands_for = blocks},
+                      site ? site : unknown_site());
+  Traced replaced;
+  if (const Guarded<HostRegistry> host; true) {
+    replaced = host->remove(start);
+    host->samples.emplace(start, traced);
+  }
+  replaced.end();
 } catch (const std::bad_alloc&) {
   // It merely goes unlisted.
 }

@@ -6,7 +6,8 @@
 #include "observe/attribution/origin.h"
 #include "observe/attribution/registry.h"
 
-// Who holds what on the host: large arrays, and pinned buffers. Thread-safe.
+// Who holds what on the host: large arrays, pinned buffers, and for the trace a sample of the small
+// blocks. Thread-safe.
 namespace oversub::attribution {
 
 // Makes the table, and so registers its fork handlers.

@@ -51,9 +51,9 @@ std::string explain_failure_to_pin(Bytes size) {
 
 void alert_now_and_then(const std::string& text) {
   static std::atomic<Instant> next{};
+  trace_out_of_memory(text);
   if (Clock::now() < next.load()) return;
   next = Clock::now() + kBetweenAlerts;
-  trace_out_of_memory(text);
   alert(text);
 }
 
@@ -97,6 +97,21 @@ void trace_out_of_memory(const std::string& explanation) {
   if (!trace::on() || explanation.empty()) return;
   const Exemption exemption;
   trace::message(trace::Level::kOutOfMemory, explanation, find_origin().site->traced());
+}
+
+void ran_out_of_memory(std::string_view explanation) noexcept {
+  if (!trace::on()) return;
+  const Exemption exemption;
+  trace::Site line = 0;
+  try {
+    // Our own threads have no line, and must not wait for a lock that a paused thread holds.
+    if (const Site* site = this_thread_is_in_background() ? nullptr : python_site()) {
+      line = site->traced();
+    }
+  } catch (const std::bad_alloc&) {
+    // The error matters more than its line.
+  }
+  trace::message(trace::Level::kOutOfMemory, explanation, line);
 }
 
 }  // namespace oversub::attribution

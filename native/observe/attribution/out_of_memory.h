@@ -21,5 +21,7 @@ std::string describe_other_processes(CUdevice device);
 
 // For an error that is being raised.
 void trace_out_of_memory(const std::string& explanation);
+// The same for malloc and the watchdog: it does not unwind the native stack.
+void ran_out_of_memory(std::string_view explanation) noexcept;
 
 }  // namespace oversub::attribution

@@ -47,6 +47,7 @@ enum Kind : std::uint8_t {
   kHeld,
   kHolder,
   kProgress,
+  kFate = 13,
   kAllocated = 64,
   kFreed,
   kMoved,
@@ -76,6 +77,7 @@ struct Sample {
   std::uint64_t host, host_limit, host_peak, host_chunks, host_others, swap;
   std::uint64_t spill, spill_limit, spill_peak, spill_others;
   std::uint64_t allocated, to_device, to_host, to_spill, from_spill, stalled;
+  std::uint64_t arrays_read, arrays_written, arrays_stalled;
 };
 
 struct GpuSample {
@@ -102,6 +104,11 @@ struct Held {
 struct Holder {
   Owner owner;
   std::uint64_t bytes, blocks, bytes_at_peak, blocks_at_peak, most, total_bytes, total_blocks;
+  std::uint64_t sampled_bytes;  // The part of `total_bytes` that is an estimate.
+};
+
+struct Fate {
+  std::uint32_t pid, what, number;
 };
 
 struct Progress {

@@ -43,13 +43,16 @@ Holders::Entry& Holders::entry_to_change(format::Owner owner, std::uint32_t line
   return *entry;
 }
 
-void Holders::add(format::Owner owner, std::uint32_t line, Bytes size, std::uint64_t time) {
+void Holders::add(format::Owner owner, std::uint32_t line, Bytes size, std::uint32_t stands_for,
+                  std::uint64_t time) {
+  const std::uint32_t blocks = std::max(stands_for, 1U);
   format::Holder& totals = entry_to_change(owner, line).totals;
   totals.bytes += size;
   totals.most = std::max(totals.most, totals.bytes);
   totals.total_bytes += size;
-  ++totals.blocks;
-  ++totals.total_blocks;
+  totals.blocks += blocks;
+  totals.total_blocks += blocks;
+  if (stands_for) totals.sampled_bytes += size;
 
   Level& level = levels_[owner.memory];
   level.now += size;
@@ -59,12 +62,14 @@ void Holders::add(format::Owner owner, std::uint32_t line, Bytes size, std::uint
   level.peak_time = time;
 }
 
-void Holders::remove(format::Owner owner, std::uint32_t line, Bytes size) {
+void Holders::remove(format::Owner owner, std::uint32_t line, Bytes size,
+                     std::uint32_t stands_for) {
+  const std::uint32_t blocks = std::max(stands_for, 1U);
   format::Holder& totals = entry_to_change(owner, line).totals;
   // A block from before the trace began, or from before a fork.
-  if (totals.blocks == 0 || size > totals.bytes) return;
+  if (blocks > totals.blocks || size > totals.bytes) return;
   totals.bytes -= size;
-  --totals.blocks;
+  totals.blocks -= blocks;
 
   Level& level = levels_[owner.memory];
   level.now -= size;

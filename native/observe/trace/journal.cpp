@@ -58,12 +58,13 @@ Journal::Journal(Bytes limit, Instant zero)
       room_for_names_(std::min(limit / 8, 8 * kMiB)),
       room_for_messages_(std::min(limit / 32, kMiB)),
       room_for_breakdowns_(room_for_messages_),
+      room_for_fates_(std::min(limit / 128, kMiB)),
       room_for_history_(std::min(limit / 4, 16 * kMiB)),
       room_for_events_(limit - File::log_start(limit) - room_for_names_ - room_for_messages_ -
-                       room_for_breakdowns_ - room_for_history_),
+                       room_for_breakdowns_ - room_for_fates_ - room_for_history_),
       summary_(format::Content::kSummary, kSummaryCapacity),
       events_(format::Content::kEvents, kEventCapacity),
-      holders_(File::slot_size(limit) / 2 / (sizeof(format::Record) + sizeof(format::Holder))),
+      holders_(File::slot_size(limit) * 5 / 9 / (sizeof(format::Record) + sizeof(format::Holder))),
       latest_messages_(format::Content::kState, 2 * kLongestText),
       sample_period_(kFirstSamplePeriod),
       history_step_(room_for_history_ / kDoublings) {}
@@ -138,6 +139,10 @@ void Journal::message(Level level, std::string_view text, Site site) {
   }
 }
 
+void Journal::fate(const format::Fate& fate) {
+  note(room_for_fates_, format::kFate, bytes_of(fate));
+}
+
 void Journal::breakdown(int device, std::span<const Part> parts) {
   std::string payload;
   const auto append = [&](format::Piece piece) {
@@ -159,13 +164,22 @@ void Journal::breakdown(int device, std::span<const Part> parts) {
   note(room_for_breakdowns_, format::kBreakdown, text_of(latest));
 }
 
+void Journal::count(format::Kind kind, const Block& block, std::uint64_t time) {
+  const Site line = block.site < lines_.size() ? lines_[block.site] : 0;
+  kind == format::kAllocated
+      ? holders_.add(owner_of(block), line, block.size, block.stands_for, time)
+      : holders_.remove(owner_of(block), line, block.size, block.stands_for);
+}
+
+Bytes Journal::sampled(format::Kind kind, const Block& block) {
+  count(kind, block, now());
+  return holders_.live(owner_of(block).memory);
+}
+
 Instant Journal::block(format::Kind kind, const Block& block) {
   const std::uint64_t time = now();
-  const format::Owner owner = owner_of(block);
-  const Site line = block.site < lines_.size() ? lines_[block.site] : 0;
-  kind == format::kAllocated ? holders_.add(owner, line, block.size, time)
-                             : holders_.remove(owner, line, block.size);
-  event_at(time, kind, bytes_of(format::Block{owner, block.address, block.size}), {});
+  count(kind, block, time);
+  event_at(time, kind, bytes_of(format::Block{owner_of(block), block.address, block.size}), {});
   return zero_ + std::chrono::nanoseconds(time);
 }
 

@@ -38,11 +38,14 @@ class Journal {
   void describe(std::string_view key, std::string_view value);
   Name name(std::string_view text);
   Site site(Name file, std::uint32_t line, Name function, Site caller);
-  // Allocates nothing.
+  // These two allocate nothing.
   void message(Level level, std::string_view text, Site site);
+  void fate(const format::Fate& fate);
   void breakdown(int device, std::span<const Part> parts);
   // Returns its time.
   Instant block(format::Kind kind, const Block& block);
+  // Returns what is now live of its kind of memory.
+  Bytes sampled(format::Kind kind, const Block& block);
   void stall(const format::Stall& stall);
   void event(std::uint8_t kind, format::Piece head, format::Piece rest = {});
   void sample(const Reading& reading, bool is_last);
@@ -55,13 +58,14 @@ class Journal {
 
  private:
   std::uint64_t now() const;
+  void count(format::Kind kind, const Block& block, std::uint64_t time);
   void event_at(std::uint64_t time, std::uint8_t kind, format::Piece head, format::Piece rest);
   bool note(Bytes& room, format::Kind kind, format::Piece head, format::Piece rest = {});
   void write_reading(Frame& frame, const Reading& reading, std::uint64_t time) const;
 
   Instant zero_;
-  Bytes room_for_names_, room_for_messages_, room_for_breakdowns_, room_for_history_;
-  Bytes room_for_events_;
+  Bytes room_for_names_, room_for_messages_, room_for_breakdowns_, room_for_fates_;
+  Bytes room_for_history_, room_for_events_;
   Frame summary_, events_;
   std::uint64_t event_count_ = 0;
   format::Progress progress_{};

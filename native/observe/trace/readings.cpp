@@ -31,7 +31,10 @@ Reading take_reading() {
                    .to_host = gpu.moved.to_host,
                    .to_spill = gpu.moved.to_spill,
                    .from_spill = gpu.moved.from_spill,
-                   .stalled = static_cast<std::uint64_t>(stalled * 1e9)}};
+                   .stalled = static_cast<std::uint64_t>(stalled * 1e9),
+                   .arrays_read = 0,
+                   .arrays_written = 0,
+                   .arrays_stalled = static_cast<std::uint64_t>(host::seconds_paused() * 1e9)}};
   const auto add = [&](int device, const PagerStats& stats) {
     reading.gpus.push_back({device, stats.device_used, stats.device_limit, stats.device_peak});
   };

@@ -5,6 +5,8 @@
 
 #include "base/notice.h"
 #include "base/own_threads.h"
+#include "budget/ledger.h"
+#include "host/watchdog/gauge.h"
 #include "observe/trace/readings.h"
 
 namespace oversub::trace {
@@ -103,12 +105,12 @@ void Recorder::flush_on_credit() {
   next_cheap_flush_ = std::max(due, start - kFlushCredit) + kRestAfterCheapFlush * since(start);
 }
 
-void Recorder::message(Level level, std::string_view text, Site site) {
+void Recorder::write_through(FunctionRef<void(Journal&)> change) {
   const Exemption exemption;
   const auto file_lock = lock_or_give_up(file_mutex_);
   auto lock = lock_or_give_up(mutex_);
   if (!lock) return void(++lost_messages_);
-  journal_.message(level, text, site);
+  change(journal_);
   if (file_lock && file_) write(lock);
 }
 
@@ -169,6 +171,8 @@ void Recorder::keep_writing() {
 }
 
 void Recorder::sample(bool is_last) {
+  // The watchdog's figure may be 100 ms old, and another process may have taken that RAM since.
+  if (Ledger::instance().host.observed()) host::read_state();
   const Reading reading = take_reading();
   edit([&](Journal& journal) { journal.sample(reading, is_last); });
 }

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/brief_lock.h"
+#include "base/function_ref.h"
 #include "base/own_memory.h"
 #include "base/wakeup.h"
 #include "observe/trace/file.h"
@@ -45,7 +46,8 @@ class Recorder {
     if (now >= next_cheap_flush_.load(std::memory_order_relaxed)) [[unlikely]]
       flush_on_credit();
   }
-  void message(Level level, std::string_view text, Site site);
+  // Makes the change and writes it, or gives up if the locks stay held: for a signal handler too.
+  void write_through(FunctionRef<void(Journal&)> change);
 
   void before_fork() { mutex_.lock(); }
   void after_fork_in_parent() { mutex_.unlock(); }

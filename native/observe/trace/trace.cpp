@@ -9,6 +9,7 @@
 #include "base/notice.h"
 #include "base/soft_limit.h"
 #include "observe/call_recorder/recorder.h"
+#include "observe/trace/children.h"
 #include "observe/trace/recorder.h"
 
 namespace oversub::trace {
@@ -19,6 +20,10 @@ namespace {
 
 std::atomic<Recorder*> g_recorder{nullptr};
 std::atomic<bool> g_has_used_gpu{false};
+std::atomic<pid_t> g_knows_fates{0};
+
+// Every forked child holds some small blocks, which are not yet worth a file.
+constexpr Bytes kSamplesWorthAFile = 4 * kMiB;
 
 // A record that finds no memory is lost, which is better than failing the program's call.
 template <class Change>
@@ -40,6 +45,11 @@ void record_event(auto change) {
 [[gnu::flatten]] void record_block(format::Kind kind, const Block& block) {
   const Instant now = record([&](Journal& journal) { return journal.block(kind, block); });
   if (on()) g_recorder.load()->flush_if_cheap(now);
+}
+
+void record_sample(format::Kind kind, const Block& block) {
+  const Bytes held = record([&](Journal& journal) { return journal.sampled(kind, block); });
+  if (kind == format::kAllocated && held >= kSamplesWorthAFile) g_recorder.load()->open_if_forked();
 }
 
 // An instant that was never set lies before any start, and so gives 0.
@@ -96,12 +106,14 @@ void start(const std::string& path, Bytes limit) {
     message(is_alert ? Level::kAlert : Level::kNotice, text);
   });
   std::atexit(stop);
+  watch_children();
   call_recorder::start_recording();
 }
 
 void stop() {
   static std::atomic<pid_t> stopped{0};
   if (!on() || stopped.exchange(getpid()) == getpid()) return;
+  if (g_knows_fates == getpid()) g_recorder.load()->open_if_forked();
   g_recorder.load()->close();
   g_on = false;
 }
@@ -123,6 +135,7 @@ Site site(std::string_view file, std::uint32_t line, std::string_view function, 
 }
 
 void allocated(const Block& block) {
+  if (block.stands_for) return record_sample(format::kAllocated, block);
   // A program may choose its GPUs at any time before it first uses one.
   if (block.device != kNoDevice && on() && !g_has_used_gpu.load(std::memory_order_relaxed)) {
     g_has_used_gpu = true;
@@ -133,6 +146,7 @@ void allocated(const Block& block) {
 }
 
 void freed(const Block& block) {
+  if (block.stands_for) return record_sample(format::kFreed, block);
   // A forked child that only lets go of its parent's blocks needs no file.
   record_block(format::kFreed, block);
 }
@@ -171,7 +185,15 @@ void message(Level level, std::string_view text, Site site) {
   if (!on()) return;
   // Other messages may come from a signal handler, where no file can be made.
   if (level == Level::kOutOfMemory) g_recorder.load()->open_if_forked();
-  g_recorder.load()->message(level, text, site);
+  g_recorder.load()->write_through([&](Journal& journal) { journal.message(level, text, site); });
+}
+
+void fate(int process, Fate what, int number) {
+  if (!on()) return;
+  g_knows_fates = getpid();
+  const format::Fate record{static_cast<std::uint32_t>(process), static_cast<std::uint32_t>(what),
+                            static_cast<std::uint32_t>(number)};
+  g_recorder.load()->write_through([&](Journal& journal) { journal.fate(record); });
 }
 
 void breakdown(int device, std::span<const Part> parts) {

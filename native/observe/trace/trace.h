@@ -50,7 +50,7 @@ enum class Memory : std::uint8_t {
   kGpu,     // In use: an array from a pool, or an allocation straight from the driver.
   kPool,    // What a pool took from the driver, if its arrays are recorded too, as kGpu.
   kPinned,  // Page-locked host memory.
-  kHost,    // A host array.
+  kHost,    // A host array, or a sample of small blocks.
 };
 
 struct Block {
@@ -60,6 +60,9 @@ struct Block {
   Memory memory;
   int device;
   bool pooled = false;  // It lies in a kPool block.
+  // If not 0, it is a sample that stands for this many blocks, of `size` in all. It then counts
+  // among the holders, and is no event.
+  std::uint32_t stands_for = 0;
 };
 
 void allocated(const Block& block);
@@ -74,6 +77,12 @@ enum class Level : std::uint8_t { kNotice, kAlert, kOutOfMemory };
 
 // Is in the file on return. Allocates nothing, and gives up if the trace's lock stays held.
 void message(Level level, std::string_view text, Site site = 0);
+
+// What became of another process. Traces store these numbers.
+enum class Fate : std::uint8_t { kSignalled, kExited, kKilled };
+
+// `number` is the exit status or the signal. As safe as `message`.
+void fate(int process, Fate what, int number);
 
 struct Part {
   enum class Basis : std::uint8_t { kMeasured, kEstimated, kRemainder, kTotal };
