@@ -64,6 +64,7 @@ bool is_spared(Bytes size) {
 void report_refusal(std::string_view reason) {
   const Message text = with_host_holders(reason);
   const std::string_view explanation = text;
+  observers().ran_out_of_memory(explanation);
   if (!runs_cells()) return alert(explanation);
   if (g_failure_taken.test_and_set()) return;
   g_failure[explanation.copy(g_failure.data(), g_failure.size() - 1)] = '\0';

@@ -40,7 +40,7 @@ void exit_if_asked_to_end() {
 }
 
 void end_program(std::string_view explanation, int status) {
-  alert(explanation);
+  status == kExitOutOfMemory ? alert_out_of_memory(explanation) : alert(explanation);
   _exit(status);
 }
 

@@ -64,7 +64,7 @@ void UnmanagedChildren::end_one_if_to_blame(BudgetHeader& header) {
   if (!intolerable_since_) return void(intolerable_since_ = now);
   if (!is_dire && now < *intolerable_since_ + kPatienceForOthers) return;
 
-  alert(Message(
+  alert_out_of_memory(Message(
       "out of host memory: %s, and nothing more can move to disk. Process %d (%s), which does not "
       "run oversub, has grown most, to %s. %s, or free some memory. Sending it "
       "SIGTERM: it has %g s to save its work",

@@ -180,9 +180,9 @@ class Watchdog {
     if (!signal)
       end_program(with_host_holders(Message("%s. Ending the program", problem.c_str())),
                   kExitOutOfMemory);
-    alert(with_host_holders(Message("%s. Sending %s: the program has %g s to save its work",
-                                    problem.c_str(), signal == SIGTERM ? "SIGTERM" : "SIGINT",
-                                    seconds(last_resorts().grace_period))));
+    alert_out_of_memory(with_host_holders(
+        Message("%s. Sending %s: the program has %g s to save its work", problem.c_str(),
+                signal == SIGTERM ? "SIGTERM" : "SIGINT", seconds(last_resorts().grace_period))));
     ask_program_to_end(signal);
   }
 
