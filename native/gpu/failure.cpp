@@ -31,8 +31,10 @@ void poison(const std::string& reason, CUresult status) {
   if (!g_poison.compare_exchange_strong(healthy, status) || status == CUDA_ERROR_DEINITIALIZED)
     return;
   // Before the lines that list the holders.
-  alert(std::string(reason).insert(std::min(reason.find('\n'), reason.size()),
-                                   " The operation was cancelled, so all further GPU work fails."));
+  const std::string text =
+      std::string(reason).insert(std::min(reason.find('\n'), reason.size()),
+                                 " The operation was cancelled, so all further GPU work fails.");
+  status == CUDA_ERROR_OUT_OF_MEMORY ? alert_out_of_memory(text) : alert(text);
 }
 
 CUresult poisoned() { return g_poison; }
