@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/notice.h"
+#include "base/observers.h"
 #include "base/proc_file.h"
 #include "budget/budget_table.h"
 #include "budget/host_room.h"
@@ -164,7 +165,15 @@ void hook_arenas() {
   ArenaAllocator hooked = plain;
   hooked.alloc = [](void* context, std::size_t size) {
     // Frames' stacks come from here too, in smaller pieces and with no fallback.
-    return host::is_refusing() && size >= kMiB ? nullptr : plain.alloc(context, size);
+    if (size < kMiB) return plain.alloc(context, size);
+    void* arena = host::is_refusing() ? nullptr : plain.alloc(context, size);
+    // It counts for the line that needed it, which is a sample of the lines that fill it.
+    if (arena) observers().small_blocks_sampled(arena, size, 1);
+    return arena;
+  };
+  hooked.free = [](void* context, void* arena, std::size_t size) {
+    if (size >= kMiB && observers().is_tracing()) observers().host_array_gone(arena);
+    plain.free(context, arena, size);
   };
   set(&hooked);
 }
