@@ -32,7 +32,7 @@ class Bottleneck(NamedTuple):
     text: str
 
 
-def bottleneck(activity: list[Json]) -> Bottleneck | None:
+def bottleneck(activity: list[Json], waited_for_arrays: bool) -> Bottleneck | None:
     """Of the GPU whose calls stalled longest. None if the trace does not tell."""
     row = max(activity, key=lambda row: sum(row["stalled_seconds"].values()), default=None)
     if row is None or (seconds := row["end_seconds"] - row["start_seconds"]) < _SHORTEST_SECONDS:
@@ -46,7 +46,7 @@ def bottleneck(activity: list[Json]) -> Bottleneck | None:
         return Bottleneck(False, "The run mostly waited for the GPU's own work", text)
     if stalled < NOTABLE_STALL * seconds:
         title = "The GPU's idle time went to the program's own code, not to paging"
-        return Bottleneck(False, title, text) if busy["gpu"] else None
+        return Bottleneck(False, title, text) if busy["gpu"] and not waited_for_arrays else None
     if cause == "other":
         return None
     share = f"That is {causes[cause] / stalled:.0%} of the {duration(stalled)} that calls stalled."

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from oversub.config.sizes import format_size
 from oversub.tools.report import tiers
 from oversub.tools.report.activity import Activity, activity, read_activities
+from oversub.tools.report.endings import Endings
 from oversub.tools.report.findings import findings
 from oversub.tools.report.grid import Grid
 from oversub.tools.report.holders import holders
@@ -17,7 +18,7 @@ from oversub.tools.report.phrases import counted, duration
 from oversub.tools.report.places import place_of
 from oversub.tools.report.tiers import Json
 from oversub.tools.trace import Trace, TraceError
-from oversub.tools.trace.model import MEMORIES, NO_DEVICE, Breakdown
+from oversub.tools.trace.model import MEMORIES, NO_DEVICE, Breakdown, Sample
 
 VERSION = 1
 
@@ -46,9 +47,10 @@ def build(
     grid = Grid.over(traces, _STEPS)
     viewed = sorted(traces, key=_weight, reverse=True)[: most.views] if len(traces) > 1 else []
     steps = min(_STEPS, max(_STEPS_OF_ALL_PROCESSES // max(len(viewed), 1), _FEWEST_STEPS))
-    activities = read_activities(traces)
+    activities, endings = read_activities(traces), Endings(traces)
     views = {
-        trace.path: _view([trace], activities, Grid.over([trace], steps), most) for trace in viewed
+        trace.path: _view([trace], activities, endings, Grid.over([trace], steps), most)
+        for trace in viewed
     }
     return {
         "version": VERSION,
@@ -56,8 +58,10 @@ def build(
             *(f"{error}. That process is left out." for error in unread),
             *gaps_of_run(traces),
         ],
-        "job": _view(traces, activities, grid, most),
-        "processes": [_process(trace, grid) | {"view": views.get(trace.path)} for trace in traces],
+        "job": _view(traces, activities, endings, grid, most),
+        "processes": [
+            _process(trace, endings, grid) | {"view": views.get(trace.path)} for trace in traces
+        ],
     }
 
 
@@ -67,18 +71,26 @@ def _weight(trace: Trace) -> tuple[int, int]:
 
 
 def _view(
-    traces: Sequence[Trace], activities: Sequence[Activity], grid: Grid, most: ListLimits
+    traces: Sequence[Trace],
+    activities: Sequence[Activity],
+    endings: Endings,
+    grid: Grid,
+    most: ListLimits,
 ) -> Json:
     timeline = tiers.timeline(traces, grid)
+    totals = tiers.totals(traces, timeline)
+    held = holders(traces, grid, totals["host"]["peak"], most.lines)
+    totals["gpu_arrays"] = {"peak": held["gpu"]["at_peak"]["bytes"] if "gpu" in held else 0}
     messages = _messages(traces, grid)
     view = {
         "started": datetime.fromtimestamp(grid.start / 1e9, timezone.utc).isoformat(),
         "seconds": (grid.end - grid.start) / 1e9,
-        "ending": ending_of(traces[0]),
-        "totals": tiers.totals(traces, timeline),
+        "ending": endings.of(traces[0]).kind,
+        "abrupt_ends": endings.abrupt(traces, grid),
+        "totals": totals,
         "timeline": timeline,
         "activity": activity(activities, traces, grid),
-        "holders": holders(traces, grid, most.lines),
+        "holders": held,
         "breakdowns": _breakdowns(traces, grid),
         "messages": messages,
         "message_count": len(messages),
@@ -89,16 +101,12 @@ def _view(
     return view
 
 
-def ending_of(trace: Trace) -> str:
-    return "exited" if trace.ended else "running" if trace.running else "cut_off"
-
-
 def command_of(trace: Trace) -> str:
     program, *arguments = trace.facts.get("command", "").removesuffix("\0").split("\0")
     return shlex.join([os.path.basename(program), *arguments]) if program else "unknown"
 
 
-def _process(trace: Trace, grid: Grid) -> Json:
+def _process(trace: Trace, endings: Endings, grid: Grid) -> Json:
     last, facts = trace.samples[-1], trace.facts
     return {
         "pid": trace.header.pid,
@@ -109,8 +117,8 @@ def _process(trace: Trace, grid: Grid) -> Json:
         "file": os.fsencode(trace.path).decode(errors="backslashreplace"),
         "start_seconds": grid.seconds(trace, 0),
         "seconds": trace.duration_ns / 1e9,
-        "ending": ending_of(trace),
-        "gpu_peak": max(sum(gpu.peak for gpu in each.gpus.values()) for each in trace.samples),
+        "ending": endings.of(trace).kind,
+        "gpu_peak": max(map(_most_on_gpus, trace.samples)),
         "host_peak": last.tiers.host_peak,
         "spill_peak": last.tiers.spill_peak,
         "stalled_seconds": last.tiers.stalled_ns / 1e9,
@@ -124,9 +132,15 @@ def _process(trace: Trace, grid: Grid) -> Json:
     }
 
 
+def _most_on_gpus(sample: Sample) -> int:
+    """The peaks of several GPUs need not have come at once."""
+    gpus = sample.gpus.values()
+    return max([sum(gpu.used for gpu in gpus), *(gpu.peak for gpu in gpus)])
+
+
 def _messages(traces: Sequence[Trace], grid: Grid) -> list[Json]:
     """A message that repeats is given once, at its first time."""
-    rows: dict[tuple[int, str, str], Json] = {}
+    rows: dict[tuple[int, str, int, str], Json] = {}
     for trace in traces:
         # An error that is also printed arrives a second time, as an alert.
         errors = {each.text for each in trace.messages if each.level == "out_of_memory"}
@@ -141,12 +155,17 @@ def _messages(traces: Sequence[Trace], grid: Grid) -> list[Json]:
                 "place": place_of(trace, message.site).as_json() if message.site else None,
                 "times": 0,
             }
-            rows.setdefault((trace.header.pid, message.level, message.text), row)["times"] += 1
+            key = trace.header.pid, message.level, message.site, message.text
+            rows.setdefault(key, row)["times"] += 1
+            rows[key]["last_seconds"] = row["seconds"]
     return sorted(rows.values(), key=lambda row: row["seconds"])
 
 
 def _breakdowns(traces: Sequence[Trace], grid: Grid) -> list[Json]:
-    """Each covers the whole GPU, so they cannot be added: a device gets its largest user's."""
+    """Each covers the whole GPU, so they cannot be added: a device gets its largest user's.
+
+    The host's cover the whole budget, so several processes get the fullest that any of them took.
+    """
     taken_on: dict[int, tuple[Trace, list[Breakdown]]] = {}
     for trace in sorted(traces, key=_weight):
         for device in {each.device for each in trace.breakdowns}:
@@ -155,11 +174,16 @@ def _breakdowns(traces: Sequence[Trace], grid: Grid) -> list[Json]:
     rows = []
     for device in sorted(taken_on, key=lambda device: (device == NO_DEVICE, device)):
         trace, taken = taken_on[device]
+        fullest, seen_by = _near_the_peak(taken, trace), trace
+        if device == NO_DEVICE and len(traces) > 1:
+            all_taken = ((each, its) for its in traces for each in its.breakdowns)
+            of_host = (pair for pair in all_taken if pair[0].device == NO_DEVICE)
+            fullest, seen_by = max(of_host, key=lambda pair: _used(pair[0]))
         rows.append(
             {
                 "device": None if device == NO_DEVICE else device,
                 "pid": trace.header.pid,
-                "near_peak": _breakdown(_near_the_peak(taken, trace), trace, grid),
+                "near_peak": _breakdown(fullest, seen_by, grid),
                 "last": _breakdown(taken[-1], trace, grid),
             }
         )
@@ -187,6 +211,7 @@ def _breakdown(breakdown: Breakdown, trace: Trace, grid: Grid) -> Json:
     untitled = "Host" if breakdown.device == NO_DEVICE else f"GPU {breakdown.device}"
     return {
         "seconds": grid.seconds(trace, breakdown.time),
+        "pid": trace.header.pid,
         "title": total.label if total else untitled,
         "used": total.size if total else _used(breakdown),
         "source": total.detail if total else "",

@@ -18,20 +18,22 @@ _MEMORY_NAMES = {
     "pinned": "pinned memory",
     "host": "host memory",
 }
+_SHARES_OF = _MEMORY_NAMES | {"gpu": "memory in GPU arrays", "pinned": "host memory"}
 
 
 def findings(view: Json, traces: Sequence[Trace]) -> list[Json]:
     """The gravest first. `kind` is for programs, and `tone` is error, warning or plain."""
     found = [
-        *_out_of_memory(view),
-        *_ending(view, traces[0]),
+        *_out_of_memory(view, len(traces) > 1),
+        *_abrupt_end(view, traces),
+        *_running(view, traces[0]),
         *_alert(view),
         *_fit(view, traces),
-        *_growth(view),
+        *_growth(view, len(traces) > 1),
         *_bottleneck(view),
         *_pool_caches(view),
         *_swap(view),
-        *_largest_holder(view, len(traces) > 1),
+        *_largest_holder(view),
     ]
     tones = ["error", "warning", "plain"]
     return sorted(found, key=lambda finding: tones.index(finding["tone"]))[:_MOST]
@@ -46,29 +48,42 @@ def _live_kinds(view: Json) -> Json:
     return {name: kind for name, kind in view["holders"].items() if not kind.get("has_arrays")}
 
 
-def _out_of_memory(view: Json) -> Iterator[Json]:
+def _out_of_memory(view: Json, is_merged: bool) -> Iterator[Json]:
     failures = [each for each in view["messages"] if each["level"] == "out_of_memory"]
-    if failures:
-        last, times = failures[-1], sum(each["times"] for each in failures)
-        where = f" at {last['place']['label']}" if last["place"] else ""
-        often = f" {times:,} times, last" if times > 1 else ""
-        title = f"Memory ran out{often}{where}{',' if where else ''} after "
-        yield _finding("out_of_memory", "error", title + duration(last["seconds"]), last["text"])
+    if not failures:
+        return
+    # What oversub says as it ends a program has no line, and repeats the first failure in short.
+    asked = [each for each in failures if each["place"]] or failures[:1]
+    last = max(asked, key=lambda each: each["last_seconds"])
+    times = sum(each["times"] for each in asked)
+    where = f" at {last['place']['label']}" if last["place"] else ""
+    where += f" in process {last['pid']}" if is_merged else ""
+    often = f" {times:,} times, last" if times > 1 else ""
+    title = f"Memory ran out{often}{where}{',' if where else ''} after "
+    yield _finding("out_of_memory", "error", title + duration(last["last_seconds"]), last["text"])
 
 
-def _ending(view: Json, first: Trace) -> Iterator[Json]:
-    after = duration(first.duration_ns / 1e9)
-    if view["ending"] == "running":
-        text = f"This is its first {after}."
-        yield _finding("running", "plain", "The program is still running", text)
-    if view["ending"] == "cut_off":
-        last = first.samples[-1].tiers
+def _abrupt_end(view: Json, traces: Sequence[Trace]) -> Iterator[Json]:
+    """The earliest, which is the likeliest cause of the rest."""
+    if not view["abrupt_ends"]:
+        return
+    first, *later = view["abrupt_ends"]
+    facts = [first["cause"]]
+    if own := [trace for trace in traces if trace.header.pid == first["pid"]]:
+        last = own[-1].samples[-1].tiers
         budget = f" of {size(last.host_limit)}" if last.host_limit else ""
-        text = (
-            "It was killed or crashed, or left by _exit or exec. "
-            f"It was using {size(last.host)}{budget} of RAM then."
-        )
-        yield _finding("cut_off", "error", f"The program stopped abruptly after {after}", text)
+        facts.append(f"It was using {size(last.host)}{budget} of RAM then.")
+    if later:
+        facts.append(f"{counted(len(later), 'other process')} stopped abruptly too.")
+    who = "The program" if first["pid"] == traces[0].header.pid else f"Process {first['pid']}"
+    title = f"{who} stopped abruptly after {duration(first['seconds'])}"
+    yield _finding("cut_off", "error", title, " ".join(facts))
+
+
+def _running(view: Json, first: Trace) -> Iterator[Json]:
+    if view["ending"] == "running":
+        text = f"This is its first {duration(first.duration_ns / 1e9)}."
+        yield _finding("running", "plain", "The program is still running", text)
 
 
 def _alert(view: Json) -> Iterator[Json]:
@@ -90,7 +105,8 @@ def _fit(view: Json, traces: Sequence[Trace]) -> Iterator[Json]:
     arrays = 0 if "pool" in _live_kinds(view) else totals["gpu_arrays"]["peak"]
     budget = sum(gpu["limit"] for gpu in totals["gpus"])
     overflowed = on_bus or any(map(_outgrew_the_gpus, traces))
-    if not overflowed and not spill:
+    of_arrays = moved["arrays_read"] + moved["arrays_written"]
+    if not (overflowed or spill or of_arrays):
         yield _all_fitted(totals)
         return
 
@@ -100,27 +116,50 @@ def _fit(view: Json, traces: Sequence[Trace]) -> Iterator[Json]:
     if on_bus:
         disk = f", and {size(on_disk)} went to or from the disk" if on_disk else ""
         facts.append(f"{size(on_bus)} was copied over the bus{disk}.")
-    if spill and not on_disk:
+    if of_arrays:
+        facts.append(_traffic_of_arrays(moved, spill))
+    elif spill and not on_disk:
         facts.append(f"Up to {size(spill)} of disk space was set aside.")
-    reached_disk = on_disk or not overflowed
-    bound_by_disk = on_disk * _DISK_SLOWER > on_bus or not overflowed
-    cure = "--host-budget" if bound_by_disk else "--device-budget"
     worst = max(traces, key=lambda trace: trace.samples[-1].tiers.stalled_ns)
-    stalled = worst.samples[-1].tiers.stalled_ns
-    share = min(stalled / max(worst.duration_ns, 1), 1)
+    last = worst.samples[-1].tiers
+    stalled = duration(last.stalled_ns / 1e9)
+    share = min(last.stalled_ns / max(worst.duration_ns, 1), 1)
+    who = f"Process {worst.header.pid}" if len(traces) > 1 else "The program"
     if share >= NOTABLE_STALL:
-        who = f"Process {worst.header.pid}" if len(traces) > 1 else "The program"
-        title = f"{who} waited for memory {share:.0%} of the time ({duration(stalled / 1e9)})"
+        bound_by_disk = on_disk * _DISK_SLOWER > on_bus or not overflowed
+        what, cure = "memory", "--host-budget" if bound_by_disk else "--device-budget"
         advice = f"A larger {cure} would help most; oversub tune predicts by how much."
+        if 2 * last.arrays_stalled_ns > last.stalled_ns:
+            what = "memory" if overflowed else "the disk"
+            advice = (
+                "A larger --host-budget would help; oversub tune tells what more RAM would buy."
+            )
+        title = f"{who} waited for {what} {share:.0%} of the time ({stalled})"
         yield _finding("stalled", "warning", title, " ".join([*facts, advice]))
-    else:
+    elif overflowed or worst.times_arrays:
+        reached_disk = on_disk or of_arrays or not overflowed
         title = f"Data spilled to {'disk' if reached_disk else 'RAM'}, with little waiting"
-        waited = f"The program waited {duration(stalled / 1e9)} for it."
+        waited = f"{who} waited {stalled} for it."
         yield _finding("spilled", "plain", title, " ".join([*facts, waited]))
+    else:
+        unknown = "This trace does not tell how long the program waited for it."
+        yield _finding("spilled", "plain", "Data spilled to disk", " ".join([*facts, unknown]))
+
+
+def _traffic_of_arrays(moved: Json, in_files: int) -> str:
+    read = moved["arrays_read"]
+    text = f"Host arrays read {size(read)} from the disk and wrote {size(moved['arrays_written'])}"
+    if not in_files:
+        return text + "."
+    again = (
+        f": each byte was read {read / in_files:,.0f} times over" if read >= 2 * in_files else ""
+    )
+    return f"{text}, for up to {size(in_files)} in files{again}."
 
 
 def _bottleneck(view: Json) -> Iterator[Json]:
-    if found := bottleneck(view["activity"]):
+    for_arrays = view["totals"]["arrays_stalled_seconds"] >= NOTABLE_STALL * view["seconds"]
+    if found := bottleneck(view["activity"], for_arrays):
         tone = "warning" if found.is_paging else "plain"
         yield _finding("bottleneck", tone, found.title, found.text)
 
@@ -144,21 +183,26 @@ def _all_fitted(totals: Json) -> Json:
     return _finding("fitted", "plain", "Nothing was paged out", text)
 
 
-def _growth(view: Json) -> Iterator[Json]:
+def _growth(view: Json, is_merged: bool) -> Iterator[Json]:
     lines = [(line, name) for name, kind in _live_kinds(view).items() for line in kind["lines"]]
     for line, name in sorted(lines, key=lambda each: -each[0]["growth"])[:2]:
         if not line["growth"]:
             return
-        end = line["at_end"]
+        when = "As each process ended, in all" if is_merged else "At the end"
         left = (
-            f"At the end it held {size(end['bytes'])} in {counted(end['blocks'], 'block')}."
-            if end["bytes"]
+            f"{when} it held {_holding(line['at_end'], line['sampled'])}."
+            if line["at_end"]["bytes"]
             else "It was freed only at the end."
         )
         text = f"Its {_MEMORY_NAMES[name]} rose steadily. {left}"
         if name == "gpu":
             text += " These are live arrays, not a cache or fragmentation."
         yield _finding("growth", "warning", f"{line['label']} keeps growing: is it a leak?", text)
+
+
+def _holding(held: Json, is_estimate: bool) -> str:
+    blocks = int(float(f"{held['blocks']:.2g}")) if is_estimate else held["blocks"]
+    return f"{'about ' if is_estimate else ''}{size(held['bytes'])} in {counted(blocks, 'block')}"
 
 
 def _pool_caches(view: Json) -> Iterator[Json]:
@@ -182,16 +226,28 @@ def _swap(view: Json) -> Iterator[Json]:
         yield _finding("swap", "warning", f"Up to {size(peak)} was swapped out", text)
 
 
-def _largest_holder(view: Json, is_merged: bool) -> Iterator[Json]:
+def _largest_holder(view: Json) -> Iterator[Json]:
     kinds = [each for each in _live_kinds(view).items() if each[1]["at_peak"]["bytes"]]
     if not kinds:
         return
     name, kind = max(kinds, key=lambda each: each[1]["at_peak"]["bytes"])
-    line, whole = kind["lines"][0], kind["at_peak"]["bytes"]
-    held, whose = line["at_peak"], "each process's" if is_merged else "the"
-    title = f"{line['label']} held {held['bytes'] / whole:.0%} of the {_MEMORY_NAMES[name]}"
-    text = (
-        f"That is {size(held['bytes'])} in {counted(held['blocks'], 'block')}, "
-        f"of {size(whole)} that was live at {whose} peak."
-    )
+    line, live, whole = kind["lines"][0], kind["at_peak"]["bytes"], kind["shares_of"]
+    title = f"{line['label']} held {line['at_peak']['bytes'] / whole:.0%} of the {_SHARES_OF[name]}"
+    held = _holding(line["at_peak"], line["sampled"] or not kind["peak_is_exact"])
+    ram = size(view["totals"]["host"]["peak"])
+    if name in ("gpu", "pool"):
+        text = f"That is {held}, of {size(whole)} that was live at the peak."
+    elif whole == live:
+        text = (
+            f"That is {held}, of {size(whole)} that was allocated. RAM peaked at only {ram}: the "
+            "rest was in spill files, or was never touched."
+        )
+    elif whole - live >= max(_NOTABLE_SIZE, whole // 2):
+        text = (
+            f"RAM peaked at {ram}, and all lines together held only {size(live)}: {title}. "
+            "Memory that a library maps itself has no line, and shows only in the breakdown."
+        )
+        title = "Most of the RAM belongs to no source line"
+    else:
+        text = f"That is {held}. RAM peaked at {ram}."
     yield _finding("largest_holder", "plain", title, text)

@@ -1,13 +1,53 @@
 """Puts samples that come at uneven times onto equal steps, so that processes can be added up."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from oversub.tools.trace import Trace
 
 _SHORTEST_STEP_NS = 10_000_000
+
+
+class Level(NamedTuple):
+    """How much a process held, at the least and at the most, in the time up to each sample."""
+
+    trace: Trace
+    lows: Sequence[int]
+    highs: Sequence[int]
+
+    @classmethod
+    def of_readings(cls, trace: Trace, highs: Sequence[int]) -> "Level":
+        return cls(trace, list(map(min, [highs[0], *highs], highs)), highs)
+
+    def stretches(self) -> Iterator[tuple[int, int, int, int]]:
+        """Each sample's start and end by the wall clock, its low and its high."""
+        start = self.trace.header.wall_clock_ns
+        times = [start, *(start + sample.time for sample in self.trace.samples)]
+        return zip(times, times[1:], self.lows, self.highs, strict=False)
+
+
+def together(levels: Sequence[Level]) -> Iterator[tuple[int, int, int]]:
+    """Stretches of the wall clock, each with a sum that the processes did reach in it.
+
+    Their highs need not have come at once, so one's high is added only to the others' lows.
+    """
+    changes: dict[int, int] = defaultdict(int)
+    for level in levels:
+        for start, end, low, _ in level.stretches():
+            changes[start] += low
+            changes[end] -= low
+    times = sorted(changes)
+    floors = list(accumulate(changes[time] for time in times))
+    yield from zip(times, times[1:], floors, strict=False)
+    for level in levels:
+        for start, end, low, high in level.stretches():
+            if high > low and end > start:
+                floor = min(floors[bisect_left(times, start) : bisect_left(times, end)])
+                yield start, end, floor + high - low
 
 
 @dataclass(frozen=True)
@@ -35,6 +75,19 @@ class Grid:
         """Where the steps begin and end, in the trace's own time."""
         offset, span = self.start - trace.header.wall_clock_ns, self.end - self.start
         return [offset + span * index // self.steps for index in range(self.steps + 1)]
+
+    def highest_sum(self, levels: Sequence[Level]) -> list[int]:
+        """For each step, the most that the processes held at one time."""
+        levels = [level for level in levels if any(level.highs)]
+        if len(levels) == 1:
+            return Resampler(self, levels[0].trace).highest(levels[0].highs)
+        highest, span = [0] * self.steps, self.end - self.start
+        for start, end, size in together(levels):
+            first = (start - self.start) * self.steps // span
+            last = (end - self.start - 1) * self.steps // span
+            for step in range(first, min(last + 1, self.steps)):
+                highest[step] = max(highest[step], size)
+        return highest
 
 
 class Resampler:
@@ -64,8 +117,8 @@ class Resampler:
         """The value at each step's end, from the times at which it changed, and to what."""
         times, end = [time for time, _ in changes], self._times[-1]
         return [
-            changes[index - 1][1] if begin < end and (index := bisect_right(times, edge)) else 0
-            for begin, edge in pairwise(self._edges)
+            changes[index - 1][1] if edge <= end and (index := bisect_right(times, edge)) else 0
+            for edge in self._edges[1:]
         ]
 
     def _between(self, totals: Sequence[int], time: int) -> int:

@@ -7,12 +7,14 @@ from itertools import pairwise
 
 from oversub.config.sizes import MIB
 from oversub.tools.report.grid import Grid, Resampler, added
+from oversub.tools.report.peaks import peak_of
 from oversub.tools.report.places import Place, place_of, source_of, stack_of
 from oversub.tools.report.tiers import Json
 from oversub.tools.trace import Trace
 from oversub.tools.trace.model import MEMORIES, Holder, Owner, Sample
 
 _POOL = MEMORIES.index("pool")
+_IN_RAM = ("pinned", "host")
 _CHARTED = 7
 _STACKS = 5
 # Growth is judged on this many parts of the time since a line's first allocation, less the first
@@ -28,18 +30,22 @@ class _Line:
     owners: list[tuple["_History", Owner]] = field(default_factory=list)
 
     def totals(self) -> Holder:
-        each = (history.trace.holders[owner] for history, owner in self.owners)
+        each = (history.holders[owner] for history, owner in self.owners)
         return Holder(*map(sum, zip(*each, strict=True)))
 
 
 class _History:
-    def __init__(self, trace: Trace, grid: Grid) -> None:
+    def __init__(self, trace: Trace, grid: Grid, is_merged: bool) -> None:
         self.trace = trace
+        self.holders: dict[Owner, Holder] = {}  # With their figures for the peak of all processes.
         self._resampler = Resampler(grid, trace)
         self._samples: dict[Owner, list[Sample]] = defaultdict(list)  # Those in which it changed.
         for sample in trace.samples:
             for owner in sample.held:
                 self._samples[owner].append(sample)
+        # What was freed since the sample before must not meet what another process then took.
+        times = [sample.time for sample in trace.samples] if is_merged else []
+        self._freed_at = {now: before + 1 for before, now in pairwise(times) if now > before}
 
     def series(self, owners: Sequence[Owner]) -> list[int]:
         """Of their sum. Merging their changes first keeps thousands of owners quick."""
@@ -48,7 +54,8 @@ class _History:
             before = 0
             for sample in self._samples[owner]:
                 size = sample.held[owner]
-                steps[sample.time] += size - before
+                at = self._freed_at.get(sample.time, sample.time) if size < before else sample.time
+                steps[at] += size - before
                 before = size
         total = 0
         return self._resampler.at_step_ends(
@@ -56,18 +63,25 @@ class _History:
         )
 
 
-def holders(traces: Sequence[Trace], grid: Grid, most_lines: int | None) -> Json:
+def holders(traces: Sequence[Trace], grid: Grid, ram_peak: int, most_lines: int | None) -> Json:
     """For each kind of memory that was used."""
-    histories = [_History(trace, grid) for trace in traces]
+    histories = [_History(trace, grid, len(traces) > 1) for trace in traces]
     kinds = {}
     for memory, name in enumerate(MEMORIES):
         lines: dict[Place, _Line] = defaultdict(_Line)
-        for history in histories:
-            for owner in history.trace.holders:
-                if owner.memory == memory:
-                    lines[place_of(history.trace, owner.site)].owners.append((history, owner))
+        peak = peak_of(traces, memory)
+        for history, its in zip(histories, peak.holders, strict=True):
+            history.holders |= its
+            for owner in its:
+                lines[place_of(history.trace, owner.site)].owners.append((history, owner))
         if lines:
-            kinds[name] = _of_kind(lines, grid, most_lines) | _peak_of(traces, grid, memory)
+            kind = _of_kind(lines, grid, most_lines)
+            kinds[name] = kind | {
+                "peak_seconds": round((peak.time - grid.start) / 1e9, 6),
+                "peak_is_exact": peak.is_exact,
+                # Some RAM belongs to no line, and some arrays are in files or were never touched.
+                "shares_of": max(kind["at_peak"]["bytes"], ram_peak if name in _IN_RAM else 0),
+            }
     if "pool" in kinds:
         kinds["pool"] |= _caches(histories, grid)
     return kinds
@@ -131,16 +145,8 @@ def _figures(totals: Holder) -> Json:
         "at_peak": {"bytes": totals.bytes_at_peak, "blocks": totals.blocks_at_peak},
         "at_end": {"bytes": totals.bytes, "blocks": totals.blocks},
         "allocated": {"bytes": totals.total_bytes, "blocks": totals.total_blocks},
+        "sampled": totals.sampled_bytes > 0,
     }
-
-
-def _peak_of(traces: Sequence[Trace], grid: Grid, memory: int) -> Json:
-    """When the process that held the most did so."""
-    uses = [(use, trace) for trace in traces if (use := trace.samples[-1].uses.get(memory))]
-    if not uses:
-        return {"peak_seconds": 0.0}
-    use, trace = max(uses, key=lambda each: each[0].peak)
-    return {"peak_seconds": grid.seconds(trace, use.peak_time)}
 
 
 def _growth(values: Sequence[int], whole: Sequence[int]) -> int:

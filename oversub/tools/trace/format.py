@@ -25,11 +25,14 @@ MESSAGE = Struct("<II")
 BREAKDOWN = Struct("<i")
 PART = Struct("<qBHH")
 SAMPLE = Struct("<16Q")
+SAMPLE_ARRAYS = Struct("<3Q")
 GPU_SAMPLE = Struct("<q3Q")
 USE = Struct("<5Q")
 OWNER = Struct(f"<{_OWNER}")
 HELD = Struct(f"<{OWNER.size}sQ")
 HOLDER = Struct(f"<{_OWNER}7Q")
+HOLDER_SAMPLED = Struct("<Q")
+FATE = Struct("<3I")
 PROGRESS = Struct("<8QII")
 BLOCK = Struct(f"<{_OWNER}QQ")
 MOVE = Struct("<3QiHH")
@@ -56,6 +59,7 @@ class Kind(IntEnum):
     HELD = 9
     HOLDER = 10
     PROGRESS = 11
+    FATE = 13
     ALLOCATED = 64
     FREED = 65
     MOVED = 66
@@ -127,6 +131,11 @@ def records(body: bytes) -> Iterator[tuple[int, int, bytes]]:
         if offset > end:
             raise ValueError("a record runs past its frame")
         yield kind_and_size & 255, time, body[start:offset]
+
+
+def added(fields: Struct, payload: bytes, offset: int) -> tuple[int, ...]:
+    """Fields that the first traces lack read as 0."""
+    return fields.unpack_from(payload.ljust(offset + fields.size, b"\0"), offset)
 
 
 def text(data: bytes) -> str:

@@ -12,6 +12,7 @@ MEMORIES = ("gpu", "pool", "pinned", "host")
 LEVELS = ("notice", "alert", "out_of_memory")
 BASES = ("measured", "estimated", "remainder", "total")
 ROUTES = ("to_device", "to_host", "to_spill", "from_spill")
+FATES = ("signalled", "exited", "killed")
 NO_DEVICE = -1
 
 
@@ -37,10 +38,12 @@ class Holder(NamedTuple):
     most: int
     total_bytes: int
     total_blocks: int
+    sampled_bytes: int = 0
+    """The part of `total_bytes` that is estimated from samples of small blocks."""
 
 
 class Tiers(NamedTuple):
-    """`host`, `swap` and `spill` are the highest since the sample before. The last five add up."""
+    """`host`, `swap` and `spill` are the highest since the sample before. The last eight add up."""
 
     host: int
     host_limit: int
@@ -60,6 +63,10 @@ class Tiers(NamedTuple):
     to_spill: int
     from_spill: int
     stalled_ns: int
+    arrays_read: int = 0
+    arrays_written: int = 0
+    arrays_stalled_ns: int = 0
+    """The part of `stalled_ns` that went to host arrays."""
 
 
 class Gpu(NamedTuple):
@@ -94,6 +101,15 @@ class Message(NamedTuple):
     text: str
 
 
+class Fate(NamedTuple):
+    """This process sent another the signal `number`, or saw it end with that status or signal."""
+
+    time: int
+    pid: int
+    what: str
+    number: int
+
+
 class Part(NamedTuple):
     label: str
     size: int
@@ -116,6 +132,7 @@ class Trace:
     sites: dict[int, Site] = field(default_factory=dict)
     messages: list[Message] = field(default_factory=list)
     breakdowns: list[Breakdown] = field(default_factory=list)
+    fates: list[Fate] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     holders: dict[Owner, Holder] = field(default_factory=dict)
     """As of the end."""
@@ -124,6 +141,8 @@ class Trace:
     ended: bool = False
     """False if the process was killed, left by `_exit` or `exec`, or still runs."""
     running: bool = False
+    times_arrays: bool = False
+    """Whether its samples count the traffic of host arrays, and the waiting for them."""
     event_count: int = 0
     dropped_events: int = 0
     events_until_ns: int = 0

@@ -1,7 +1,6 @@
 """The pager's events: its moves, and the stalls of calls that waited for them."""
 
 from collections.abc import Iterator
-from struct import Struct
 from typing import NamedTuple
 
 from oversub.tools.trace import format
@@ -55,7 +54,7 @@ class Stall(NamedTuple):
 
 def move_of(time: int, payload: bytes) -> Move:
     duration, address, size, device, route, copied = format.MOVE.unpack_from(payload)
-    began, ended, remapping, pinning = _added(format.MOVE_TIMES, payload, format.MOVE.size)
+    began, ended, remapping, pinning = format.added(format.MOVE_TIMES, payload, format.MOVE.size)
     start = time - duration
     # Where the transfer was not timed, the whole move stands in for it.
     transfer = start + min(began, duration), start + min(ended or duration, duration)
@@ -65,13 +64,8 @@ def move_of(time: int, payload: bytes) -> Move:
 
 def stall_of(time: int, payload: bytes) -> Stall:
     duration, operands, device = format.STALL.unpack_from(payload)
-    measured = _added(format.STALL_CAUSES, payload, format.STALL.size)
+    measured = format.added(format.STALL_CAUSES, payload, format.STALL.size)
     whole = max(sum(measured), duration)
     parts = zip(CAUSES, (*measured, whole - sum(measured)), strict=True)
     causes = {cause: part * duration // whole for cause, part in parts if part}
     return Stall(time - duration, time, operands, device, causes)
-
-
-def _added(fields: Struct, payload: bytes, offset: int) -> tuple[int, ...]:
-    """Fields that the first traces lack read as 0."""
-    return fields.unpack_from(payload.ljust(offset + fields.size, b"\0"), offset)

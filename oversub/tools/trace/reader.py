@@ -89,6 +89,7 @@ class _Reader:
             Kind.HELD: self._held,
             Kind.HOLDER: self._holder,
             Kind.PROGRESS: self._progress,
+            Kind.FATE: self._fate,
         }
         self._sites: dict[int, tuple[int, ...]] = {}
 
@@ -199,7 +200,9 @@ class _Reader:
         self._trace.breakdowns.append(model.Breakdown(time, device, tuple(parts)))
 
     def _sample(self, time: int, payload: bytes) -> None:
-        tiers = model.Tiers(*format.SAMPLE.unpack_from(payload))
+        arrays = format.added(format.SAMPLE_ARRAYS, payload, format.SAMPLE.size)
+        tiers = model.Tiers(*format.SAMPLE.unpack_from(payload), *arrays)
+        self._trace.times_arrays = len(payload) > format.SAMPLE.size
         self._trace.samples.append(model.Sample(time, tiers))
 
     def _gpu_sample(self, time: int, payload: bytes) -> None:
@@ -216,7 +219,13 @@ class _Reader:
 
     def _holder(self, time: int, payload: bytes) -> None:
         fields = format.HOLDER.unpack_from(payload)
+        fields += format.added(format.HOLDER_SAMPLED, payload, format.HOLDER.size)
         self._trace.holders[model.Owner(*fields[:4])] = model.Holder(*fields[4:])
+
+    def _fate(self, time: int, payload: bytes) -> None:
+        pid, what, number = format.FATE.unpack_from(payload)
+        if what < len(model.FATES):
+            self._trace.fates.append(model.Fate(time, pid, model.FATES[what], number))
 
     def _progress(self, time: int, payload: bytes) -> None:
         trace = self._trace

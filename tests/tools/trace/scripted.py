@@ -15,6 +15,8 @@ TO_DEVICE, TO_HOST, TO_SPILL, FROM_SPILL, NO_ROUTE = *range(4), 0xFFFF
 _TIERS = ["host", "host_limit", "host_peak", "host_chunks", "host_others", "swap"]
 _TIERS += ["spill", "spill_limit", "spill_peak", "spill_others", "allocated"]
 _TIERS += ["to_device", "to_host", "to_spill", "from_spill", "stalled"]
+_TIERS += ["arrays_read", "arrays_written", "arrays_stalled"]
+SIGNALLED, EXITED, KILLED = range(3)
 
 
 def frame(content, records):
@@ -41,8 +43,8 @@ class Script:
         self.log = bytearray()
         self._events = bytearray()
         self._ids = 0
-        self._holders = defaultdict(lambda: [0] * 7)
-        self._peaks = {}
+        self._holders = defaultdict(lambda: [0] * 8)
+        self._peaks, self._lows, self._highs = {}, {}, {}
         self.note(1, b"command\0" + _bytes(command))
 
     def record(self, kind, payload):
@@ -62,6 +64,9 @@ class Script:
 
     def message(self, text, level=0, site=0):
         self.note(4, struct.pack("<II", level, site) + _bytes(text))
+
+    def fate(self, pid, what, number):
+        self.note(13, struct.pack("<3I", pid, what, number) + self.extra)
 
     def breakdown(self, device, *parts):
         """A part is its label, size, basis and detail."""
@@ -115,7 +120,9 @@ class Script:
         holder = self._holders[site, memory, pooled, 0 if memory <= POOL else -1]
         grew = size > holder[0]
         holder[:2] = size, int(size > 0)
-        holder[4:] = max(holder[4], size), holder[5] + size * grew, holder[6] + grew
+        holder[4:7] = max(holder[4], size), holder[5] + size * grew, holder[6] + grew
+        self._lows[memory] = min(self._lows.get(memory, 0), self._total(memory))
+        self._highs[memory] = max(self._highs.get(memory, 0), self._total(memory))
         if self._total(memory) > self._peaks.get(memory, (0, 0))[0]:
             self._peaks[memory] = self._total(memory), round(self.seconds * 1e9)
             for owner, each in self._holders.items():
@@ -128,11 +135,13 @@ class Script:
     def _reading(self):
         for tier in ("host", "spill"):
             self.tiers[f"{tier}_peak"] = max(self.tiers[f"{tier}_peak"], self.tiers[tier])
-        payloads = [(6, struct.pack("<16Q", *self.tiers.values()))]
+        payloads = [(6, struct.pack(f"<{len(self.tiers)}Q", *self.tiers.values()))]
         for device, (used, limit) in self.gpus.items():
             payloads.append((7, struct.pack("<q3Q", device, used, limit, used)))
         for memory, peak in self._peaks.items():
-            payloads.append((8, struct.pack("<5Q", memory, *[self._total(memory)] * 2, *peak)))
+            bounds = self._lows[memory], self._highs[memory]
+            payloads.append((8, struct.pack("<5Q", memory, *bounds, *peak)))
+            self._lows[memory] = self._highs[memory] = self._total(memory)
         return b"".join(self.record(kind, payload + self.extra) for kind, payload in payloads)
 
     def sample(self, after=0.01, **tiers):
@@ -149,7 +158,7 @@ class Script:
         header += struct.pack("<I", zlib.crc32(header))
         state = self._reading()
         for owner, each in self._holders.items():
-            state += self.record(10, struct.pack("<IB?h7Q", *owner, *each) + self.extra)
+            state += self.record(10, struct.pack("<IB?h8Q", *owner, *each) + self.extra)
         size = len(header) + 2 * SLOT + len(self.log)
         state += self.record(11, struct.pack("<8QII", 1, size, *[0] * 6, ended, 0) + self.extra)
         path.write_bytes(header + frame(3, state).ljust(2 * SLOT, b"\0") + self.log)
@@ -207,4 +216,15 @@ def paging_job(name="train.py", **process):
         ("remainder", 424 * MIB, 2, ""),
     )
     job.message(name, level=2, site=history)
+    return job
+
+
+def thrashing_job(job=None, waits=0.8):
+    """Ten seconds with no GPU, in which 1 GiB of host arrays is read again and again."""
+    job = job or Script()
+    job.hold(job.site(7), GIB, HOST)
+    for step in range(1, 1001):
+        waited = _ns(step * waits / 100)
+        traffic = {"arrays_read": step * 20 * MIB, "arrays_written": step * MIB}
+        job.sample(spill=GIB, spill_limit=4 * GIB, stalled=waited, arrays_stalled=waited, **traffic)
     return job

@@ -1,83 +1,34 @@
 """The page, in headless Chromium with no network."""
 
-import shutil
-
 import pytest
-from scripted import Script, paging_job, stepping_job
+from scripted import Script, paging_job, stepping_job, thrashing_job
 
 from oversub.tools import trace
 from oversub.tools.report import document, page
 
 webdriver = pytest.importorskip("selenium.webdriver")
-CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
-CHROMEDRIVER = shutil.which("chromedriver")
-pytestmark = pytest.mark.skipif(
-    not (CHROMIUM and CHROMEDRIVER), reason="needs chromium and chromedriver"
-)
 
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><!--${content}$script"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    options = webdriver.ChromeOptions()
-    options.binary_location = CHROMIUM
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    for flag in (
-        "--headless=new",
-        "--no-sandbox",
-        "--disable-dev-shm-usage",
-        "--disable-background-networking",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ):
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(CHROMEDRIVER)) as browser:
-        browser.implicitly_wait(30)
-        yield browser
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser = browser
-
-    def find(self, selector):
-        return self.browser.find_element("css selector", selector)
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
-        return self.browser.execute_script(script, selector)
-
-    def evaluate(self, expression):
-        return self.browser.execute_script(f"return {expression}")
-
-
 @pytest.fixture
-def show(browser, tmp_path):
-    def show(first, *others, width=1200, scheme="light"):
+def show(open_page, tmp_path):
+    def show(first, *others, **screen):
         for other in others:
             other.write(tmp_path / f"job.trace.{other.pid}")
         traces = trace.read_run(first.write(tmp_path / "job.trace"))
         content = document.build(traces, most=document.FOR_A_PAGE)
         (tmp_path / "job.html").write_text(page.render(content), encoding="utf-8")
-        screen = {"width": width, "height": 1400, "deviceScaleFactor": 1, "mobile": False}
-        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-        media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
-        browser.execute_cdp_cmd("Emulation.setEmulatedMedia", media)
-        browser.get((tmp_path / "job.html").as_uri())
-        shown = Page(browser)
-        shown.find("#timeline path")
-        return shown
+        return open_page(tmp_path / "job.html", **screen)
 
-    yield show
-    # Script errors show here, and so does any attempt to load something.
-    assert browser.get_log("browser") == []
+    return show
 
 
 def test_it_shows_every_part_and_loads_nothing(show):
     shown = show(paging_job())
     assert shown.texts("#timeline h3") == ["GPU", "RAM", "Swap", "Spill", "Bus", "Disk", "Stalls"]
     assert shown.texts(".figure") == [
-        *("2.00 GiB", "3.00 GiB", "25 MiB", "1.56 GiB", "146.48 GiB", "2.5 s")
+        *("2.00 GiB", "3.00 GiB", "25 MiB", "1.56 GiB", "146.48 GiB", "1.56 GiB", "2.5 s")
     ]
     assert shown.texts("#holders .name") == ["train.py:12", "train.py:31", "train.py:27"]
     assert shown.texts("#left .name") == ["train.py:12", "train.py:31", "train.py:40"]
@@ -147,3 +98,37 @@ def test_it_fits_a_phone_and_follows_its_theme(show):
     assert shown.evaluate(background) == "rgb(15, 18, 24)"
     shown.find(".theme").click()
     assert shown.evaluate(background) == "rgb(245, 246, 248)"
+
+
+def test_the_traffic_of_host_arrays_and_the_waiting_for_them_are_shown(show):
+    shown = show(thrashing_job())
+    assert shown.tiles() == {
+        "RAM peak": "100 MiB",
+        "Spill peak": "1.00 GiB",
+        "Read from disk": "19.53 GiB",
+        "Stalled": "8.0 s",
+    }
+    assert shown.texts("#timeline h3") == ["RAM", "Spill", "Disk", "Stalls"]
+    assert shown.texts("#timeline .panel .key")[-3:] == [
+        *("read1.95 GiB/s", "written100 MiB/s", "waiting for host arrays80%")
+    ]
+
+
+@pytest.mark.parametrize("width", [360, 1200])
+def test_the_way_back_from_a_zoom_is_on_the_screen_wherever_the_page_is(show, width):
+    shown = show(paging_job(), width=width, height=500)
+    assert not shown.find(".reset").is_displayed()
+    for way_back in ("click", "key"):
+        shown.find("#holders .chart").send_keys("=")
+        assert shown.texts(".zoom span") == ["2.50 s to 7.50 s"]
+        for place in (0, 10_000):
+            shown.evaluate(f"scrollTo(0, {place})")
+            box = shown.evaluate("document.querySelector('.reset').getBoundingClientRect()")
+            assert (
+                0 <= box["top"] < box["bottom"] <= 500 and 0 <= box["left"] < box["right"] <= width
+            )
+        if way_back == "click":
+            shown.find(".reset").click()
+        else:
+            shown.find(".theme").send_keys(webdriver.Keys.ESCAPE)
+        assert not shown.find(".reset").is_displayed()

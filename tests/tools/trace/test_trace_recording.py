@@ -20,6 +20,7 @@ from oversub import _native
 from oversub.errors import SettingError
 from oversub.tools import trace
 from oversub.tools.report import document
+from oversub.tools.report.endings import Endings
 from oversub.tools.trace import format
 from oversub.tools.trace.format import Kind
 
@@ -157,14 +158,15 @@ def test_the_allocation_just_before_sigkill_is_there(run, library, tmp_path):
     run(allocate_and_die, library, check=False)
     recorded = trace.read(tmp_path / "job.trace")
     assert by_line(recorded, "bytes") == {8: 3 * MIB}
-    assert document.ending_of(recorded) == "cut_off"
+    assert document.build([recorded])["job"]["ending"] == "cut_off"
 
 
 def read_while_running(library):
     recording = Recording(library)
     recording.call("churn", 1, 50_000, 3)
     wait_until(lambda: trace.read("job.trace").event_count == 100_000)
-    return document.ending_of(trace.read("job.trace"))
+    running = trace.read("job.trace")
+    return Endings([running]).of(running).kind
 
 
 def test_a_running_job_can_be_read_and_needs_no_further_call_to_flush(run, library):

@@ -2,12 +2,24 @@
 
 import json
 import os
+import random
 import time
 from collections import defaultdict
 
 import pytest
 from recording import Recording
-from scripted import GIB, MIB, POOL, Script, paging_job
+from scripted import (
+    EXITED,
+    GIB,
+    HOST,
+    KILLED,
+    MIB,
+    POOL,
+    SIGNALLED,
+    Script,
+    paging_job,
+    thrashing_job,
+)
 
 from oversub.tools import trace
 from oversub.tools.report import document, page, perfetto
@@ -43,7 +55,7 @@ def test_totals_holders_and_findings_of_a_paging_job(report):
     assert totals["gpus"] == [{"device": 0, "peak": 2 * GIB, "limit": 2 * GIB}]
     assert totals["host"] == {"peak": 3 * GIB, "limit": 4 * GIB}
     assert totals["spill"] == {"peak": 1600 * MIB, "limit": 4 * GIB}
-    assert list(totals["moved"].values()) == [n * MIB for n in (100_000, 50_000, 3200, 1600)]
+    assert list(totals["moved"].values()) == [n * MIB for n in (100_000, 50_000, 3200, 1600, 0, 0)]
     assert totals["stalled_seconds"] == 2.5
     assert [(row["label"], row["at_end"]["bytes"]) for row in gpu["lines"]] == [
         ("train.py:12", 3 * GIB),
@@ -107,6 +119,132 @@ def test_the_advice_names_the_budget_of_the_link_that_took_the_time(report):
     job = Script()
     job.sample(1, to_device=4 * GIB, from_spill=GIB, stalled=500_000_000)
     assert "A larger --host-budget" in findings(report(job))["stalled"]
+
+
+def test_a_run_that_mostly_waited_for_host_arrays_says_so(report):
+    content = report(thrashing_job())
+    totals, found = content["job"]["totals"], findings(content)
+    assert (totals["moved"]["arrays_read"], totals["arrays_stalled_seconds"]) == (20_000 * MIB, 8)
+    assert "spilled" not in found and found["stalled"] == (
+        "The program waited for the disk 80% of the time (8.0 s) Host arrays read 19.53 GiB from "
+        "the disk and wrote 1000 MiB, for up to 1.00 GiB in files: each byte was read 20 times "
+        "over. A larger --host-budget would help; oversub tune tells what more RAM would buy."
+    )
+    assert "with little waiting" in findings(report(thrashing_job(waits=0.01)))["spilled"]
+
+
+def test_waiting_for_host_arrays_is_not_blamed_on_the_device_budget_or_the_program(report):
+    job = Script()
+    job.record_calls()
+    for step in range(10):
+        job.launch(step / 10, takes=0.01)
+    job.sample(0.1, to_device=GIB, arrays_read=GIB, stalled=8 * 10**8, arrays_stalled=7 * 10**8)
+    found = findings(report(job))
+    assert "A larger --host-budget" in found["stalled"] and "bottleneck" not in found
+
+
+def test_a_trace_that_did_not_time_host_arrays_does_not_claim_little_waiting(report):
+    job = Script()
+    job.tiers = {name: value for name, value in job.tiers.items() if "arrays" not in name}
+    job.sample(spill=GIB)
+    assert "does not tell how long" in findings(report(job))["spilled"]
+
+
+@pytest.mark.parametrize(
+    ("held", "ram", "words"),
+    [
+        (8, 400, ["Most of the RAM belongs to no", "only 8 MiB: train.py:3 held 2% of"]),
+        (300, 400, ["held 75% of", "RAM peaked at 400 MiB"]),
+        (1024, 596, ["held 100% of", "1.00 GiB that was allocated. RAM peaked at only 596 MiB"]),
+    ],
+)
+def test_a_share_of_host_memory_is_of_all_of_it(report, held, ram, words):
+    job = Script()
+    job.hold(job.site(3), held * MIB, HOST)
+    job.sample(host=ram * MIB)
+    assert all(each in findings(report(job))["largest_holder"] for each in words)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_processes_that_take_turns_never_add_up(report, seed):
+    """For an hour, so that a step has many turns. Their samples come at different times."""
+    jobs, chance = [Script(pid=pid, start=pid * 0.3) for pid in range(3)], random.Random(seed)
+    sites = [job.site(5) for job in jobs]
+    for job, site in zip(jobs, sites, strict=True):
+        job.hold(job.site(1), MIB)
+        job.hold(site, 0)
+    for _ in range(1200):
+        turn = chance.randrange(3)
+        for index, job in enumerate(jobs):
+            # A turn begins and ends at one moment for all, though each tells the time its own way.
+            now = job.seconds
+            job.seconds = now + 0.95 - job.start
+            job.hold(sites[index], 200 * MIB * (index == turn))
+            job.seconds = now
+            for _ in range(3):
+                job.sample(1)
+    job = report(*jobs)["job"]
+    gpu = job["holders"]["gpu"]
+    assert gpu["at_peak"]["bytes"] == job["totals"]["gpu_arrays"]["peak"] == 203 * MIB
+    assert max(gpu["over_time"]) == max(job["timeline"]["gpu_arrays"]) == 203 * MIB
+
+
+def test_what_a_process_has_only_reserved_is_not_shown_as_a_stranger_to_the_job(report):
+    parent, child = Script(), Script(pid=101)
+    parent.sample(host_others=330 * MIB)
+    child.sample(host_others=130 * MIB)
+    for job, total in ((parent, 90), (child, 80)):
+        job.breakdown(-1, ("heap", total * MIB, 0, ""))
+    child.hold(child.site(1), MIB)
+    job = report(parent, child)["job"]
+    assert job["timeline"]["host"]["others"] == [30 * MIB]
+    assert job["breakdowns"][0]["near_peak"]["used"] == 90 * MIB
+
+
+def test_the_peak_of_a_job_may_be_at_the_peak_of_no_process(report):
+    first, second = (
+        one_line([90, 0, 0, 70, 70, 70, 0, 0, 0]),
+        one_line([0, 0, 0, 60, 60, 60, 0, 80]),
+    )
+    second.pid = 101
+    gpu = report(first, second)["job"]["holders"]["gpu"]
+    assert (
+        gpu["at_peak"] == {"bytes": 130 * MIB, "blocks": 2} and 0.03 < gpu["peak_seconds"] <= 0.06
+    )
+
+
+def test_ram_that_was_held_at_different_times_in_one_step_does_not_add_up(report):
+    jobs = [Script(pid=pid) for pid in range(2)]
+    for step in range(8000):
+        for job in jobs:
+            job.sample(host=(210 if step // 2 % 2 == job.pid else 10) * MIB)
+    assert report(*jobs)["job"]["totals"]["host"]["peak"] == 220 * MIB
+
+
+@pytest.mark.parametrize(
+    ("seen", "ending", "cause"),
+    [
+        ([], "cut_off", "killed or crashed"),
+        ([(EXITED, 0)], "exited", None),
+        ([(EXITED, 75)], "cut_off", "status 75"),
+        ([(SIGNALLED, 15)], "terminated", None),
+        ([(SIGNALLED, 15), (KILLED, 15)], "terminated", None),
+        ([(KILLED, 15)], "cut_off", "killed by SIGTERM."),
+        ([(SIGNALLED, 15), (KILLED, 11)], "cut_off", "killed by SIGSEGV."),
+        ([(SIGNALLED, 9), (KILLED, 9)], "cut_off", "killed by SIGKILL from process 100."),
+    ],
+)
+def test_a_child_that_did_not_close_its_trace_is_judged_by_its_parent(
+    report, tmp_path, seen, ending, cause
+):
+    parent, child = one_line([1] * 5), one_line([1] * 5)
+    child.pid = 101
+    child.write(tmp_path / "job.trace.101", ended=False)
+    for what, number in seen:
+        parent.fate(101, what, number)
+    content = report(parent)
+    assert [each["ending"] for each in content["processes"]] == ["exited", ending]
+    assert cause in findings(content)["cut_off"] if cause else "cut_off" not in findings(content)
 
 
 def test_a_spike_of_one_sample_in_a_long_run_shows(report):

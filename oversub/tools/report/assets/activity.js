@@ -67,6 +67,5 @@ function activityCard({ activity }, axis) {
   const body = html("div");
   const labels = activity.map(({ device }) => `GPU ${device}`);
   const choice = tabs(labels, (index) => body.replaceChildren(...activityOf(activity[index], axis)));
-  const { status, reset } = axis.controls();
-  return card("activity", "GPU and links", status, [choice, reset], body);
+  return card("activity", "GPU and links", axis.status(), choice, chartHelp(), body);
 }

@@ -28,6 +28,10 @@ class TimeAxis {
     this.tell("draw");
   }
 
+  reset() {
+    this.zoom(0, this.steps);
+  }
+
   point(step) {
     this.cursor = step === null ? null : Math.min(Math.max(step, this.range[0]), this.range[1] - 1);
     this.tell("follow");
@@ -50,28 +54,51 @@ class TimeAxis {
       ArrowRight: () => this.point(at + stride),
       "+": () => this.zoom(at - span / 4, at + span / 4),
       "-": () => this.zoom(at - span, at + span),
-      Escape: () => this.zoom(0, this.steps),
-    }[event.key];
+    }[event.key === "=" ? "+" : event.key];
     if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     action();
   }
 
-  // What the legends are showing, and the way back from a zoom.
-  controls() {
+  // What the legends are showing.
+  status() {
     const status = html("span.soft.status");
-    const reset = html("button.reset", { onclick: () => this.zoom(0, this.steps) }, "Reset zoom");
     const update = () => {
-      reset.style.visibility = this.zoomed ? "visible" : "hidden";
       status.textContent =
         this.cursor === null
-          ? "Highest values. Hover to read, drag to zoom."
+          ? "Highest values"
           : `At ${moment((this.cursor + 1) * this.stepSeconds, this.stepSeconds)}`;
     };
     update();
     this.watchers.set(status, { draw: update, follow: update });
-    return { status, reset };
+    return status;
   }
+
+  // Any chart can zoom them all, so the way back floats over the page.
+  zoomBar() {
+    const span = html("span");
+    const bar = html("div.zoom", {}, span, html("button.reset", { onclick: () => this.reset() }, "Reset zoom"));
+    const draw = () => {
+      const [from, to] = this.range.map((step) => moment(step * this.stepSeconds, this.stepSeconds));
+      span.textContent = `${from} to ${to}`;
+      bar.hidden = !this.zoomed;
+    };
+    draw();
+    this.watchers.set(bar, { draw, follow() {} });
+    return bar;
+  }
+}
+
+function chartHelp() {
+  const key = (name) => html("kbd", {}, name);
+  return html(
+    "p.key.help",
+    {},
+    "Hover to read, drag to zoom. After a click on a chart: ",
+    html("span", {}, key("←"), key("→"), " move, "),
+    html("span", {}, key("+"), key("−"), " zoom, "),
+    html("span", {}, key("Esc"), " resets."),
+  );
 }
 
 const SCALES = {
@@ -103,9 +130,9 @@ class Chart {
       height: height + (ticks ? 28 : 11),
       role: "img",
       tabindex: 0,
-      "aria-label": `${title} over time. Arrows move the cursor, plus and minus zoom.`,
+      "aria-label": `${title} over time. Arrows move the cursor, plus and minus zoom, Escape resets.`,
       onkeydown: (event) => axis.press(event),
-      ondblclick: () => axis.zoom(0, axis.steps),
+      ondblclick: () => axis.reset(),
       onpointerdown: (event) => this.grab(event),
       onpointermove: (event) => axis.point(this.stepAt(event)),
       onpointerup: () => this.release(),
@@ -221,10 +248,20 @@ class Chart {
 
   markers() {
     const { range, stepSeconds } = this.axis;
-    return this.marks
-      .map(({ seconds, color }) => ({ step: seconds / stepSeconds, color }))
-      .filter(({ step }) => step >= range[0] && step <= range[1])
-      .map(({ step, color }) => this.upright(this.x(step), { class: "mark", color }));
+    const seen = this.marks
+      .map((mark) => ({ ...mark, step: Math.min(mark.seconds / stepSeconds, this.axis.steps) }))
+      .filter(({ step }) => step >= range[0] && step <= range[1]);
+    // Only the last of each kind is named, since many may lie close together.
+    const named = new Map(seen.filter(({ label }) => label).map((mark) => [mark.label, mark]));
+    const name = ({ step, color, label }, row) => {
+      const side = step > (range[0] + range[1]) / 2 ? -1 : 1;
+      const place = { x: this.x(step) + 5 * side, y: 18 + 13 * row, "text-anchor": side < 0 ? "end" : "start" };
+      return svg("text", { class: "mark-name", color, ...place }, label);
+    };
+    return [
+      ...seen.map(({ step, color }) => this.upright(this.x(step), { class: `mark ${color}`, color })),
+      ...[...named.values()].map(name),
+    ];
   }
 
   follow() {

@@ -49,16 +49,20 @@ function showView(report, chosen) {
     pageHeader(report, view, process, chosen, show),
     findingsCard(view),
     gapsCard(report),
-    tiles(view),
+    tiles(view, isMerged),
     timelineCard(view, axis),
     activityCard(view, axis),
     holdersCard(view, axis, isMerged),
-    leftCard(view),
+    leftCard(view, isMerged),
     breakdownCard(view, isMerged),
     messagesCard(view, isMerged),
     isMerged && processesCard(report.processes, show),
     settingsCard(process),
+    axis.zoomBar(),
   ];
+  document.onkeydown = (event) => {
+    if (event.key === "Escape") axis.reset();
+  };
   document.title = `oversub report: ${process.command.slice(0, 80)}`;
   document.querySelector("main").replaceChildren(...sections.filter(Boolean));
 }

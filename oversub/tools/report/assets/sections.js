@@ -1,6 +1,11 @@
 // The rest of the page.
 
-const ENDINGS = { exited: "exited", running: "still running", cut_off: "stopped abruptly" };
+const ENDINGS = {
+  exited: "exited",
+  running: "still running",
+  terminated: "ended by the job",
+  cut_off: "stopped abruptly",
+};
 const LEVEL_NAMES = { notice: "notice", alert: "warning", out_of_memory: "out of memory" };
 
 // A flag must not break at its hyphens.
@@ -52,11 +57,11 @@ function breakdownColumn({ title, used, source, parts, seconds }, whose) {
 function breakdownCard({ breakdowns }, isMerged) {
   if (breakdowns.length === 0) return null;
   const body = html("div.columns");
-  const choice = tabs({ near_peak: "Near the peak", last: "Last" }, (when) => {
+  const choice = tabs({ near_peak: "Fullest", last: "Last" }, (when) => {
     const whose = (each) => (isMerged ? `, seen from process ${each.pid}` : "");
-    body.replaceChildren(...breakdowns.map((each) => breakdownColumn(each[when], whose(each))));
+    body.replaceChildren(...breakdowns.map((each) => breakdownColumn(each[when], whose(each[when]))));
   });
-  return card("breakdown", "Breakdown", "Figures are measured unless marked.", choice, body);
+  return card("breakdown", "Breakdown", "Read about once a second, so it can miss the peak. Figures are measured unless marked.", choice, body);
 }
 
 function messagesCard({ messages, message_count: total }, isMerged) {
@@ -79,13 +84,12 @@ function processName({ pid, rank }) {
 
 function processesCard(processes, show) {
   const rows = processes.map((process, index) => [
-    process.view
-      ? html("button", { onclick: () => show(index) }, processName(process))
-      : processName(process),
     [
-      html("code.clamp", {}, process.command),
-      process.ending !== "exited" && html(`span.badge.${process.ending}`, {}, ENDINGS[process.ending]),
+      process.view ? html("button", { onclick: () => show(index) }, processName(process)) : processName(process),
+      process.ending !== "exited" &&
+        html("div.ending", {}, html(`span.badge.${process.ending}`, {}, ENDINGS[process.ending])),
     ],
+    html("code.clamp", {}, process.command),
     duration(process.seconds),
     size(process.gpu_peak),
     size(process.host_peak),
@@ -101,7 +105,7 @@ function processesCard(processes, show) {
     ["Spill", ".number.wide"],
     ["Stalled", ".number.wide"],
   ];
-  return card("processes", "Processes", "Each one's own peaks.", null, table(columns, rows));
+  return card("processes", "Processes", "Each one's own peaks, which need not have come at once.", null, table(columns, rows));
 }
 
 function settingsCard({ settings, command, file, events }) {

@@ -11,12 +11,13 @@ function tile(label, figure, remark, share, color) {
   );
 }
 
-function tiles({ totals, seconds }) {
+function tiles({ totals, seconds }, isMerged) {
   const tier = (label, { peak, limit }, color) =>
     limit
       ? tile(label, size(peak), `of ${size(limit)}`, peak / limit, color)
       : tile(label, size(peak), "no limit set");
   const { moved, stalled_seconds: stalled, gpus } = totals;
+  const [read, written] = [moved.from_spill + moved.arrays_read, moved.to_spill + moved.arrays_written];
   const gpuName = (device) => (gpus.length > 1 ? `GPU ${device}` : "GPU");
   return html(
     "section.tiles",
@@ -26,19 +27,21 @@ function tiles({ totals, seconds }) {
     tier("RAM peak", totals.host, "teal"),
     totals.swap.peak > 0 && tile("Swap peak", size(totals.swap.peak), "part of the RAM figure"),
     totals.spill.limit + totals.spill.peak > 0 && tier("Spill peak", totals.spill, "amber"),
-    tile(
-      "Copied over the bus",
-      size(moved.to_device + moved.to_host),
-      `disk: ${size(moved.to_spill + moved.from_spill)}`,
-    ),
-    tile("Stalled", duration(stalled), `in ${duration(seconds)}`, stalled / seconds, "rose"),
+    gpus.length > 0 && tile("Copied over the bus", size(moved.to_device + moved.to_host), "in both directions"),
+    read + written > 0 && tile("Read from disk", size(read), `written: ${size(written)}`),
+    isMerged
+      ? tile("Stalled", duration(stalled), "sum of all processes")
+      : tile("Stalled", duration(stalled), `in ${duration(seconds)}`, stalled / seconds, "rose"),
   );
 }
 
-function errorMarks({ messages }) {
-  return messages
-    .filter(({ level }) => level === "out_of_memory")
-    .map(({ seconds }) => ({ seconds, color: "error" }));
+function errorMarks({ messages, abrupt_ends: ends }, isNamed) {
+  const mark = (label) => (seconds) => ({ seconds, color: "error", label: isNamed && label });
+  const failures = messages.filter(({ level }) => level === "out_of_memory");
+  return [
+    ...failures.flatMap((each) => [...new Set([each.seconds, each.last_seconds])]).map(mark("out of memory")),
+    ...ends.map(({ seconds }) => seconds).map(mark("stopped abruptly")),
+  ];
 }
 
 function panelsOf({ timeline }) {
@@ -51,7 +54,11 @@ function panelsOf({ timeline }) {
     gpus.length > 1 ? `GPU ${gpu.device}` : "GPU",
     [area("used", "blue", gpu.used), limit(gpu.limit)],
   ]);
-  const stalled = timeline.stalled_ns.map((nanoseconds) => nanoseconds / 1e9 / step);
+  const plus = (values, more) => values.map((value, index) => value + more[index]);
+  const share = (label, color, times) => area(label, color, times.map((time) => time / 1e9 / step));
+  const forArrays = timeline.arrays_stalled_ns;
+  // The two counters are rounded apart.
+  const otherwise = timeline.stalled_ns.map((time, index) => time - forArrays[index]).map((time) => (time > 1000 ? time : 0));
   return [
     ...(gpus.length ? gpuPanels : [["GPU", [area("live arrays", "blue", timeline.gpu_arrays)]]]),
     [
@@ -72,10 +79,20 @@ function panelsOf({ timeline }) {
     ],
     [
       "Disk",
-      [rate("read", "violet", moved.from_spill), rate("written", "amber", moved.to_spill)],
+      [
+        rate("read", "violet", plus(moved.from_spill, moved.arrays_read)),
+        rate("written", "amber", plus(moved.to_spill, moved.arrays_written)),
+      ],
       { scale: "rate", height: 52 },
     ],
-    ["Stalls", [area("time spent waiting", "rose", stalled)], { scale: "share", height: 40 }],
+    [
+      "Stalls",
+      [
+        share(forArrays.some(Boolean) ? "waiting for GPU data" : "time spent waiting", "rose", otherwise),
+        share("waiting for host arrays", "violet", forArrays),
+      ],
+      { scale: "share", height: 40 },
+    ],
   ];
 }
 
@@ -85,10 +102,9 @@ function timelineCard(view, axis) {
   const used = panels.filter(isUsed);
   const unused = panels.filter((panel) => !isUsed(panel)).map(([title]) => title);
   const charts = used.map(([title, series, options], index) => {
-    const shared = { marks: errorMarks(view), ticks: index === used.length - 1 };
+    const shared = { marks: errorMarks(view, index === 0), ticks: index === used.length - 1 };
     return new Chart(axis, title, series, { ...options, ...shared }).element;
   });
-  const { status, reset } = axis.controls();
   const rest = unused.length > 0 && html("p.key", {}, `Zero all the time: ${unused.join(", ")}.`);
-  return card("timeline", "Memory over time", status, reset, charts, rest);
+  return card("timeline", "Memory over time", axis.status(), null, chartHelp(), charts, rest);
 }
