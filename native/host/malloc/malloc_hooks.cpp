@@ -217,7 +217,10 @@ void* listed(void* block, Bytes size) {
 
 // It is aligned as an array is, so the shim tells us of its end and needs no test for it.
 void* allocate_sample(const Request& request, Bytes weight) {
-  void* block = next().memalign(std::max(request.alignment, kArrayAlignment), request.size);
+  // Too large for glibc's per-thread cache, which would hand the aligned address out again and
+  // again.
+  const Bytes size = std::max<Bytes>(request.size, 2 * kKiB);
+  void* block = next().memalign(std::max(request.alignment, kArrayAlignment), size);
   if (!block) return allocate_plainly(request);
   if (request.zeroed) std::memset(block, 0, request.size);
   observers().small_blocks_sampled(block, weight, (weight + request.size / 2) / request.size);

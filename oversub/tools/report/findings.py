@@ -125,7 +125,8 @@ def _fit(view: Json, traces: Sequence[Trace]) -> Iterator[Json]:
     stalled = duration(last.stalled_ns / 1e9)
     share = min(last.stalled_ns / max(worst.duration_ns, 1), 1)
     who = f"Process {worst.header.pid}" if len(traces) > 1 else "The program"
-    if share >= NOTABLE_STALL:
+    # A brief helper's wait may be much of its life, and nothing to the job.
+    if share >= NOTABLE_STALL and totals["stalled_seconds"] >= NOTABLE_STALL * view["seconds"]:
         bound_by_disk = on_disk * _DISK_SLOWER > on_bus or not overflowed
         what, cure = "memory", "--host-budget" if bound_by_disk else "--device-budget"
         advice = f"A larger {cure} would help most; oversub tune predicts by how much."

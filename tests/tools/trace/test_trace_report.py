@@ -133,6 +133,12 @@ def test_a_run_that_mostly_waited_for_host_arrays_says_so(report):
     assert "with little waiting" in findings(report(thrashing_job(waits=0.01)))["spilled"]
 
 
+def test_a_brief_helpers_wait_is_no_warning_for_the_job(report):
+    helper = Script(pid=101)
+    helper.sample(0.2, stalled=10**8, arrays_stalled=10**8)
+    assert "stalled" not in findings(report(thrashing_job(waits=0), helper))
+
+
 def test_waiting_for_host_arrays_is_not_blamed_on_the_device_budget_or_the_program(report):
     job = Script()
     job.record_calls()
