@@ -41,8 +41,8 @@ struct Observers {
   // For malloc and free. An address that is not known is ignored.
   void (*host_array_made)(const void* start, Bytes size) noexcept;
   void (*host_array_gone)(const void* start) noexcept;
-  // While tracing: a block that stands for `blocks` small ones, of `size` in all. Its end is told
-  // as an array's is.
+  // While tracing: a block that stands for small ones of `size` in all, of which `blocks` are large
+  // enough to count. Its end is told as an array's is.
   void (*small_blocks_sampled)(const void* start, Bytes size, std::uint32_t blocks) noexcept;
   // Puts the error in the trace, with this thread's line. It prints nothing.
   void (*ran_out_of_memory)(std::string_view explanation) noexcept;

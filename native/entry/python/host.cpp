@@ -168,7 +168,7 @@ void hook_arenas() {
     if (size < kMiB) return plain.alloc(context, size);
     void* arena = host::is_refusing() ? nullptr : plain.alloc(context, size);
     // It counts for the line that needed it, which is a sample of the lines that fill it.
-    if (arena) observers().small_blocks_sampled(arena, size, 1);
+    if (arena) observers().small_blocks_sampled(arena, size, 0);
     return arena;
   };
   hooked.free = [](void* context, void* arena, std::size_t size) {

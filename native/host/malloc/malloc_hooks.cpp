@@ -223,7 +223,9 @@ void* allocate_sample(const Request& request, Bytes weight) {
   void* block = next().memalign(std::max(request.alignment, kArrayAlignment), size);
   if (!block) return allocate_plainly(request);
   if (request.zeroed) std::memset(block, 0, request.size);
-  observers().small_blocks_sampled(block, weight, (weight + request.size / 2) / request.size);
+  const Bytes blocks =
+      request.size < kSmallestCounted ? 0 : (weight + request.size / 2) / request.size;
+  observers().small_blocks_sampled(block, weight, blocks);
   return block;
 }
 

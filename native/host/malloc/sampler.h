@@ -10,6 +10,9 @@
 // strata, and the block that holds one random byte of a stratum stands for all of it.
 namespace oversub::host {
 
+// One sample of a smaller block would add thousands to its line's count, so it adds only bytes.
+inline constexpr Bytes kSmallestCounted = 4 * kKiB;
+
 // Call it once, outside malloc, before any small block reaches the hooks.
 void prepare_sampler();
 

@@ -43,9 +43,9 @@ Holders::Entry& Holders::entry_to_change(format::Owner owner, std::uint32_t line
   return *entry;
 }
 
-void Holders::add(format::Owner owner, std::uint32_t line, Bytes size, std::uint32_t stands_for,
-                  std::uint64_t time) {
-  const std::uint32_t blocks = std::max(stands_for, 1U);
+void Holders::add(format::Owner owner, std::uint32_t line, Bytes size,
+                  std::optional<std::uint32_t> stands_for, std::uint64_t time) {
+  const std::uint32_t blocks = stands_for.value_or(1);
   format::Holder& totals = entry_to_change(owner, line).totals;
   totals.bytes += size;
   totals.most = std::max(totals.most, totals.bytes);
@@ -63,8 +63,8 @@ void Holders::add(format::Owner owner, std::uint32_t line, Bytes size, std::uint
 }
 
 void Holders::remove(format::Owner owner, std::uint32_t line, Bytes size,
-                     std::uint32_t stands_for) {
-  const std::uint32_t blocks = std::max(stands_for, 1U);
+                     std::optional<std::uint32_t> stands_for) {
+  const std::uint32_t blocks = stands_for.value_or(1);
   format::Holder& totals = entry_to_change(owner, line).totals;
   // A block from before the trace began, or from before a fork.
   if (blocks > totals.blocks || size > totals.bytes) return;

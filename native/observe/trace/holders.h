@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -17,9 +18,10 @@ class Holders {
 
   // `line` is the owner's site without its callers. It stands in for new sites once half of the
   // capacity is used. When all is, they count as unknown. `stands_for` is as in `Block`.
-  void add(format::Owner owner, std::uint32_t line, Bytes size, std::uint32_t stands_for,
-           std::uint64_t time);
-  void remove(format::Owner owner, std::uint32_t line, Bytes size, std::uint32_t stands_for);
+  void add(format::Owner owner, std::uint32_t line, Bytes size,
+           std::optional<std::uint32_t> stands_for, std::uint64_t time);
+  void remove(format::Owner owner, std::uint32_t line, Bytes size,
+              std::optional<std::uint32_t> stands_for);
   Bytes live(std::uint8_t memory) const { return levels_[memory].now; }
   bool has_overflowed() const { return has_overflowed_; }
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -60,9 +61,9 @@ struct Block {
   Memory memory;
   int device;
   bool pooled = false;  // It lies in a kPool block.
-  // If not 0, it is a sample that stands for this many blocks, of `size` in all. It then counts
+  // If set, it is a sample that stands for this many blocks, of `size` in all. It then counts
   // among the holders, and is no event.
-  std::uint32_t stands_for = 0;
+  std::optional<std::uint32_t> stands_for = std::nullopt;
 };
 
 void allocated(const Block& block);

@@ -201,9 +201,14 @@ def _growth(view: Json, is_merged: bool) -> Iterator[Json]:
         yield _finding("growth", "warning", f"{line['label']} keeps growing: is it a leak?", text)
 
 
-def _holding(held: Json, is_estimate: bool) -> str:
-    blocks = int(float(f"{held['blocks']:.2g}")) if is_estimate else held["blocks"]
-    return f"{'about ' if is_estimate else ''}{size(held['bytes'])} in {counted(blocks, 'block')}"
+def _holding(held: Json, is_sampled: bool, is_exact: bool = True) -> str:
+    amount, blocks = size(held["bytes"]), held["blocks"]
+    if not is_sampled:
+        return f"{'' if is_exact else 'about '}{amount} in {counted(blocks, 'block')}"
+    if not blocks:
+        return f"about {amount} in small objects"
+    rounded = int(float(f"{blocks:.2g}"))
+    return f"about {amount}, with {counted(rounded, 'block')} of 4 KiB or more"
 
 
 def _pool_caches(view: Json) -> Iterator[Json]:
@@ -234,7 +239,7 @@ def _largest_holder(view: Json) -> Iterator[Json]:
     name, kind = max(kinds, key=lambda each: each[1]["at_peak"]["bytes"])
     line, live, whole = kind["lines"][0], kind["at_peak"]["bytes"], kind["shares_of"]
     title = f"{line['label']} held {line['at_peak']['bytes'] / whole:.0%} of the {_SHARES_OF[name]}"
-    held = _holding(line["at_peak"], line["sampled"] or not kind["peak_is_exact"])
+    held = _holding(line["at_peak"], line["sampled"], kind["peak_is_exact"])
     ram = size(view["totals"]["host"]["peak"])
     if name in ("gpu", "pool"):
         text = f"That is {held}, of {size(whole)} that was live at the peak."

@@ -10,7 +10,7 @@ function fullName({ file, line, function: name }) {
 // Figures that come from samples are marked, and their counts rounded.
 function heldCells({ bytes, blocks }, isEstimate) {
   if (!isEstimate || !bytes) return [size(bytes), count(blocks)];
-  return [`~${size(bytes)}`, `~${count(+blocks.toPrecision(2))}`];
+  return [`~${size(bytes)}`, blocks ? `~${count(+blocks.toPrecision(2))}` : "small"];
 }
 
 function placeCell(line, color, when) {
@@ -107,6 +107,7 @@ function holdersHelp({ totals }, kind, name) {
   const notes = [
     "Click a line for its callers.",
     (kind.sampled || !kind.peak_is_exact) && "~ marks an estimate from samples.",
+    kind.sampled && "Blocks under 4 KiB add to the sizes, but not to the counts.",
     name === "host" &&
       (kind.shares_of > kind.at_peak.bytes
         ? `Bars are shares of the ${ram} that RAM peaked at, which includes memory of no line.`
