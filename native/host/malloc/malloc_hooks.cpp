@@ -223,9 +223,7 @@ void* allocate_sample(const Request& request, Bytes weight) {
   void* block = next().memalign(std::max(request.alignment, kArrayAlignment), size);
   if (!block) return allocate_plainly(request);
   if (request.zeroed) std::memset(block, 0, request.size);
-  const Bytes blocks =
-      request.size < kSmallestCounted ? 0 : (weight + request.size / 2) / request.size;
-  observers().small_blocks_sampled(block, weight, blocks);
+  observers().small_blocks_sampled(block, weight, blocks_in_sample(weight, request.size));
   return block;
 }
 

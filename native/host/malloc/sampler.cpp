@@ -13,6 +13,8 @@ namespace {
 
 // A sample takes about a microsecond. A line that holds 100 MiB is then known to about 5%.
 constexpr std::int64_t kStratum = 256 * kKiB;
+// One sample of a smaller block would add thousands to its line's count, so it adds only bytes.
+constexpr Bytes kSmallestCounted = 4 * kKiB;
 
 OVERSUB_FAST_THREAD_LOCAL std::uint64_t t_random = 0;
 OVERSUB_FAST_THREAD_LOCAL std::int64_t t_rest_of_stratum = 0;
@@ -52,6 +54,11 @@ Bytes weigh_sample(const Request& request) {
   Bytes weight = 0;
   for (; t_until_sample < 0; t_until_sample += gap_to_next_sample()) weight += kStratum;
   return observers().is_tracing() && !is_in_system_library(request.caller) ? weight : 0;
+}
+
+std::uint32_t blocks_in_sample(Bytes weight, Bytes size) {
+  // Rounded at random, or a line whose blocks are all alike would always be off the same way.
+  return size < kSmallestCounted ? 0 : (weight + (t_random >> 16) % size) / size;
 }
 
 }  // namespace oversub::host

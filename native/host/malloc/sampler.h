@@ -10,9 +10,6 @@
 // strata, and the block that holds one random byte of a stratum stands for all of it.
 namespace oversub::host {
 
-// One sample of a smaller block would add thousands to its line's count, so it adds only bytes.
-inline constexpr Bytes kSmallestCounted = 4 * kKiB;
-
 // Call it once, outside malloc, before any small block reaches the hooks.
 void prepare_sampler();
 
@@ -24,5 +21,8 @@ Bytes weigh_sample(const Request& request);
 inline Bytes sample_weight(const Request& request) {
   return (t_until_sample -= request.size) < 0 ? weigh_sample(request) : 0;
 }
+
+// How many blocks of `size` to count for a sample of that weight.
+std::uint32_t blocks_in_sample(Bytes weight, Bytes size);
 
 }  // namespace oversub::host

@@ -111,7 +111,7 @@ def test_a_leak_of_small_blocks_is_found_and_shares_are_of_all_the_memory(page_o
     _, text = finding(shown, "^program.py:3 keeps growing", "warning")
     assert mebibytes(text) == pytest.approx(305, rel=0.08)
     assert int(re.search(r"([\d,]+) blocks", text)[1].replace(",", "")) == pytest.approx(
-        4000, rel=0.15
+        4000, rel=0.1
     )
     share, text = finding(shown, r"^program.py:3 held (\d+)% of the host memory")
     ram = shown.tiles()["RAM peak"]
