@@ -40,10 +40,12 @@ void set_already_said(bool (*test)(std::string_view)) { g_already_said = test; }
 
 void set_notice_listener(void (*listener)(std::string_view, bool)) { g_listener = listener; }
 
-void notice(std::string_view text) {
+void notice(std::string_view text) { notice_on(text, text); }
+
+void notice_on(std::string_view topic, std::string_view text) {
   with_program_files([&] {
     const auto already_said = g_already_said.load();
-    if (!g_quiet && !(already_said && already_said(text))) print(text);
+    if (!g_quiet && !(already_said && already_said(topic))) print(text);
   });
   if (const auto listener = g_listener.load()) listener(text, false);
 }

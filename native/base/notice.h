@@ -15,6 +15,8 @@ void set_notice_listener(void (*listener)(std::string_view text, bool is_alert))
 
 // Progress, which --quiet hides.
 void notice(std::string_view text);
+// For a line whose figures differ from process to process: the first on that topic is printed.
+void notice_on(std::string_view topic, std::string_view text);
 
 // Something went wrong: always shown.
 void alert(std::string_view text);

@@ -47,6 +47,9 @@ struct Observers {
   // Puts the error in the trace, with this thread's line. It prints nothing.
   void (*ran_out_of_memory)(std::string_view explanation) noexcept;
 
+  // The totals of host arrays' stalls and disk traffic may have grown.
+  void (*host_arrays_paged)();
+
   // Ask before working out the arguments of the next two. Each has just ended.
   bool (*is_tracing)();
   void (*moved)(const MoveEvent&);
@@ -55,6 +58,8 @@ struct Observers {
   // Lines that list the largest holders, each after a newline, or "". The first needs no heap.
   Message (*describe_host_holders)();
   std::string (*describe_gpu_holders)();
+  // "the 763 MiB array from train.py:5", for the one at or just after this address. Needs no heap.
+  Message (*describe_host_array)(const void* address);
   // "other processes hold 3.00 GiB (process 12 has 2.00 GiB)", or "" if that is little or unknown.
   std::string (*describe_other_processes)(int device);
 };

@@ -1,6 +1,8 @@
 class Tally:
     gpu_users: int
     spilled: bool
+    arrays_read: int
+    arrays_written: int
     device_peak: int
     device_limit: int
     stalled_seconds: float

@@ -30,6 +30,7 @@ def _summary(budget_is_named: bool) -> str | None:
         own,
         device=statistics.Tier(0, group.device_peak, group.device_limit),
         stalled_seconds=max(own.stalled_seconds, group.stalled_seconds),
+        host_arrays=statistics.DiskTraffic(group.arrays_read, group.arrays_written),
     )
     line = _describe_peaks(together)
     if group.gpu_users > 1:
@@ -42,7 +43,8 @@ def _describe_peaks(now: statistics.Stats) -> str:
     peaks = ", ".join(
         f"{name} {_peak_of(tier)}" for name, tier in tiers.items() if tier.limit or tier.peak
     )
-    return f"peak use: {peaks}; stalled {now.stalled_seconds:.2f} s"
+    traffic = f"{now.host_arrays.describe()}; " if now.host_arrays else ""
+    return f"peak use: {peaks}; {traffic}stalled {now.stalled_seconds:.2f} s"
 
 
 def _peak_of(tier: statistics.Tier) -> str:

@@ -16,7 +16,7 @@ from os import fsencode, statvfs
 from pathlib import Path
 from time import monotonic, thread_time
 
-from oversub._native import PeriodicThread
+from oversub._native import PeriodicThread, attribution
 from oversub._native import host as native
 from oversub.config.settings import Settings
 from oversub.config.sizes import MIB, format_size
@@ -137,6 +137,7 @@ class Governor:
             self._sense()
             self._set_host_limits()
         self._relieve_pressure()
+        attribution.warn_of_stalls_if_due()
 
     def _start_thread(self) -> bool:
         try:

@@ -37,6 +37,20 @@ class Moved:
 
 
 @dataclass(frozen=True)
+class DiskTraffic:
+    """Bytes of host arrays since the start."""
+
+    read: int = 0
+    written: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.read or self.written)
+
+    def describe(self) -> str:
+        return f"host arrays read {format_size(self.read)} and wrote {format_size(self.written)}"
+
+
+@dataclass(frozen=True)
 class Stats:
     device: Tier
     """All zero until the first GPU allocation."""
@@ -49,6 +63,7 @@ class Stats:
     """How long GPU calls have waited for their operands, and the program for the disk."""
     devices: dict[int, Tier] = field(default_factory=dict, hash=False)
     """By CUDA's number, each GPU whose memory is paged. `device` is their total."""
+    host_arrays: DiskTraffic = DiskTraffic()
 
     @property
     def breakdown(self) -> tuple[Breakdown, ...]:
@@ -98,6 +113,7 @@ def read() -> Stats:
         moved=Moved(moved.to_device, moved.to_host, moved.to_spill, moved.from_spill),
         stalled_seconds=pager.stalled_seconds + ledger.stalled_seconds,
         devices={number: Tier(*figures) for number, *figures in devices()},
+        host_arrays=DiskTraffic(ledger.read, ledger.written),
     )
 
 
@@ -114,12 +130,18 @@ def _describe_tiers(now: Stats) -> str:
         for name, tier in tiers.items()
         if tier.limit
     ]
-    if now.moved.to_host or now.stalled_seconds:
+    paging = []
+    if any(vars(now.moved).values()):
         to_device, to_host, to_spill, from_spill = map(format_size, vars(now.moved).values())
-        lines.append(
-            f"{'moved':>12}  {to_device} to the GPU, {to_host} to the host, "
-            f"{to_spill} to the file and {from_spill} back; stalled {now.stalled_seconds:.2f} s"
+        paging.append(
+            f"{to_device} to the GPU, {to_host} to the host, "
+            f"{to_spill} to the file and {from_spill} back"
         )
+    if now.host_arrays:
+        paging.append(now.host_arrays.describe())
+    if now.moved.to_host or now.host_arrays or now.stalled_seconds:
+        paging.append(f"stalled {now.stalled_seconds:.2f} s")
+        lines.append(f"{'moved':>12}  {'; '.join(paging)}")
     return "\n".join(["Budgets:", *lines]) if lines else ""
 
 

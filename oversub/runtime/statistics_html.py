@@ -36,6 +36,8 @@ def _tables(stats: Stats) -> Iterator[str]:
         "moved to the host": stats.moved.to_host,
         "written to the spill file": stats.moved.to_spill,
         "read from the spill file": stats.moved.from_spill,
+        "written for host arrays": stats.host_arrays.written,
+        "read for host arrays": stats.host_arrays.read,
     }
     if any(moved.values()) or stats.stalled_seconds:
         totals = [(name, format_size(size)) for name, size in moved.items()]

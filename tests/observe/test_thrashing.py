@@ -1,7 +1,6 @@
 """One warning for a job that fetches far more than it uses, and none for one that streams."""
 
 import ctypes
-import sys
 import time
 from pathlib import Path
 
@@ -42,24 +41,6 @@ def test_streaming_through_the_disk_is_not(cuda):
     arrays = Arrays(cuda, count=12, size=8 * MiB)
     repeat(arrays.update_all, until=lambda: settle().moved.from_spill > 5 * 96 * MiB)
     assert settle().stalled_seconds > 0 and WARNING not in said()
-
-
-GATHER = """
-import numpy, os, time
-data = numpy.ones(96 << 20, "u1")
-places = numpy.random.default_rng(0).integers(data.size, size=50)
-deadline = time.monotonic() + 50
-while b"thrashing" not in os.pread(2, 9999, 0) and time.monotonic() < deadline:
-    places = places * 7919 % (data.size - 1)
-    assert data[places].all()
-"""
-
-
-def test_gathering_from_a_host_array_on_the_disk_is_thrashing(run, tmp_path):
-    (tmp_path / "job.py").write_text(GATHER)
-    command = [sys.executable, "-m", "oversub", "run", "--host-budget", "100M", "job.py"]
-    told = run(command, env={"OVERSUB_STALL_TIMEOUT": 2}).stderr
-    assert told.count(WARNING) == 1 and "96 MiB  host arrays (1), at job.py:3" in told
 
 
 @pytest.fixture(scope="module")

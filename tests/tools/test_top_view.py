@@ -29,7 +29,7 @@ def assessed(report):
         ({"busy_at": 1000, "disk_read": GIB}, "working"),
         ({"disk_read": GIB, "spill": GIB}, "paging"),
         ({"moved_at": 999.5, "in_call_since": 900}, "paging"),
-        ({"paused": 1.5, "disk_read": GIB, "spill": GIB}, "paused for the disk"),
+        ({"paused": 1.5, "disk_read": GIB, "spill": GIB}, "waiting for the disk"),
         ({"stalled_since": 960, "in_call_since": 960}, "waiting for memory for 40 s"),
         ({"stalled_since": 999.7, "called_at": 1000}, "working"),
         ({"in_call_since": 700, "call": "cuMemFree"}, "in cuMemFree for 5 min"),

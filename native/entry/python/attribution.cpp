@@ -7,6 +7,7 @@
 #include "budget/limit_cause.h"
 #include "entry/python/bindings.h"
 #include "entry/python/python_stack.h"
+#include "entry/python/stall_warning.h"
 #include "gpu/registry.h"
 #include "host/arrays/stall_warning.h"
 #include "observe/attribution/breakdown.h"
@@ -91,6 +92,7 @@ void bind_attribution(nb::module_ module) {
   module.def("set_host_patience", [](double seconds) {
     host::set_host_patience(std::chrono::duration_cast<Duration>(std::min(seconds, 1e7) * 1s));
   });
+  module.def("warn_of_stalls_if_due", &warn_of_stalls_if_due);
   module.def("stop_reading_stacks", &stop_reading_stacks);
   module.def("breakdowns", &read_breakdowns);
   module.def("devices", [] { return without_gil(read_devices); });

@@ -12,6 +12,8 @@ void bind_launch_group(nb::module_ module) {
   nb::class_<Tally>(module, "Tally")
       .def_ro("gpu_users", &Tally::gpu_users)
       .def_ro("spilled", &Tally::spilled)
+      .def_ro("arrays_read", &Tally::arrays_read)
+      .def_ro("arrays_written", &Tally::arrays_written)
       .def_ro("device_peak", &Tally::device_peak)
       .def_ro("device_limit", &Tally::device_limit)
       .def_ro("stalled_seconds", &Tally::stalled_seconds);

@@ -15,6 +15,8 @@
 #include "base/own_threads.h"
 #include "budget/ledger.h"
 #include "gpu/registry.h"
+#include "host/arrays/disk_traffic.h"
+#include "host/arrays/stalls.h"
 
 namespace oversub::launch_group {
 namespace {
@@ -27,13 +29,14 @@ struct Page {
   std::atomic<Bytes> device_peak;
   std::atomic<Bytes> device_limit;
   std::atomic<double> stalled_seconds;
+  std::atomic<Bytes> arrays_read, arrays_written;
   // Of each notice: a hash above kPidBits, and below them who said it.
   std::atomic<std::uint64_t> said[256];
 };
 
 constexpr int kPidBits = 22;
 // The number is the version of Page. Another version's group is not joined.
-constexpr std::string_view kName = "oversub-launch-group-1-";
+constexpr std::string_view kName = "oversub-launch-group-2-";
 
 struct Membership {
   Page* page;
@@ -127,13 +130,24 @@ void report() {
   if (stats.spilled || Ledger::instance().spill.own_peak() > 0) page.spilled = true;
   raise_to(page.device_peak, stats.device_peak);
   raise_to(page.device_limit, stats.device_limit);
-  raise_to(page.stalled_seconds, stats.stalled_seconds);
+  raise_to(page.stalled_seconds, stats.stalled_seconds + host::seconds_stalled());
+  report_host_arrays();
+}
+
+void report_host_arrays() {
+  Membership* member = g_membership;
+  if (!member) return;
+  const host::DiskTraffic more = host::take_unreported_traffic();
+  member->page->arrays_read += more.read;
+  member->page->arrays_written += more.written;
+  raise_to(member->page->stalled_seconds, host::seconds_stalled());
 }
 
 Tally tally() {
   if (!g_membership) return {};
   const Page& page = *g_membership.load()->page;
-  return {page.gpu_users, page.spilled, page.device_peak, page.device_limit, page.stalled_seconds};
+  return {page.gpu_users,       page.spilled,     page.device_peak,   page.device_limit,
+          page.stalled_seconds, page.arrays_read, page.arrays_written};
 }
 
 }  // namespace oversub::launch_group

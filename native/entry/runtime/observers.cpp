@@ -1,5 +1,6 @@
 #include "base/observers.h"
 
+#include "entry/runtime/launch_group.h"
 #include "observe/attribution/holders.h"
 #include "observe/attribution/out_of_memory.h"
 #include "observe/trace/trace.h"
@@ -13,11 +14,13 @@ namespace {
                  .host_array_gone = attribution::host_array_gone,
                  .small_blocks_sampled = attribution::small_blocks_sampled,
                  .ran_out_of_memory = attribution::ran_out_of_memory,
+                 .host_arrays_paged = launch_group::report_host_arrays,
                  .is_tracing = trace::on,
                  .moved = trace::moved,
                  .stalled = trace::stalled,
                  .describe_host_holders = attribution::describe_host_holders,
                  .describe_gpu_holders = [] { return attribution::describe_gpu_holders(); },
+                 .describe_host_array = attribution::describe_host_array,
                  .describe_other_processes = attribution::describe_other_processes});
 }
 

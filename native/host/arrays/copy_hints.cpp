@@ -20,6 +20,7 @@ constexpr std::size_t kLongestHint = kMiB;
 
 constinit std::array<std::atomic<bool>, CopyHints::kPlaces> g_places{};
 constinit std::atomic<bool> g_any{false};
+constinit std::atomic<Duration::rep> g_time_in_hints{0};
 
 std::size_t place_of(std::uintptr_t address) { return address / kHugePage % CopyHints::kPlaces; }
 
@@ -27,8 +28,10 @@ void hint(const void* start, std::size_t size) {
   const auto address = reinterpret_cast<std::uintptr_t>(start);
   if (!g_places[place_of(address)].load(std::memory_order_relaxed)) return;
   const int saved_errno = errno;
+  const Instant began = Clock::now();
   madvise(reinterpret_cast<void*>(round_down(address, kPageSize)),
           address % kPageSize + std::min(size, kLongestHint), MADV_WILLNEED);
+  g_time_in_hints += since(began).count();
   errno = saved_errno;
 }
 
@@ -58,6 +61,8 @@ void CopyHints::put_in_force() const {
   in_force = places_;
   g_any = places_.any();
 }
+
+Duration time_in_copy_hints() { return Duration(g_time_in_hints); }
 
 void hook_copies_if_hinted() {
   static constinit Instant next;

@@ -3,6 +3,7 @@
 #include <bitset>
 
 #include "base/bytes.h"
+#include "base/clock.h"
 
 // Rows are mostly gathered with memcpy, which knows how much it will touch, as a page fault does
 // not. Where reads are small, it asks for all of that at once.
@@ -20,6 +21,9 @@ class CopyHints {
  private:
   std::bitset<kPlaces> places_;
 };
+
+// Of all threads together.
+Duration time_in_copy_hints();
 
 // Until there are hints, the program's copies are left alone. Call this now and then, from one
 // thread. It may wait for a library to load.

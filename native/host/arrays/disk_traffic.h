@@ -10,6 +10,8 @@ struct DiskTraffic {
 };
 
 DiskTraffic disk_traffic();
+// What has been added since the last call.
+DiskTraffic take_unreported_traffic();
 
 // From the evictor, which sees only the cache. That may also hold holes, clean pages and what
 // a fork has read, so no more counts than Linux has charged to the process.

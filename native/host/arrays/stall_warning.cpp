@@ -74,15 +74,17 @@ bool is_stall_warning_due() { return g_thread != 0; }
 pid_t thread_to_warn_of() { return g_thread; }
 
 void warn_of_stalls(std::string_view line) {
-  if (g_thread.exchange(0) == 0 /*FIRST*/) return;
+  if (g_thread.exchange(0) == 0) return;
   const Message where("%s%.*s", line.empty() ? "" : " at ", static_cast<int>(line.size()),
                       line.data());
-  notice(Message(
-      "the program waited for the disk for %.1f of the last %.1f s%s, and read %s, mostly of %s. "
-      "%s: with %s, all of its data would stay in RAM",
-      g_last.stalled - g_first.stalled, seconds(g_last.at - g_first.at), where.c_str(),
-      format_bytes(g_last.read - g_first.read).c_str(), "ARRAY", host_cure(),
-      format_bytes(budget_to_hold_all()).c_str()));
+  notice_on("host stalls",
+            Message("the program waited for the disk for %.1f of the last %.1f s%s, and read %s, "
+                    "mostly of %s. "
+                    "%s: with %s, all of its data would stay in RAM",
+                    g_last.stalled - g_first.stalled, seconds(g_last.at - g_first.at),
+                    where.c_str(), format_bytes(g_last.read - g_first.read).c_str(),
+                    observers().describe_host_array(g_missed_address).c_str(), host_cure(),
+                    format_bytes(budget_to_hold_all()).c_str()));
 }
 
 Bytes budget_to_hold_all() { return limit_to_hold(read_state(), Ledger::instance().spill.used()); }

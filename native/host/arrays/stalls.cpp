@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "base/exemption.h"
+#include "base/observers.h"
 #include "base/own_threads.h"
 #include "base/wakeup.h"
 #include "host/arrays/copy_hints.h"
@@ -21,7 +22,7 @@ constexpr Duration kWatchAfterArrival = 500ms;
 constinit Wakeup g_arrival;
 constinit std::atomic<Instant> g_arrived_at{};
 constinit std::atomic<bool> g_is_watching{false};
-constinit std::atomic<double> g_seconds_in_faults{0};
+constinit std::atomic<double> g_seconds_lost{0};
 
 struct Reading {
   ThreadTimes times;
@@ -29,10 +30,15 @@ struct Reading {
   bool waits_for_pages = false;
 };
 
-// Of one thread, between two readings, in seconds.
+// Between two readings, in seconds.
 struct Use {
   double awake = 0;
-  double lost = 0;
+  double in_faults = 0;  // Waiting for the disk, or running the kernel's part.
+  double queued = 0;     // For a processor, other than after a fault.
+
+  void operator+=(const Use& more) {
+    awake += more.awake, in_faults += more.in_faults, queued += more.queued;
+  }
 };
 
 Use use_between(const Reading& before, Reading& now, pid_t thread, double passed) {
@@ -47,12 +53,21 @@ Use use_between(const Reading& before, Reading& now, pid_t thread, double passed
   const double queued = seconds(now.times.queued - before.times.queued);
   const double waited = now.waits_for_pages ? std::max(passed - ran - queued, 0.0) : 0;
   // The kernel's own work is half of a small read.
-  const double in_faults = has_missed ? seconds(now.times.in_kernel - before.times.in_kernel) : 0;
-  const double lost = waited + in_faults;
+  const double lost =
+      waited + (has_missed ? seconds(now.times.in_kernel - before.times.in_kernel) : 0);
   // Each miss also sends it to the back of the processor's queue.
   const double share = ran + waited > 0 ? std::min(lost / (ran + waited), 1.0) : 0;
-  return {ran + queued + waited, lost + share * queued};
+  return {ran + queued + waited, lost + share * queued, (1 - share) * queued};
 }
+
+// Gives what a total has grown by since the last call.
+class Growth {
+ public:
+  double of(double total) { return total - std::exchange(last_, total); }
+
+ private:
+  double last_ = 0;
+};
 
 class StallMeter {
  public:
@@ -86,38 +101,47 @@ class StallMeter {
   }
 
   void sample() {
-    const Instant now = Clock::now();
-    const double paused = seconds_paused();
     const double passed =
-        seconds(now - std::exchange(sampled_at_, now)) - (paused - std::exchange(paused_, paused));
+        clock_.of(seconds(Clock::now().time_since_epoch())) - paused_.of(seconds_paused());
+    const double in_hints = in_hints_.of(seconds(time_in_copy_hints()));
+    const double in_own_threads = in_own_threads_.of(seconds(time_in_own_threads()));
+    const bool is_first = readings_.empty();
+    pid_t worst = 0;
+    const Use use = read_threads(passed, worst);
+    // Reads that a copy asks for need no fault. And paging takes processors from the program.
+    const double lost = std::max(use.in_faults, in_hints) + std::min(use.queued, in_own_threads);
+    if (!is_first && passed > 0) g_seconds_lost += lost / std::max(use.awake / passed, 1.0);
+    judge_stalls(seconds_stalled(), worst);
+    observers().host_arrays_paged();
+  }
+
+  // `worst` is set to the thread that has lost most, if any has.
+  Use read_threads(double passed, pid_t& worst) {
     std::vector<pid_t> threads;
     for_each_program_thread([&](pid_t thread) { threads.push_back(thread); });
-    std::map<pid_t, Reading> readings;
-    Use all, worst;
-    pid_t worst_thread = 0;
+    const auto earlier = std::exchange(readings_, {});
+    Use all;
+    double most = 0;
     for (const pid_t thread : threads) {
-      const auto before = readings_.find(thread);
-      const bool is_known = before != readings_.end();
+      const auto before = earlier.find(thread);
+      const bool is_known = before != earlier.end();
       // Most threads sleep, and this tells so without opening a file.
       if (is_known && !before->second.waits_for_pages &&
           time_on(cpu_clock_of(thread)) == before->second.times.running) {
-        readings.insert(*before);
+        readings_.insert(*before);
         continue;
       }
-      Reading& reading = readings[thread] = {times_of(thread)};
-      if (!is_known || reading.times.state == 'X') continue;
+      Reading& reading = readings_[thread] = {times_of(thread)};
+      if (!is_known || reading.times.running < before->second.times.running) continue;
       const Use use = use_between(before->second, reading, thread, passed);
-      all = {all.awake + use.awake, all.lost + use.lost};
-      if (use.lost > worst.lost) worst = use, worst_thread = thread;
+      all += use;
+      if (use.in_faults > most) most = use.in_faults, worst = thread;
     }
-    readings_ = std::move(readings);
-    if (passed > 0) g_seconds_in_faults += all.lost / std::max(all.awake / passed, 1.0);
-    judge_stalls(seconds_stalled(), worst_thread);
+    return all;
   }
 
   std::map<pid_t, Reading> readings_;
-  Instant sampled_at_;
-  double paused_ = 0;
+  Growth clock_, paused_, in_hints_, in_own_threads_;
 };
 
 }  // namespace
@@ -131,10 +155,10 @@ void wake_stall_meter() {
   if (!g_is_watching) g_arrival.notify();
 }
 
-double seconds_stalled() { return g_seconds_in_faults + seconds_paused(); }
+double seconds_stalled() { return g_seconds_lost + seconds_paused(); }
 
 void forget_stalls_after_fork() {
-  g_seconds_in_faults = 0;
+  g_seconds_lost = 0;
   g_arrived_at = Instant{};
   g_is_watching = false;
   forget_stall_history();

@@ -93,13 +93,19 @@ inline Bytes usable_part(const State& state) {
                                  code_of(state));
 }
 
-// The least limit under which so much more would stay in RAM too, as a round figure.
+// The least limit under which all of that would stay in RAM too, as a round figure.
 inline Bytes limit_to_hold(State state, Bytes in_files) {
   const Bytes needed = state.stuck() + in_files;
-  const Bytes step = std::bit_floor(std::max(needed / 32, kMiB));
+  const Bytes step = std::bit_floor(std::max(needed / 64, kMiB));
+  state.has_files = true;
+  state.quick_to_come = 0;
   for (state.limit = round_up(needed, step);; state.limit += step) {
     state.slack = state.limit / 32;
-    if (usable_part(state) >= needed + margin_of(state.limit) / 2) return state.limit;
+    const Bytes reserve = std::min(margin_of(state.limit), more_braking_of(state.limit));
+    const Bytes unneeded = unneeded_reserve(state);
+    const Bytes room = unneeded > 0 ? usable_part(state) + unneeded - more_braking_of(state.limit)
+                                    : excess(usable_part(state), reserve);
+    if (room >= needed) return state.limit;
   }
 }
 

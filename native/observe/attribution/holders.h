@@ -18,4 +18,7 @@ Message describe_host_holders();
 // The same for the GPUs, or for one, and what lies unused in the pools.
 std::string describe_gpu_holders(int device = -1);
 
+// "the 763 MiB array from train.py:5", for the one at or just after this address. Needs no heap.
+Message describe_host_array(const void* address);
+
 }  // namespace oversub::attribution

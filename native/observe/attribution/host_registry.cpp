@@ -138,6 +138,24 @@ std::deque<Holder> host_holders() {
   return holders;
 }
 
+Message describe_host_array(const void* address) {
+  // A slab may begin with a gap.
+  constexpr Bytes kNear = 4 * kMiB;
+  const auto* at = static_cast<const char*>(address);
+  if (const Guarded<HostRegistry> host(kPatienceForLock); host) {
+    auto found = host->entries.upper_bound(at);
+    if (found != host->entries.begin()) {
+      const auto& [start, entry] = *std::prev(found);
+      if (static_cast<const char*>(start) + entry.size > at) --found;
+    }
+    if (found != host->entries.end() && found->first < at + kNear) {
+      return Message("the %s array from %s", format_bytes(found->second.size).c_str(),
+                     found->second.owner.first->label.c_str());
+    }
+  }
+  return Message("arrays that are small or have since been freed");
+}
+
 Message describe_host_holders() {
   using Group = std::pair<HostRegistry::Owner, HostRegistry::Total>;
   std::array<Group, 3> largest{};

@@ -156,6 +156,11 @@ void read_python_stacks_with(PythonStack reader, std::vector<std::string> plumbi
 
 bool has_python() { return g_python != nullptr; }
 
+const Site* python_site_of(std::vector<SourceLine> stack) {
+  const Interpreter* python = g_python.load(std::memory_order_acquire);
+  return python ? attribute(std::move(stack), *python).site : nullptr;
+}
+
 const Site* python_site() {
   const Interpreter* python = g_python.load(std::memory_order_acquire);
   if (!python) return nullptr;

@@ -42,6 +42,9 @@ struct PythonStack {
 void read_python_stacks_with(PythonStack reader, std::vector<std::string> plumbing);
 bool has_python();
 
+// Of any thread's stack, innermost first. Null if there is no Python.
+const Site* python_site_of(std::vector<SourceLine> stack);
+
 // The calling thread's, or null if it runs no Python.
 const Site* python_site();
 

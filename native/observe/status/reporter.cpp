@@ -11,7 +11,7 @@
 #include "budget/members.h"
 #include "gpu/failure.h"
 #include "gpu/registry.h"
-#include "host/threads/pause.h"
+#include "host/arrays/stalls.h"
 #include "intercept/hook.h"
 
 namespace oversub::status {
@@ -104,7 +104,7 @@ void Reporter::sample_host() {
   if (worked > kBusyShare * seconds(host_at_ - before)) busy_at_ = host_at_;
   disk_read_ = usage.ru_inblock * kBlockOfRusage;
   disk_written_ = usage.ru_oublock * kBlockOfRusage;
-  paused_seconds_ = host::seconds_paused();
+  paused_seconds_ = host::seconds_stalled();
   sample_calls();
 }
 

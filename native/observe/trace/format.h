@@ -77,7 +77,7 @@ struct Sample {
   std::uint64_t host, host_limit, host_peak, host_chunks, host_others, swap;
   std::uint64_t spill, spill_limit, spill_peak, spill_others;
   std::uint64_t allocated, to_device, to_host, to_spill, from_spill, stalled;
-  std::uint64_t arrays_read, arrays_written, arrays_stalled;
+  std::uint64_t arrays_read, arrays_written, arrays_stalled, budget_to_hold_all;
 };
 
 struct GpuSample {

@@ -40,6 +40,7 @@ void keep_highest(Reading& reading, const Reading& earlier) {
   }
   now.swap = std::max(now.swap, earlier.process.swap);
   now.spill = std::max(now.spill, earlier.process.spill);
+  now.budget_to_hold_all = std::max(now.budget_to_hold_all, earlier.process.budget_to_hold_all);
   for (format::GpuSample& gpu : reading.gpus) {
     const auto same = std::ranges::find(earlier.gpus, gpu.device, &format::GpuSample::device);
     if (same != earlier.gpus.end()) gpu.used = std::max(gpu.used, same->used);

@@ -3,7 +3,10 @@
 #include "base/proc_file.h"
 #include "budget/ledger.h"
 #include "gpu/registry.h"
-#include "host/threads/pause.h"
+#include "host/arrays/disk_traffic.h"
+#include "host/arrays/stall_warning.h"
+#include "host/arrays/stalls.h"
+#include "host/malloc/malloc_hooks.h"
 
 namespace oversub::trace {
 
@@ -14,27 +17,30 @@ Reading take_reading() {
   const Bytes unobserved = ledger.host.observed() ? 0 : own.anonymous + own.shared + own.swapped;
   const Bytes host = ledger.host.own() + unobserved;
   const PagerStats gpu = GpuRegistry::instance().stats();
-  const double stalled = gpu.stalled_seconds + host::seconds_paused();
+  const double for_arrays = host::seconds_stalled();
+  const double stalled = gpu.stalled_seconds + for_arrays;
 
-  Reading reading{{.host = host,
-                   .host_limit = ledger.host.limit(),
-                   .host_peak = std::max(host, ledger.host.own_peak()),
-                   .host_chunks = ledger.host.charged(),
-                   .host_others = ledger.host.others(),
-                   .swap = own.swapped,
-                   .spill = ledger.spill.own(),
-                   .spill_limit = ledger.spill.limit(),
-                   .spill_peak = ledger.spill.own_peak(),
-                   .spill_others = ledger.spill.others(),
-                   .allocated = gpu.allocated,
-                   .to_device = gpu.moved.to_device,
-                   .to_host = gpu.moved.to_host,
-                   .to_spill = gpu.moved.to_spill,
-                   .from_spill = gpu.moved.from_spill,
-                   .stalled = static_cast<std::uint64_t>(stalled * 1e9),
-                   .arrays_read = 0,
-                   .arrays_written = 0,
-                   .arrays_stalled = static_cast<std::uint64_t>(host::seconds_paused() * 1e9)}};
+  Reading reading{
+      {.host = host,
+       .host_limit = ledger.host.limit(),
+       .host_peak = std::max(host, ledger.host.own_peak()),
+       .host_chunks = ledger.host.charged(),
+       .host_others = ledger.host.others(),
+       .swap = own.swapped,
+       .spill = ledger.spill.own(),
+       .spill_limit = ledger.spill.limit(),
+       .spill_peak = ledger.spill.own_peak(),
+       .spill_others = ledger.spill.others(),
+       .allocated = gpu.allocated,
+       .to_device = gpu.moved.to_device,
+       .to_host = gpu.moved.to_host,
+       .to_spill = gpu.moved.to_spill,
+       .from_spill = gpu.moved.from_spill,
+       .stalled = static_cast<std::uint64_t>(stalled * 1e9),
+       .arrays_read = host::disk_traffic().read,
+       .arrays_written = host::disk_traffic().written,
+       .arrays_stalled = static_cast<std::uint64_t>(for_arrays * 1e9),
+       .budget_to_hold_all = host::malloc_is_hooked() ? host::budget_to_hold_all() : 0}};
   const auto add = [&](int device, const PagerStats& stats) {
     reading.gpus.push_back({device, stats.device_used, stats.device_limit, stats.device_peak});
   };

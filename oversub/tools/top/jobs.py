@@ -17,7 +17,7 @@ _BUSY_DISK = MIB
 _WORDS = {
     "working": "working",
     "paging": "paging",
-    "paused": "paused for the disk",
+    "paused": "waiting for the disk",
     "waiting": "waiting for memory",
     "in_call": "in {call}",
     "no_gpu_call": "no GPU call",

@@ -43,7 +43,8 @@ class Holder(NamedTuple):
 
 
 class Tiers(NamedTuple):
-    """`host`, `swap` and `spill` are the highest since the sample before. The last eight add up."""
+    """`host`, `swap` and `spill` are the highest since the sample before. Bytes moved and
+    times stalled are sums so far."""
 
     host: int
     host_limit: int
@@ -67,6 +68,8 @@ class Tiers(NamedTuple):
     arrays_written: int = 0
     arrays_stalled_ns: int = 0
     """The part of `stalled_ns` that went to host arrays."""
+    budget_to_hold_all: int = 0
+    """The host budget under which nothing would have been on the disk. 0 if not known."""
 
 
 class Gpu(NamedTuple):

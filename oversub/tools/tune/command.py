@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -44,34 +44,67 @@ def tune(
     disk_speed: Annotated[str | None, _DISK] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Replay a trace under other budgets and settings, and recommend some.
+    """Predict a traced run's time under other budgets and settings, and recommend some.
 
     Record the trace with oversub run --trace FILE. This needs no GPU. The exit status is 1 if there
     is no prediction for any budget that was asked about.
     """
-    from oversub.tools.tune import findings
-    from oversub.tools.tune import output as formats
+    from oversub.tools.trace import TraceError, read_run
+    from oversub.tools.tune import findings, host_budgets, host_output
+    from oversub.tools.tune import output as gpu_output
+    from oversub.tools.tune.program import gpu_use
 
     if output:
         _check_output(output)
-    found = findings.examine(
-        trace,
-        device_budgets=_budgets("device_budget", device_budget or []),
-        host_budgets=_budgets("host_budget", host_budget or []),
-        tolerance=read_option("--tolerance", tolerance, _share),
-        skip=read_seconds("--skip", skip, zero_allowed=True),
-        bus_speed=None if bus_speed is None else read_option("--bus-speed", bus_speed, _speed),
-        disk_speed=None if disk_speed is None else read_option("--disk-speed", disk_speed, _speed),
-    )
-    print(json.dumps(formats.as_json(found), indent=2) if as_json else formats.as_text(found))
-    if not found.advice.recommended:
+    devices = _budgets("device_budget", device_budget or [])
+    hosts = _budgets("host_budget", host_budget or [])
+    share = read_option("--tolerance", tolerance, _share)
+    start = read_seconds("--skip", skip, zero_allowed=True)
+    bus = None if bus_speed is None else read_option("--bus-speed", bus_speed, _speed)
+    disk = None if disk_speed is None else read_option("--disk-speed", disk_speed, _speed)
+    unreadable: list[TraceError] = []
+    traces = read_run(trace, unreadable.append)
+    left_out = [f"{error}; it is left out." for error in unreadable]
+
+    if any(map(gpu_use, traces)):
+        found = findings.examine(
+            traces,
+            device_budgets=devices,
+            host_budgets=hosts,
+            tolerance=share,
+            skip=start,
+            bus_speed=bus,
+            disk_speed=disk,
+        )
+        found.notes[:0] = left_out
+        _show(gpu_output.as_json(found) if as_json else gpu_output.as_text(found))
+        best = found.advice.recommended
+        profile = gpu_output.as_profile(found, best) if best else None
+    else:
+        given = {"--device-budget": devices, "--bus-speed": bus, "--disk-speed": disk}
+        if flag := next((flag for flag, value in given.items() if value), None):
+            raise SettingError(f"{flag} is for GPU work, and {quoted(trace)} has none")
+        advice = host_budgets.advise_on_host(traces, hosts, start, share)
+        advice.notes[:0] = left_out
+        _show(host_output.as_json(advice) if as_json else host_output.as_text(advice))
+        least = advice.recommended
+        profile = host_output.as_profile(advice, least) if least else None
+    if profile is None:
         raise typer.Exit(1)
     if output:
-        try:
-            replace_file(output, [formats.as_profile(found, found.advice.recommended)])
-        except OSError as error:
-            raise OversubError(f"cannot write {quoted(output)}: {error.strerror}") from None
-        print(f"oversub: wrote {printable(output)}; give it to run --profile", file=sys.stderr)
+        _write_profile(output, profile)
+
+
+def _show(advice: str | dict[str, Any]) -> None:
+    print(advice if isinstance(advice, str) else json.dumps(advice, indent=2))
+
+
+def _write_profile(path: Path, text: str) -> None:
+    try:
+        replace_file(path, [text])
+    except OSError as error:
+        raise OversubError(f"cannot write {quoted(path)}: {error.strerror}") from None
+    print(f"oversub: wrote {printable(path)}; give it to run --profile", file=sys.stderr)
 
 
 def _budgets(name: str, texts: list[str]) -> list[int]:

@@ -1,12 +1,11 @@
-"""From a trace's path to advice, with what its reader should know about it."""
+"""From the traces of a run on a GPU to advice, with what its reader should know about it."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from oversub.config.sizes import format_size
 from oversub.config.wording import printable
 from oversub.errors import SettingError
-from oversub.tools import trace
 from oversub.tools.trace import Trace, TraceError
 from oversub.tools.tune.advice import Advice, Question, advise
 from oversub.tools.tune.kernels import KernelCosts
@@ -14,7 +13,7 @@ from oversub.tools.tune.program import Copy, Launch, Program, Wait, gpu_use, rea
 from oversub.tools.tune.replay import replayer_for
 from oversub.tools.tune.speeds import Speeds, choose_speeds
 
-# Of the GPU's time. Below this, it matters little that some kernels were not timed.
+# Of the time. Below this, what is not modelled matters little.
 _NOTABLE_SHARE = 0.2
 
 
@@ -28,7 +27,7 @@ class Findings:
 
 
 def examine(
-    path: str | os.PathLike[str],
+    traces: list[Trace],
     *,
     device_budgets: Sequence[int] = (),
     host_budgets: Sequence[int] = (),
@@ -37,16 +36,13 @@ def examine(
     bus_speed: float | None = None,
     disk_speed: float | None = None,
 ) -> Findings:
-    unreadable: list[TraceError] = []
-    traces = trace.read_run(path, unreadable.append)
     program = largest_program(traces)
     start, end = _counted_span(program, skip)
     speeds = choose_speeds(program, bus_speed, disk_speed)
     question = Question(start, end, tolerance, device_budgets, host_budgets)
     with replayer_for(program, speeds, [start, end]) as replayer:
         advice = advise(replayer, program.peak, question)
-    notes = [f"{error}; it is left out." for error in unreadable]
-    notes += _about_the_run(traces, program) + _about_the_kernels(program, speeds)
+    notes = _about_the_run(traces, program) + _about_the_kernels(program, speeds)
     return Findings(program, speeds, replayer.own_memory, advice, notes)
 
 
@@ -93,6 +89,13 @@ def _about_the_run(traces: list[Trace], program: Program) -> list[str]:
         notes.append(
             f"Only the first {program.end / 1e9:.3g} s of {own.duration_ns / 1e9:.3g} s are "
             f"replayed: {program.cut_by}. The rest may need more memory."
+        )
+    last = own.samples[-1].tiers
+    if last.arrays_stalled_ns > _NOTABLE_SHARE * own.duration_ns:
+        needed = max(sample.tiers.budget_to_hold_all for sample in own.samples)
+        notes.append(
+            f"It waited {last.arrays_stalled_ns / 1e9:.3g} s for host arrays, which these times "
+            f"take as given. A host budget of {format_size(needed)} would have held everything."
         )
     if own.running:
         notes.append("The process is still running, and may yet need more memory.")

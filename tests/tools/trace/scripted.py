@@ -15,7 +15,7 @@ TO_DEVICE, TO_HOST, TO_SPILL, FROM_SPILL, NO_ROUTE = *range(4), 0xFFFF
 _TIERS = ["host", "host_limit", "host_peak", "host_chunks", "host_others", "swap"]
 _TIERS += ["spill", "spill_limit", "spill_peak", "spill_others", "allocated"]
 _TIERS += ["to_device", "to_host", "to_spill", "from_spill", "stalled"]
-_TIERS += ["arrays_read", "arrays_written", "arrays_stalled"]
+_TIERS += ["arrays_read", "arrays_written", "arrays_stalled", "budget_to_hold_all"]
 SIGNALLED, EXITED, KILLED = range(3)
 
 

@@ -115,8 +115,9 @@ def test_a_files_name_stays_text(trace, tmp_path):
     }
 
 
-def test_a_program_that_used_no_gpu_has_nothing_to_tune(tmp_path):
-    processes.run([*OVERSUB, "run", "--trace", "t", "-c", "pass"], driver="sim", cwd=tmp_path)
+def test_a_program_that_was_only_observed_and_used_no_gpu_has_nothing_to_tune(tmp_path):
+    command = [*OVERSUB, "run", "--observe", "--trace", "t", "-c", "pass"]
+    processes.run(command, driver="sim", cwd=tmp_path)
     assert "nothing to tune" in tune(tmp_path / "t").stderr
 
 
