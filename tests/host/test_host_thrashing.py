@@ -10,7 +10,7 @@ def read_mib():
 def test_arrays_out_of_use_make_room_for_one_that_is_read_by_columns(hosted):
     code = """
 cold = [array(8, i) for i in range(36)]
-x = array(128).reshape(-1, 1024)
+x = array(176).reshape(-1, 1024)
 assert is_in_file(x) and not is_in_file(cold[0])
 assert all(column.sum() == len(x) for column in x.T[:256])
 assert x.nbytes / MIB / 2 < read_mib() < 32 * x.nbytes / MIB, read_mib()
@@ -23,7 +23,7 @@ def test_a_program_that_sleeps_between_reads_is_not_thrashing(hosted):
     code = """
 import time
 cold = [array(8, i) for i in range(36)]
-x = array(128).reshape(32, -1)
+x = array(176).reshape(32, -1)
 assert is_in_file(x) and not is_in_file(cold[0])
 spilled = usage().spill.used
 for _ in range(10):

@@ -62,10 +62,9 @@ class MissSample {
 
   bool is_empty() const { return tallies_.front().reads == 0; }
 
-  // Over more places than a few passes would have reached, in reads of that size.
-  bool is_scattered(ReadSize size) const {
-    const Bytes read = tallies_[static_cast<int>(size)].blocks * costs_.bytes(size);
-    return tallies_.back().blocks >= std::max<Bytes>(12, 2 * read / kHugePage);
+  // In whole blocks of that size.
+  Bytes bytes_touched(ReadSize size) const {
+    return tallies_[static_cast<int>(size)].blocks * costs_.bytes(size);
   }
 
   // All but single pages count `penalty` times.

@@ -11,7 +11,8 @@ namespace {
 
 // A sample takes about 15 ms, in which a pass would have gone much further.
 constexpr Bytes kSampleCost = 256 * kReadDelay;
-constexpr Duration kBetweenTrials = 500ms;
+constexpr Duration kLongestBetweenTrials = 2s;
+constexpr Bytes kMostReachedByPasses = 12 * kHugePage;
 constexpr Duration kBetweenSamples = 20ms;
 constexpr Bytes kLeastToSuspect = 32 * kMiB;
 constexpr Duration kLately = 1s;
@@ -31,7 +32,6 @@ bool is_in_random_use(const std::shared_ptr<Region>& region) {
 
 void add_misses(const SegmentRef& ref, const std::vector<bool>& was_cached, MissSample& sample) {
   const Segment& segment = *ref.get();
-  const bool is_in_use = segment.came_straight_back || ref.region->is_random;
   const std::vector<bool> mapped = page_map::mapped_pages(segment.address, segment.span.size);
   using enum MissSample::After;
   auto after = ref.previous().get() && ref.previous().get()->is_full() ? kCached : kUntouched;
@@ -40,7 +40,7 @@ void add_misses(const SegmentRef& ref, const std::vector<bool>& was_cached, Miss
     if (page < was_cached.size() && was_cached[page]) {
       after = after == kMiss ? kMiss : kCached;
     } else if (mapped[page]) {
-      sample.add(address, std::exchange(after, kMiss), is_in_use);
+      sample.add(address, std::exchange(after, kMiss), segment.came_straight_back);
     } else {
       after = kUntouched;
     }
@@ -70,7 +70,8 @@ void ReadSizer::note(std::span<const Arrival> arrivals, const State& state, cons
 }
 
 Bytes ReadSizer::weight_of(const Arrival& arrival) const {
-  if (arrival.segment.get()->is_read_whole) return arrival.bytes;
+  if (arrival.segment.get()->is_read_whole || !arrival.segment.region->is_random)
+    return arrival.bytes;
   const Bytes cost = costs_.of(arrival.bytes, arrival.segment.region->read_size);
   return static_cast<Bytes>(static_cast<double>(cost) / costs_.of(kHugePage, ReadSize::kHuge) *
                             kHugePage);
@@ -83,7 +84,7 @@ void ReadSizer::suspect(const Arrival& arrival) {
 }
 
 void ReadSizer::start_trial_if_due(Bytes window) {
-  if (Clock::now() < next_trial_ || !page_map::is_open()) return;
+  if (since(tried_at_) < between_trials_ || !page_map::is_open()) return;
   std::erase_if(suspects_, [](const auto& each) { return each.first->segments.empty(); });
   Bytes size = 0, read = 0;
   for (const auto& [region, bytes] : suspects_) size += region->size(), read += bytes;
@@ -92,12 +93,15 @@ void ReadSizer::start_trial_if_due(Bytes window) {
   if (!std::exchange(has_measured_cluster_, true)) {
     costs_ = ReadCosts(ArrayFile::cluster_size(Arrays::instance().store.folder()));
   }
-  for (const auto& region : std::views::keys(suspects_)) region->read_size = ReadSize::kPage;
+  for (const auto& region : std::views::keys(suspects_)) {
+    region->read_size = ReadSize::kPage;
+    region->is_on_trial = true;
+  }
   suspects_.clear();
   sample_.clear();
   sample_cost_ = 0;
   next_sample_ = Clock::now();
-  next_trial_ = Clock::now() + kBetweenTrials;
+  tried_at_ = Clock::now();
 }
 
 void ReadSizer::sample(std::span<const Arrival> arrivals) {
@@ -129,32 +133,55 @@ void ReadSizer::sample(std::span<const Arrival> arrivals) {
 void ReadSizer::judge_sample() {
   std::map<Region*, MissSample> samples;
   for (const Sampled& each : std::views::values(sample_)) {
-    if (!each.segment.get() || each.segment.get()->is_read_whole || each.arrived == 0) continue;
+    const Segment* segment = each.segment.get();
+    if (!segment || each.segment.region->reads_huge_pages(*segment) || each.arrived == 0) continue;
     MissSample& sample = samples.try_emplace(each.segment.region.get(), costs_).first->second;
     add_misses(each.segment, each.was_cached, sample);
   }
-  bool has_changed = false, has_verdict = false;
+  std::erase_if(samples, [](const auto& each) { return each.second.is_empty(); });
+  if (samples.empty() && sample_cost_ < 4 * kSampleCost) return;
+
+  // Over all regions together, since an array may be a list of small ones.
+  Bytes places = 0, read = 0;
   for (const auto& [region, sample] : samples) {
-    if (sample.is_empty() || region->read_size == ReadSize::kHuge) continue;
-    has_verdict = true;
-    // Where the cache nearly holds all that is wanted, whatever else is read pushes some of that
-    // out.
-    ReadSize size = sample.cheapest(is_sparing_ && region->is_random ? 3 : 1);
-    // Huge reads of an array in random use are so dear that one sample is not enough.
-    const bool seemed_a_pass = std::exchange(region->seems_a_pass, size == ReadSize::kHuge);
-    if (region->is_random && region->seems_a_pass && !seemed_a_pass) continue;
-    const bool is_scattered = sample.is_scattered(region->read_size);
-    if (is_scattered || region->seems_a_pass) region->is_random = is_scattered;
-    if (is_sparing_) size = std::min(size, ReadSize::kCluster);
-    // Only a trial can show that smaller reads would do.
-    if (size <= region->read_size) continue;
-    region->read_size = size;
-    has_changed = true;
+    places += sample.bytes_touched(ReadSize::kHuge);
+    read += sample.bytes_touched(region->read_size);
   }
-  if (!has_verdict && sample_cost_ < 4 * kSampleCost) return;
+  const bool is_scattered = places >= std::max(kMostReachedByPasses, 2 * read);
+  bool has_changed = false, are_all_passes = !samples.empty();
+  for (const auto& [region, sample] : samples) {
+    has_changed |= judge(*region, sample, is_scattered);
+    are_all_passes &= region->read_size == ReadSize::kHuge;
+  }
+  if (is_scattered) between_trials_ = kBetweenTrials;
+  if (are_all_passes) end_trial();
   sample_.clear();
   sample_cost_ = 0;
   if (!has_changed) next_sample_ = Clock::now() + kBetweenSamples;
+}
+
+bool ReadSizer::judge(Region& region, const MissSample& sample, bool is_scattered) {
+  region.is_on_trial = false;
+  // Where the cache nearly holds all that is wanted, whatever else is read pushes some of that out.
+  ReadSize size = sample.cheapest(is_sparing_ && region.is_random ? 3 : 1);
+  // Huge reads of an array in random use are so dear that one sample is not enough.
+  const bool seemed_a_pass = std::exchange(region.seems_a_pass, size == ReadSize::kHuge);
+  if (region.is_random && region.seems_a_pass && !seemed_a_pass) return false;
+  region.is_random = !region.seems_a_pass && (region.is_random || is_scattered);
+  if (is_sparing_) size = std::min(size, ReadSize::kCluster);
+  // Only a trial can show that smaller reads would do.
+  if (size <= region.read_size) return false;
+  region.read_size = size;
+  return true;
+}
+
+// It has found passes, and would probably find the same in the regions that it has not reached.
+void ReadSizer::end_trial() {
+  for (const auto& region : Arrays::instance().regions) {
+    if (std::exchange(region->is_on_trial, false) && !region->is_random)
+      region->read_size = ReadSize::kHuge;
+  }
+  between_trials_ = std::min(2 * between_trials_, kLongestBetweenTrials);
 }
 
 // Huge reads cost a good part of the window, which may be just what random use is short of.

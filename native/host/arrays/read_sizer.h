@@ -19,10 +19,12 @@ class ReadSizer {
   Bytes slow_to_come() const { return slow_to_come_; }
   // The size of the regions that have lately missed in small reads.
   Bytes in_random_use() const { return in_random_use_; }
-  // What a huge read would have brought in the time that this took.
+  // Its bytes or, in random use, what huge reads would have brought in the time that it took.
   Bytes weight_of(const Arrival&) const;
 
  private:
+  static constexpr Duration kBetweenTrials = 250ms;
+
   struct Sampled {
     SegmentRef segment;
     std::vector<bool> was_cached;  // Empty if none was.
@@ -33,6 +35,9 @@ class ReadSizer {
   void start_trial_if_due(Bytes window);
   void sample(std::span<const Arrival>);
   void judge_sample();
+  // Returns whether its size has changed.
+  bool judge(Region&, const MissSample&, bool is_scattered);
+  void end_trial();
   void spare_the_reserve(const State&);
   void read_whole_what_fits(const Plan&);
   void put_small_reads_in_force();
@@ -41,7 +46,8 @@ class ReadSizer {
   bool has_measured_cluster_ = false;
 
   std::map<std::shared_ptr<Region>, Bytes> suspects_;
-  Instant suspected_at_, next_trial_;
+  Instant suspected_at_, tried_at_;
+  Duration between_trials_ = kBetweenTrials;
 
   std::map<std::pair<Region*, std::size_t>, Sampled> sample_;
   Bytes sample_cost_ = 0;

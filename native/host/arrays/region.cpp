@@ -152,10 +152,7 @@ bool Region::advise_reads(bool those_of_huge_pages) {
       size += first->span.size;
       first->read_advice = advice;
     }
-    // Linux reads huge pages wherever it may map them, whatever the pattern.
-    madvise(start, size, advice.pattern);
-    madvise(start, size,
-            advice.has_huge_pages && size >= kHugePage ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    advice.give(start, size);
   }
   return any;
 }

@@ -56,6 +56,7 @@ class Region {
   ReadSize read_size = ReadSize::kHuge;
   bool is_random = false;  // by the last sample of its misses
   bool seems_a_pass = false;
+  bool is_on_trial = false;
   // Its last miss in small reads: the time, and how much had come into the cache by then.
   Instant missed_at{};
   Bytes missed_after = 0;

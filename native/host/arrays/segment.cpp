@@ -39,6 +39,12 @@ bool write_but_for_zeros(const ArrayFile& file, const char* bytes, Span place) {
 
 }  // namespace
 
+// Linux reads huge pages wherever it may map them, whatever the pattern.
+void ReadAdvice::give(char* start, Bytes size) const {
+  madvise(start, size, pattern);
+  madvise(start, size, has_huge_pages && size >= kHugePage ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+}
+
 Span Segment::cache_span() const {
   const Bytes end = span.offset + span.size;
   if (end < extent->span().offset + extent->span().size) return span;
@@ -69,7 +75,6 @@ bool Segment::make_private(char* start, Bytes size, const Mappings& mappings,
     const auto map = [&](int sharing) {
       return file().map(part.start, span_of(part, span), sharing, part.protection);
     };
-    read_advice.reset();
     if (map(MAP_PRIVATE)) {
       if (mode == Mode::kShared) mode = Mode::kPrivate;
     } else {
@@ -79,6 +84,8 @@ bool Segment::make_private(char* start, Bytes size, const Mappings& mappings,
       }
     }
     advice.give_again(part.start, part.size);
+    // The plan may have no room for huge reads.
+    if (read_advice && read_advice != kUsualReads) read_advice->give(part.start, part.size);
   });
   return all;
 }

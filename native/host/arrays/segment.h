@@ -11,6 +11,8 @@ namespace oversub::host {
 struct ReadAdvice {
   int pattern;  // For madvise.
   bool has_huge_pages;
+
+  void give(char* start, Bytes size) const;
   bool operator==(const ReadAdvice&) const = default;
 };
 
