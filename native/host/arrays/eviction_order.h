@@ -18,6 +18,8 @@ class EvictionOrder {
   void note(std::span<const Arrival>, Bytes cached, const Plan&);
   void sort(std::vector<SegmentRef>& cached, const Plan&);
 
+  void send_to_back(Segment& segment) { segment.arrived_at = ++now_, segment.is_passing = false; }
+
   // The part of the window that arrays in random use leave.
   Bytes room_for_passes() const { return room_for_passes_; }
 

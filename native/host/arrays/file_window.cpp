@@ -109,11 +109,8 @@ bool try_to_unmap(const Segment& segment) {
   bool any = false, any_left = false;
   for_each_stretch(segment,
                    [&](char* start, Bytes size) { any = true, madvise(start, size, kPageOut); });
-  // That spares pages which another process maps too. A segment that is being written to will go
-  // as it moves.
-  if (any)
-    for_each_stretch(segment,
-                     [&](char*, Bytes size) { any_left |= size >= segment.span.size / 2; });
+  // That spares pages which another process maps too, and huge ones that are mapped in part.
+  if (any) for_each_stretch(segment, [&](char*, Bytes) { any_left = true; });
   return !any_left;
 }
 
@@ -279,13 +276,18 @@ void FileWindow::drop(const SegmentRef& ref) {
   const Arrays::Lock lock;
   Segment* segment = ref.get();
   if (!segment) return;
-  // Whatever stays, because it was touched again, joins the back of the queue.
-  evicted_ += std::exchange(segment->cached, 0);
-  segment->read_ahead = false;
+  const Bytes before = std::exchange(segment->cached, 0);
+  segment->cached = count_cached(*segment, true);
+  evicted_ += excess(before, segment->cached);
+  segment->read_ahead = segment->written = false;
   segment->is_on_disk = true;
   segment->evicted_when = Clock::now();
   // Pages that cannot be dropped, such as locked ones, must not pass for refaults.
-  segment->evicted_at = count_cached(*segment, true) == 0 ? std::optional(evicted_) : std::nullopt;
+  segment->evicted_at = segment->cached == 0 ? std::optional(evicted_) : std::nullopt;
+  if (segment->cached == 0) return;
+  // It was touched again or, since a fork, another process maps it.
+  segment->came_straight_back = segment->mode == Mode::kShared;
+  order_.send_to_back(*segment);
 }
 
 }  // namespace oversub::host

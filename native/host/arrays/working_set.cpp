@@ -37,8 +37,9 @@ void WorkingSetMeter::note(const Arrival& arrival, const ReadSizer& sizer) {
   const Region& region = *arrival.segment.region;
   const bool is_random = region.is_random && region.read_size != ReadSize::kHuge;
   const Bytes window = is_random ? sizer.in_random_use() : arrival.window_to_stay;
-  // Each of the forks that share an array would claim a window for the same pages.
-  const bool counts = !segment.file().is_inherited() && (is_random || could_have(window));
+  // Of the processes that share an array since a fork, each would claim a window for the same
+  // pages.
+  const bool counts = (is_random || could_have(window)) && segment.extent->is_writable();
   if (arrival.is_first) segment.refaults = counts && segment.evicted_at ? segment.refaults + 1 : 0;
   const Bytes bytes = sizer.weight_of(arrival);
   sample_.arrived += bytes;
@@ -76,8 +77,10 @@ std::optional<WorkingSet> WorkingSetMeter::judge(const State& state) {
   }
   const bool thrashes = mostly_waited(*watch, passed, state);
   if (thrashes && room < wanted) room = room_beside_arrays_in_use(state, cold_bytes());
-  // The eighth is for the error in `size`. At random, each part that stays spares misses.
-  const bool helps = room >= size + size / 8 || (sample.random > sample.refaulted / 2 &&
+  // The eighth is for the error in `size`. At random, each part that stays spares misses, though
+  // not enough to take turns for.
+  const bool helps = room >= size + size / 8 || (state.other_processes.streaming == 0 &&
+                                                 sample.random > sample.refaulted / 2 &&
                                                  room > plan_for(state).window + size / 32);
   if (!thrashes || !helps) {
     // The next watch would probably find the same, and a large process is slow to examine.
