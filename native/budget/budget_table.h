@@ -5,6 +5,7 @@
 
 #include "base/bytes.h"
 #include "budget/process_table.h"
+#include "budget/shared_text.h"
 
 // The file that the processes of one budget share. Raise `kVersion` with any change to it.
 namespace oversub {
@@ -29,8 +30,19 @@ struct AskedSize {
 
 enum class BudgetKind { kHost, kSpill, kDevice };
 
+// A file that a member has just created in RAM, on its way to the scan.
+struct NewFile {
+  enum class Stage { kVacant, kWriting, kReady };
+
+  std::atomic<Stage> stage;
+  pid_t pid;
+  int descriptor;
+  std::uint64_t owner, device, inode;
+  std::array<char, 216> folder;
+};
+
 struct alignas(64) BudgetHeader : TableHeader {
-  static constexpr std::uint32_t kVersion = 3;
+  static constexpr std::uint32_t kVersion = 4;
 
   std::atomic<std::uint64_t>& asked(BudgetKind kind) { return sizes[static_cast<int>(kind)]; }
 
@@ -51,6 +63,12 @@ struct alignas(64) BudgetHeader : TableHeader {
   std::atomic<Bytes> largest_unmanaged_holds;
   std::atomic<Bytes> unmanaged_blame;
   std::atomic<Instant> ending_unmanaged_until;
+
+  // Members' files in RAM: their size at the last scan, and the folder that had most.
+  std::array<NewFile, 64> new_files;
+  std::atomic<bool> has_ram_files;
+  std::atomic<Bytes> in_ram_files;
+  SharedText<216> ram_folder;
 };
 
 struct alignas(64) BudgetSlot : TableSlot {
@@ -79,6 +97,16 @@ struct alignas(64) BudgetSlot : TableSlot {
 
   // The scan writes these: the parts of shared pages that count in other processes.
   std::atomic<Bytes> anonymous_elsewhere, shared_elsewhere, shared_at_scan;
+  // And the pages of its files in RAM that no process maps.
+  std::atomic<Bytes> unmapped;
+
+  // The library that holds most past malloc, as of when the budget was last nearly full.
+  SharedText<32> library;
+  std::atomic<Bytes> library_holds;
+
+  // The last of its descendants to be ended, and until when its own failure may be due to that.
+  std::atomic<pid_t> ended_descendant;
+  std::atomic<Instant> may_follow_until;
 
   // What it is pinning now, and what will be resident after that.
   std::atomic<Bytes> claimed, claimed_level;

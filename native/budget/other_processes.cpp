@@ -13,7 +13,8 @@ namespace oversub {
 namespace {
 
 // Tells what each slot holds. Shared memory that was mapped since the last scan may be new, or
-// may count elsewhere already; no more of it is new than the whole machine has gained.
+// may count elsewhere already; no more of it is new than the whole machine has gained. What the
+// machine has lost may be files that were deleted since.
 class HeldMeter {
  public:
   explicit HeldMeter(const BudgetTable& budget) {
@@ -23,20 +24,24 @@ class HeldMeter {
       has_others_ = true;
       mapped += mapped_since_scan(slot);
     });
-    if (!has_others_ || mapped < kMiB) return;
-    const Bytes gained = excess(machine_shared_memory(), budget.header().machine_shared);
-    new_part_ = std::min(1.0, static_cast<double>(gained) / mapped);
+    const bool has_files = budget.header().in_ram_files > 0;
+    needs_scan_ = has_others_ || has_files;
+    if (!has_files && (!has_others_ || mapped < kMiB)) return;
+    const Bytes before = budget.header().machine_shared, now = machine_shared_memory();
+    lost_ = excess(before, now);
+    if (mapped >= kMiB)
+      new_part_ = std::min(1.0, static_cast<double>(excess(now, before)) / mapped);
   }
 
   bool has_others() const { return has_others_; }
 
   Bytes held_by(const BudgetSlot& slot) const {
-    if (!has_others_) return slot.resident();
+    if (!needs_scan_) return slot.resident();
     const Bytes known = std::min<Bytes>(slot.shared, slot.shared_at_scan);
     const Bytes shared = excess(known, slot.shared_elsewhere) + pinned_since_scan(slot) +
                          static_cast<Bytes>(new_part_ * mapped_since_scan(slot));
     return excess(slot.anonymous, slot.anonymous_elsewhere) + std::min<Bytes>(shared, slot.shared) +
-           slot.unshared;
+           slot.unshared + excess(slot.unmapped, lost_);
   }
 
   // The slot's own figure may be older than the scan that found its pages gone, as after an exec.
@@ -54,7 +59,8 @@ class HeldMeter {
     return excess(slot.all_claims(), slot.pinned_at_scan);
   }
 
-  bool has_others_;
+  bool has_others_, needs_scan_;
+  Bytes lost_ = 0;
   double new_part_ = 1;
 };
 

@@ -1,5 +1,6 @@
 """Fits each framework's memory pools to the pager, as soon as the program imports it."""
 
+import functools
 import importlib
 import sys
 from types import ModuleType
@@ -12,6 +13,10 @@ from oversub.runtime.governor import Governor
 
 _UNTILED = "Its operations are not tiled, so each must fit in GPU and host memory"
 _COARSE = f"{_UNTILED}, with whatever shares its arrays' allocations"
+_FOR_HOST = {
+    "joblib._memmapping_reducer": "joblib_copies",
+    "multiprocessing.pool": "multiprocessing_pool",
+}
 
 
 def install(settings: Settings, governor: Governor) -> None:
@@ -44,6 +49,16 @@ def install(settings: Settings, governor: Governor) -> None:
     after_import("dask_cuda.device_host_file", lambda: offloaders().watch_dask_cuda())
     if settings.ipc == "paged":
         after_import("bitsandbytes.optim.optimizer", _adapt_bitsandbytes)
+
+
+def install_for_host() -> None:
+    """Those that need no GPU."""
+    for theirs, ours in _FOR_HOST.items():
+        after_import(theirs, functools.partial(_install_adapter, f"oversub.frameworks.{ours}"))
+
+
+def _install_adapter(name: str) -> None:
+    importlib.import_module(name).install()
 
 
 def observe() -> None:

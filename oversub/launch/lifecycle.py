@@ -54,6 +54,8 @@ class _Running:
             if settings.observe:
                 adapters.observe()
             self._gpu.configure(settings)
+            if self._governor:
+                adapters.install_for_host()
             if self._governor and self._gpu.has_driver:
                 adapters.install(settings, self._governor)
         self._announce(settings)

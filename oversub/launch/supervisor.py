@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from oversub._native import launch_group
+from oversub._native import ending
 from oversub.config.settings import Settings
 from oversub.config.wording import quoted
 from oversub.errors import OversubError, SettingError
@@ -49,7 +49,9 @@ def run(command: OtherCommand, in_force: Settings) -> NoReturn:
     _release(descriptors)
     # The watchdog ends a program with SIGTERM only where that is handled.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    _end_like(_relay_signals(program))
+    status = _relay_signals(program)
+    # A program without oversub cannot set the status by itself.
+    _end_like(ending.OUT_OF_MEMORY if ending.just_ended_descendant() == program.pid else status)
 
 
 def _start(command: OtherCommand, mask: set[int | signal.Signals]) -> "subprocess.Popen[bytes]":
@@ -159,7 +161,8 @@ def _take_default_action(number: int) -> None:
 
 
 def _end_like(status: int) -> NoReturn:
-    if status < 0 and not launch_group.was_asked_to_end():
+    # If either is true, our exit handler replaces the status.
+    if status < 0 and not (ending.was_asked() or ending.just_ended_descendant()):
         lifecycle.finish()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would replace the program's.
         _take_default_action(-status)

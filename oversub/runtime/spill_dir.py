@@ -50,6 +50,11 @@ def remote_kind(folder: Path) -> str | None:
     return _REMOTE.get(_filesystem(folder))
 
 
+def memory_kind(folder: Path) -> str | None:
+    """The name of the filesystem or the RAM disk, if it keeps the files of `folder` in RAM."""
+    return _IN_MEMORY.get(_filesystem(folder)) or _ram_disk(folder)
+
+
 def _candidates() -> Iterator[Path]:
     for name in (os.environ.get("SLURM_TMPDIR"), os.environ.get("TMPDIR"), "/var/tmp"):
         if name and os.path.isdir(name):
@@ -61,7 +66,7 @@ def _candidates() -> Iterator[Path]:
 
 def _prepare(folder: Path) -> str | None:
     """Make `folder` ready for use, or say what is wrong with it."""
-    if kind := _IN_MEMORY.get(_filesystem(folder)) or _ram_disk(folder):
+    if kind := memory_kind(folder):
         return f"is on {kind}, which keeps its files in RAM"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -13,6 +13,8 @@ To function_cast(From function) {
 
 void bind_threads(nanobind::module_ native);
 void bind_host(nanobind::module_ host);
+void bind_ending(nanobind::module_ ending);
+void bind_shared_copy(nanobind::module_ native);
 void bind_gpu(nanobind::module_ gpu);
 void bind_small_arrays(nanobind::module_ gpu);
 void bind_gates(nanobind::module_ gates);

@@ -3,7 +3,6 @@
 #include <nanobind/stl/string.h>
 
 #include "entry/python/bindings.h"
-#include "host/watchdog/ending.h"
 
 namespace oversub::python {
 
@@ -20,7 +19,6 @@ void bind_launch_group(nb::module_ module) {
   module.def("head_is_alive", &launch_group::head_is_alive);
   module.def("report", &launch_group::report, nb::call_guard<nb::gil_scoped_release>());
   module.def("tally", &launch_group::tally);
-  module.def("was_asked_to_end", &host::was_asked_to_end);
 }
 
 }  // namespace oversub::python

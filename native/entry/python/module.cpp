@@ -15,6 +15,8 @@ NB_MODULE(_native, module) {
   module.def("format_bytes", &oversub::format_bytes);
   oversub::python::bind_threads(module);
   oversub::python::bind_host(module.def_submodule("host"));
+  oversub::python::bind_ending(module.def_submodule("ending"));
+  oversub::python::bind_shared_copy(module);
   oversub::python::bind_gpu(module.def_submodule("gpu"));
   oversub::python::bind_gates(module.def_submodule("gates"));
   oversub::python::bind_interception(module.def_submodule("interception"));

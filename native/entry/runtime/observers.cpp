@@ -1,11 +1,17 @@
 #include "base/observers.h"
 
+#include "host/libraries/advice.h"
 #include "observe/attribution/holders.h"
 #include "observe/attribution/out_of_memory.h"
 #include "observe/trace/trace.h"
 
 namespace oversub::runtime {
 namespace {
+
+Message describe_host_holders() {
+  return Message("%s%s", host::advise_on_libraries().text.c_str(),
+                 attribution::describe_host_holders().c_str());
+}
 
 // Before any other code of ours, since Python, the driver and the replay each enter elsewhere.
 [[gnu::constructor(101)]] void connect_observers() {
@@ -14,7 +20,7 @@ namespace {
                  .is_tracing = trace::on,
                  .moved = trace::moved,
                  .stalled = trace::stalled,
-                 .describe_host_holders = attribution::describe_host_holders,
+                 .describe_host_holders = describe_host_holders,
                  .describe_gpu_holders = [] { return attribution::describe_gpu_holders(); },
                  .describe_other_processes = attribution::describe_other_processes});
 }

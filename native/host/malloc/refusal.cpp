@@ -7,6 +7,7 @@
 #include "base/loaded_library.h"
 #include "base/message.h"
 #include "budget/limit_cause.h"
+#include "host/libraries/advice.h"
 #include "host/malloc/malloc_hooks.h"
 #include "host/watchdog/cells.h"
 #include "host/watchdog/gauge.h"
@@ -66,10 +67,14 @@ bool admit_small(std::size_t size, const void* caller) {
   set_refusing(false);
   if (state.used() <= state.limit || state.own_held() <= g_granted) return true;
   g_granted = state.own_held() + std::min(kLargestGrant, state.limit / 16);
+  // Where a library holds most of it, the library's own cure follows.
   report_refusal(
-      Message("refusing memory: %s, mostly in blocks that cannot move to disk, such as Python "
-              "objects. %s, or keep the data in arrays",
-              describe_use(state).c_str(), host_cure()));
+      advise_on_libraries().explained > state.stuck() / 2
+          ? Message("refusing memory: %s. %s", describe_use(state).c_str(), host_cure())
+          : Message(
+                "refusing memory: %s, mostly in blocks that cannot move to disk, such as Python "
+                "objects. %s, or keep the data in arrays",
+                describe_use(state).c_str(), host_cure()));
   return false;
 }
 

@@ -62,6 +62,7 @@ bool is_spared(Bytes size) {
 }
 
 void report_refusal(std::string_view reason) {
+  note_refusal();
   const Message text = with_host_holders(reason);
   const std::string_view explanation = text;
   if (!runs_cells()) return alert(explanation);
@@ -90,9 +91,10 @@ bool cell_must_fail() {
 void stop_growing_cell(const State& state, Bytes signal_at, Bytes end_at) {
   const Bytes stuck = state.held + state.chunks;
   if (stuck > end_at) {
-    end_program(Message("ending the kernel before the OOM killer does: %s, and it goes on growing "
-                        "in code that cannot be interrupted",
-                        describe_use(state).c_str()),
+    end_program(with_host_holders(Message(
+                    "ending the kernel before the OOM killer does: %s, and it goes on growing "
+                    "in code that cannot be interrupted",
+                    describe_use(state).c_str())),
                 kExitOutOfMemory);
   }
   if (stuck > signal_at) g_impatient_until = Clock::now() + kBetweenInterrupts;

@@ -7,11 +7,22 @@
 
 #include "base/message.h"
 #include "base/notice.h"
+#include "base/observers.h"
+#include "budget/budget_table.h"
+#include "host/watchdog/cells.h"
+#include "host/watchdog/exit_status.h"
+#include "host/watchdog/processes.h"
+#include "host/watchdog/thresholds.h"
 
 namespace oversub::host {
 namespace {
 
-constinit std::atomic<pid_t> g_asked_to_end{0};
+// A fork inherits neither.
+constinit std::atomic<pid_t> g_asked_to_end{0}, g_refused{0};
+constinit std::atomic<Instant> g_end_of_grace{}, g_refused_at{};
+
+// For how long a failure is put down to a refusal, or to a descendant's end.
+Duration aftermath() { return std::max<Duration>(last_resorts().grace_period, 2s); }
 
 bool is_handled(int signal) {
   struct sigaction action;
@@ -19,28 +30,84 @@ bool is_handled(int signal) {
          action.sa_handler != SIG_IGN;
 }
 
-}  // namespace
-
+// 0 if the program handles neither.
 int signal_to_end_with() {
   if (is_handled(SIGTERM)) return SIGTERM;
   return is_handled(SIGINT) ? SIGINT : 0;
 }
 
-void ask_program_to_end(int signal) {
+}  // namespace
+
+void ask_program_to_end(std::string_view problem) {
+  const auto saying = [&](const char* action) {
+    return with_host_holders(
+        Message("%.*s. %s", static_cast<int>(problem.size()), problem.data(), action));
+  };
+  if (runs_cells()) {
+    alert(saying("Interrupting the cell"));
+    return void(kill(getpid(), SIGINT));
+  }
+  const int signal = signal_to_end_with();
+  if (!signal) end_program(saying("Ending the program"), kExitOutOfMemory);
+  const Duration grace_period = last_resorts().grace_period;
+  alert(saying(Message("Sending %s: the program has %g s to save its work",
+                       signal == SIGTERM ? "SIGTERM" : "SIGINT", seconds(grace_period))
+                   .c_str()));
+  g_end_of_grace = Clock::now() + grace_period;
   g_asked_to_end = getpid();
+  catch_crashes();
+  tell_ancestors_of(getpid(), grace_period);
   kill(getpid(), signal);
 }
 
 bool was_asked_to_end() { return g_asked_to_end == getpid(); }
 
+bool grace_period_is_over() { return was_asked_to_end() && Clock::now() >= g_end_of_grace.load(); }
+
+void note_refusal() {
+  g_refused_at = Clock::now();
+  g_refused = getpid();
+  catch_crashes();
+}
+
+bool was_just_refused() { return g_refused == getpid() && since(g_refused_at) < aftermath(); }
+
+void tell_ancestors_of(pid_t process, Duration time) {
+  const BudgetTable* budget = shared_budget();
+  if (!budget) return;
+  const Instant until = Clock::now() + time + aftermath();
+  for (auto ancestor = parent_of(process); ancestor; ancestor = parent_of(*ancestor)) {
+    for (BudgetSlot& slot : budget->slots()) {
+      if (slot.owner == 0 || slot.pid != *ancestor || !slot.is_visible()) continue;
+      slot.ended_descendant = process;
+      slot.may_follow_until = until;
+    }
+  }
+}
+
+pid_t just_ended_descendant() {
+  const BudgetTable* budget = shared_budget();
+  if (!budget) return 0;
+  // After vfork, the slot is the parent's.
+  const BudgetSlot& own = budget->own();
+  return own.pid == getpid() && Clock::now() < own.may_follow_until.load()
+             ? own.ended_descendant.load()
+             : 0;
+}
+
 void exit_if_asked_to_end() {
+  if (was_asked_to_end()) std::fflush(nullptr);
+  end_if_asked_to();
+}
+
+void end_if_asked_to() {
   if (!was_asked_to_end()) return;
-  std::fflush(nullptr);
   end_program("the program was asked to end because it outgrew its host budget", kExitOutOfMemory);
 }
 
 void end_program(std::string_view explanation, int status) {
   alert(explanation);
+  if (status == kExitOutOfMemory) tell_ancestors_of(getpid(), {});
   _exit(status);
 }
 

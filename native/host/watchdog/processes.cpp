@@ -93,6 +93,11 @@ std::optional<Proportional> proportional_in(pid_t pid) {
   return Proportional{own, excess(in_full, own), anonymous ? shared : excess(all + swap, own)};
 }
 
+std::optional<pid_t> parent_of(pid_t pid) {
+  const auto birth = birth_of(pid);
+  return birth && birth->parent != 0 ? std::optional(birth->parent) : std::nullopt;
+}
+
 std::optional<pid_t> forked_from(pid_t pid) {
   constexpr std::uint64_t kForkedWithoutExec = 0x40;
   std::optional<pid_t> parent;

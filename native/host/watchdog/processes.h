@@ -27,6 +27,8 @@ struct Proportional {
 
 std::optional<Proportional> proportional_in(pid_t);
 
+std::optional<pid_t> parent_of(pid_t);
+
 // The parent of a process that has forked off and not called exec since.
 std::optional<pid_t> forked_from(pid_t);
 

@@ -8,6 +8,7 @@
 
 #include "base/own_threads.h"
 #include "budget/budget_table.h"
+#include "host/libraries/ram_files.h"
 #include "host/watchdog/gauge.h"
 #include "host/watchdog/processes.h"
 #include "host/watchdog/unmanaged_children.h"
@@ -111,6 +112,11 @@ class SharedPageScan {
       return true;
     }
     retries_ = 0;
+    if (counts_unmanaged_) {
+      std::vector<pid_t> processes;
+      for (const Count& count : counts) processes.push_back(count.process.pid);
+      ram_files_.measure(budget.header(), processes);
+    }
     publish(budget, counts);
     if (counts_unmanaged_) unmanaged_.end_one_if_to_blame(budget.header());
     return counts.size() > 1;
@@ -221,6 +227,7 @@ class SharedPageScan {
       }
     }
     unmanaged_changed_ = counts_unmanaged_ && unmanaged_.publish(held, header);
+    if (counts_unmanaged_) ram_files_.publish(budget);
     for (const Count& count : counts) {
       if (count.has_slot()) count.slot->shared_at_scan = count.shared();
     }
@@ -247,6 +254,7 @@ class SharedPageScan {
 
   Descendants descendants_;
   UnmanagedChildren unmanaged_;
+  RamFiles ram_files_;
   int retries_ = 0;
   bool counts_unmanaged_ = false;
   bool unmanaged_changed_ = false;

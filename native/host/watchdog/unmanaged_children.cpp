@@ -6,6 +6,8 @@
 
 #include "base/notice.h"
 #include "budget/limit_cause.h"
+#include "host/libraries/advice.h"
+#include "host/watchdog/ending.h"
 #include "host/watchdog/gauge.h"
 #include "host/watchdog/thresholds.h"
 #include "host/watchdog/watchdog.h"
@@ -67,13 +69,15 @@ void UnmanagedChildren::end_one_if_to_blame(BudgetHeader& header) {
   alert(Message(
       "out of host memory: %s, and nothing more can move to disk. Process %d (%s), which does not "
       "run oversub, has grown most, to %s. %s, or free some memory. Sending it "
-      "SIGTERM: it has %g s to save its work",
+      "SIGTERM: it has %g s to save its work%s",
       describe_use(state).c_str(), process.pid, name_of(process.pid).c_str(),
-      format_bytes(worst.held).c_str(), host_cure(), seconds(resorts.grace_period)));
+      format_bytes(worst.held).c_str(), host_cure(), seconds(resorts.grace_period),
+      advise_on_libraries().text.c_str()));
   intolerable_since_.reset();
   asked_to_end_ = process;
   deadline_ = now + resorts.grace_period;
   header.ending_unmanaged_until = now + 1s;
+  tell_ancestors_of(process.pid, resorts.grace_period);
   send_signal(process, SIGTERM);
 }
 

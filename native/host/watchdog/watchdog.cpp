@@ -1,6 +1,7 @@
 #include "host/watchdog/watchdog.h"
 
-#include <csignal>
+#include <dlfcn.h>
+
 #include <cstdlib>
 #include <mutex>
 #include <thread>
@@ -16,11 +17,14 @@
 #include "host/arrays/arrays.h"
 #include "host/arrays/file_migrator.h"
 #include "host/fork.h"
+#include "host/libraries/advice.h"
+#include "host/libraries/library_monitor.h"
 #include "host/malloc/malloc_hooks.h"
 #include "host/malloc/refusal.h"
 #include "host/threads/pause.h"
 #include "host/watchdog/cells.h"
 #include "host/watchdog/ending.h"
+#include "host/watchdog/exit_status.h"
 #include "host/watchdog/gauge.h"
 #include "host/watchdog/shared_page_scan.h"
 #include "host/watchdog/thresholds.h"
@@ -87,6 +91,7 @@ class Watchdog {
     notice_departures();
     const State state = read_state();
     state.other_processes.members > 0 ? activity_.sample() : Ledger::instance().note_busy();
+    libraries_.follow(state);
     const LastResorts resorts = last_resorts();
     // A notebook's kernel has no grace period: its cell fails instead.
     const Bytes signal_at = runs_cells() ? ~Bytes{0} : resorts.signal_at;
@@ -164,7 +169,7 @@ class Watchdog {
     if (actions.ask_evictor) wake_evictor();
     set_refusing(actions.refuse);
     if (actions.signal) begin_grace_period(state);
-    if (actions.end && was_asked_to_end()) {
+    if ((actions.end && was_asked_to_end()) || grace_period_is_over()) {
       end_program(Message("ending the program: %s, and it did not end when asked",
                           describe_use(state).c_str()),
                   kExitOutOfMemory);
@@ -176,18 +181,12 @@ class Watchdog {
         "out of host memory: %s, and nothing more can move to disk%s. %s, or free some memory",
         describe_use(state).c_str(),
         malloc_is_hooked() ? "" : " (host arrays can move only in a Python program)", host_cure());
-    const int signal = signal_to_end_with();
-    if (!signal)
-      end_program(with_host_holders(Message("%s. Ending the program", problem.c_str())),
-                  kExitOutOfMemory);
-    alert(with_host_holders(Message("%s. Sending %s: the program has %g s to save its work",
-                                    problem.c_str(), signal == SIGTERM ? "SIGTERM" : "SIGINT",
-                                    seconds(last_resorts().grace_period))));
-    ask_program_to_end(signal);
+    ask_program_to_end(problem);
   }
 
   Escalation escalation_;
   Activity activity_;
+  LibraryMonitor libraries_;
   std::uint32_t departures_ = 0;
   Clock::time_point next_recount_;
   Clock::time_point throttled_at_;
@@ -213,6 +212,10 @@ bool start_watchdog() {
   std::call_once(once, [] {
     with_own_files([] { install_pause_handler(); });
     handle_forks();
+    // A sanitizer has wrappers of its own.
+    const bool may_wrap = !dlsym(RTLD_DEFAULT, "__sanitizer_get_allocated_size");
+    watch_exits(may_wrap);
+    if (may_wrap) watch_libraries();
     Ledger::instance().observe_host = observe_host;
     Ledger::instance().expect_growth = expect_growth;
   });
@@ -242,7 +245,6 @@ bool follow_inherited_budget() {
   }
   follow_limits_unless_governed();
   read_state();
-  std::atexit(exit_if_asked_to_end);
   return start_watchdog();
 }
 

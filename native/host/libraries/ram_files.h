@@ -1,0 +1,44 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <span>
+#include <string>
+
+#include "budget/budget_table.h"
+
+namespace oversub::host {
+
+// Whether so much may have been written to such files, or unmapped, that the last scan misleads.
+bool ram_files_have_changed(const BudgetTable&, Bytes tolerance);
+
+// The files that a budget's processes have created in RAM. Pages of those that no process maps are
+// in no process's figures, so the scan of shared pages counts them here. Not thread-safe.
+class RamFiles {
+ public:
+  // Takes in the new files, and forgets the deleted. `processes` are all of the budget's.
+  void measure(BudgetHeader&, std::span<const pid_t> processes);
+
+  // Each counts in the process that made it, or in this one once that has gone.
+  void publish(BudgetTable&) const;
+
+ private:
+  using Id = std::pair<dev_t, ino_t>;
+  struct File {
+    std::uint64_t owner;
+    std::string folder;
+    std::string link;  // to its maker's descriptor, for one that has no name
+    Bytes size = ~Bytes{0};
+    Bytes mapped = 0;
+  };
+
+  void take_reports(BudgetHeader&);
+  // Lowers each size to what it is now, and returns their sum.
+  Bytes read_sizes();
+  void add_mapped_by(pid_t);
+
+  std::map<Id, File> files_;
+};
+
+}  // namespace oversub::host
