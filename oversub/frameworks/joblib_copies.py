@@ -26,15 +26,16 @@ class _Folder:
     def __init__(self) -> None:
         self.on_disk: dict[str, SharedCopy] = {}
         self._in_ram = 0
-        self._least_used = sys.maxsize
+        self._room = 0
 
     def has_room_for(self, size: int) -> bool:
-        """A copy in RAM can never move, and workers make arrays of their own from it. So it must
-        leave half of the budget free."""
+        """A copy in RAM can never move, and workers make arrays of their own from it. So the
+        copies may take a third of the room that there is without them."""
         usage = host.usage().host
-        # The newest copies may not have been measured yet.
-        self._least_used = min(self._least_used, usage.used)
-        return max(usage.used, self._least_used + self._in_ram) + size <= usage.limit // 2
+        room = usage.limit - usage.used + self._in_ram
+        # The newest may not have been measured yet, which would overstate it.
+        self._room = min(self._room, room) if self._in_ram else room
+        return self._in_ram + size <= self._room // 3
 
     def add_in_ram(self, size: int) -> None:
         self._in_ram += size

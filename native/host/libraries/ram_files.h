@@ -17,7 +17,9 @@ bool ram_files_have_changed(const BudgetTable&, Bytes tolerance);
 // in no process's figures, so the scan of shared pages counts them here. Not thread-safe.
 class RamFiles {
  public:
-  // Takes in the new files, and forgets the deleted. `processes` are all of the budget's.
+  void take_reports(BudgetHeader&);
+
+  // Takes the reports, and forgets deleted files. `processes` are all of the budget's.
   void measure(BudgetHeader&, std::span<const pid_t> processes);
 
   // Each counts in the process that made it, or in this one once that has gone.
@@ -33,7 +35,6 @@ class RamFiles {
     Bytes mapped = 0;
   };
 
-  void take_reports(BudgetHeader&);
   // Lowers each size to what it is now, and returns their sum.
   Bytes read_sizes();
   void add_mapped_by(pid_t);

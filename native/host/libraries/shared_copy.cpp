@@ -43,7 +43,7 @@ std::unique_ptr<SharedCopy> SharedCopy::create(Bytes size) {
   return std::unique_ptr<SharedCopy>(new SharedCopy(descriptor, size));
 }
 
-bool SharedCopy::are_too_many() { return g_copies >= soft_limit(RLIMIT_NOFILE) / 8; }
+bool SharedCopy::are_too_many() { return g_copies >= soft_limit(RLIMIT_NOFILE) / 2; }
 
 bool SharedCopy::is_one(int descriptor) {
   struct stat file;

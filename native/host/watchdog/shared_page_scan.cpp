@@ -3,7 +3,6 @@
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "base/own_threads.h"
@@ -85,13 +84,24 @@ class SharedPageScan {
       }
       // However often it is asked for.
       const Duration least_rest = std::min(4 * (thread_time() - start), rest);
-      std::this_thread::sleep_for(least_rest);
+      take_new_files_for(least_rest, budget);
       budget.header().scan.wait(ticket, rest - least_rest);
     }
   }
 
  private:
   static Duration thread_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
+
+  // Their reports cannot wait for the next scan, since there is room for few.
+  void take_new_files_for(Duration time, BudgetTable& budget) try {
+    SharedWakeup& wakeup = budget.header().scan;
+    for (const Instant end = Clock::now() + time; Clock::now() < end;) {
+      const auto ticket = wakeup.ticket();
+      if (counts_unmanaged_) ram_files_.take_reports(budget.header());
+      wakeup.wait(ticket, std::max(end - Clock::now(), Duration{}));
+    }
+  } catch (const std::bad_alloc&) {
+  }
 
   // Returns whether there was anyone to count.
   bool take(BudgetTable& budget) {
