@@ -108,7 +108,7 @@ def _is_new(reducer: Any, array: Any) -> bool:
 def install() -> None:
     module, copies = sys.modules["joblib._memmapping_reducer"], _Copies()
     try:
-        places = [
+        places: list[tuple[Any, str, Callable[..., Any]]] = [
             (module, "_get_temp_dir", copies.choose_folder),
             (module, "dump", copies.dump),
             (module, "delete_folder", copies.delete_folder),

@@ -77,5 +77,10 @@ def test_a_killed_job_leaves_no_data(start, tmp_path):
         assert (link.stat().st_nlink, link.stat().st_mode & 0o077) == (0, 0)
         os.killpg(program.popen.pid, signal.SIGKILL)
     wait_until(lambda: not link.exists(), lambda: link)
-    shutil.rmtree(link.parent)
     assert list(tmp_path.iterdir()) == []
+    # What joblib itself leaves after SIGKILL.
+    parent = link.name.split("-")[0]
+    for folder in Path("/dev/shm").glob(f"joblib_memmapping_folder_{parent}_*"):
+        shutil.rmtree(folder)
+    for semaphore in Path("/dev/shm").glob(f"sem.loky-{parent}-*"):
+        semaphore.unlink()
