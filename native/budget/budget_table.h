@@ -66,6 +66,8 @@ struct alignas(64) BudgetHeader : TableHeader {
 
   // Members' files in RAM: their size at the last scan, and the folder that had most.
   std::array<NewFile, 64> new_files;
+  // Those notifications of `scan` that only ask it to take the reports.
+  std::atomic<std::uint32_t> wakeups_for_new_files;
   std::atomic<bool> has_ram_files;
   std::atomic<Bytes> in_ram_files;
   SharedText<216> ram_folder;

@@ -50,6 +50,20 @@ def watched(start):  # noqa: F811
 
 
 @pytest.fixture
+def only_counts(start):  # noqa: F811
+    """Returns the advice that the program fails with."""
+
+    def check(code, **options):
+        with start(code, **options) as program:
+            outcome = program.finish(60, check=False)
+        # An error of the program's own, if it is refused memory before it is asked to end.
+        assert outcome.returncode == (75 if "Sending SIG" in outcome.stderr else 1), outcome.stderr
+        return outcome.stderr
+
+    return check
+
+
+@pytest.fixture
 def ram_folder():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         yield folder

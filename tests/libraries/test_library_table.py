@@ -32,20 +32,6 @@ def pages(watched):
     return check
 
 
-@pytest.fixture
-def only_counts(start):
-    """Returns the advice that the program fails with."""
-
-    def check(code, **options):
-        with start(code, **options) as program:
-            outcome = program.finish(60, check=False)
-        # An error of the program's own, if it is refused memory before it is asked to end.
-        assert outcome.returncode == (75 if "Sending SIG" in outcome.stderr else 1), outcome.stderr
-        return outcome.stderr
-
-    return check
-
-
 @row("NumPy")
 def test_numpy(pages, only_counts):
     pages("assert is_all(array(300, 3), 3)")

@@ -1,5 +1,7 @@
 """Files that a program creates in RAM count once, whether or not anything maps them."""
 
+import os
+
 import pytest
 
 # Between scans, new shared pages are told from old ones by the whole machine's total.
@@ -83,10 +85,12 @@ def test_arrays_make_way_for_a_file(measured):
     """)
 
 
-def test_a_program_that_writes_past_its_budget_is_ended(measured, ram_folder):
+def test_a_program_that_writes_past_its_budget_is_stopped(only_counts, ram_folder):
     code = """
         for number in range(1000):
             with open(str(number), "wb") as file:
                 fill(file, 1)
     """
-    assert f"files that the program made in {ram_folder}" in measured(code, status=75).stderr
+    advice = only_counts(MEASURING + code, env={"FOLDER": ram_folder})
+    assert f"files that the program made in {ram_folder}" in advice
+    assert len(os.listdir(ram_folder)) < 500

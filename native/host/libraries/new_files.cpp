@@ -58,7 +58,10 @@ void report_if_new(int descriptor) {
     find_folder(descriptor, report.folder);
     report.stage = NewFile::Stage::kReady;
     budget->header().has_ram_files = true;
-    if (&report == &reports[reports.size() / 4]) budget->header().scan.notify();
+    if (&report == &reports[reports.size() / 4]) {
+      ++budget->header().wakeups_for_new_files;
+      budget->header().scan.notify();
+    }
     return;
   }
 }

@@ -17,6 +17,8 @@ namespace {
 
 // Less than this is not worth a walk of every page table.
 constexpr Bytes kLittleInFiles = 4 * kMiB;
+// Nor are files that are gone by then, as a DataLoader's batches are.
+constexpr Duration kBriefLife = 500ms;
 
 // From a line of smaps that begins a mapping.
 std::optional<std::pair<dev_t, ino_t>> file_of_mapping(std::string_view line) {
@@ -36,12 +38,16 @@ bool ram_files_have_changed(const BudgetTable& budget, Bytes tolerance) {
           machine_shared_memory() > budget.header().machine_shared + tolerance);
 }
 
-void RamFiles::measure(BudgetHeader& header, std::span<const pid_t> processes) {
+void RamFiles::measure(BudgetHeader& header, std::span<const pid_t> processes, Bytes tolerance) {
   header.has_ram_files = !files_.empty();
   take_reports(header);
   if (!files_.empty()) header.has_ram_files = true;
   for (auto& [id, file] : files_) file.size = ~Bytes{0}, file.mapped = 0;
-  if (read_sizes() < kLittleInFiles) {
+  const Bytes total = read_sizes();
+  Bytes lasting = 0;
+  for (const auto& [id, file] : files_)
+    lasting += since(file.reported_at) > kBriefLife ? file.size : 0;
+  if (lasting < kLittleInFiles && total < std::max(tolerance, kLittleInFiles)) {
     for (auto& [id, file] : files_) file.size = 0;
     return;
   }

@@ -19,8 +19,9 @@ class RamFiles {
  public:
   void take_reports(BudgetHeader&);
 
-  // Takes the reports, and forgets deleted files. `processes` are all of the budget's.
-  void measure(BudgetHeader&, std::span<const pid_t> processes);
+  // Takes the reports, and forgets deleted files. `processes` are all of the budget's. While the
+  // files are all new, and smaller together than `tolerance`, they are left out.
+  void measure(BudgetHeader&, std::span<const pid_t> processes, Bytes tolerance);
 
   // Each counts in the process that made it, or in this one once that has gone.
   void publish(BudgetTable&) const;
@@ -31,6 +32,7 @@ class RamFiles {
     std::uint64_t owner;
     std::string folder;
     std::string link;  // to its maker's descriptor, for one that has no name
+    Instant reported_at = Clock::now();
     Bytes size = ~Bytes{0};
     Bytes mapped = 0;
   };

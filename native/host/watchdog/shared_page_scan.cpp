@@ -73,7 +73,7 @@ class SharedPageScan {
   void run() {
     for (;;) {
       BudgetTable& budget = *shared_budget();
-      const auto ticket = budget.header().scan.ticket();
+      const std::uint32_t requests = requests_for_scan(budget.header());
       const auto start = thread_time();
       Duration rest = kLookForChildren;
       try {
@@ -84,23 +84,30 @@ class SharedPageScan {
       }
       // However often it is asked for.
       const Duration least_rest = std::min(4 * (thread_time() - start), rest);
-      take_new_files_for(least_rest, budget);
-      budget.header().scan.wait(ticket, rest - least_rest);
+      rest_for(least_rest, budget.header(), std::nullopt);
+      rest_for(rest - least_rest, budget.header(), requests);
     }
   }
 
  private:
   static Duration thread_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
 
-  // Their reports cannot wait for the next scan, since there is room for few.
-  void take_new_files_for(Duration time, BudgetTable& budget) try {
-    SharedWakeup& wakeup = budget.header().scan;
+  static std::uint32_t requests_for_scan(BudgetHeader& header) {
+    return header.scan.ticket() - header.wakeups_for_new_files;
+  }
+
+  // Or until there is a request beyond those that are `known`. Reports of new files cannot wait for
+  // the next scan, since there is room for few.
+  void rest_for(Duration time, BudgetHeader& header, std::optional<std::uint32_t> known) {
     for (const Instant end = Clock::now() + time; Clock::now() < end;) {
-      const auto ticket = wakeup.ticket();
-      if (counts_unmanaged_) ram_files_.take_reports(budget.header());
-      wakeup.wait(ticket, std::max(end - Clock::now(), Duration{}));
+      const auto ticket = header.scan.ticket();
+      if (known && requests_for_scan(header) != *known) return;
+      try {
+        if (counts_unmanaged_) ram_files_.take_reports(header);
+      } catch (const std::bad_alloc&) {
+      }
+      header.scan.wait(ticket, std::max(end - Clock::now(), Duration{}));
     }
-  } catch (const std::bad_alloc&) {
   }
 
   // Returns whether there was anyone to count.
@@ -125,7 +132,7 @@ class SharedPageScan {
     if (counts_unmanaged_) {
       std::vector<pid_t> processes;
       for (const Count& count : counts) processes.push_back(count.process.pid);
-      ram_files_.measure(budget.header(), processes);
+      ram_files_.measure(budget.header(), processes, read_state().room() / 8);
     }
     publish(budget, counts);
     if (counts_unmanaged_) unmanaged_.end_one_if_to_blame(budget.header());
