@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/notice.h"
+#include "base/observers.h"
 #include "base/proc_file.h"
 #include "budget/budget_table.h"
 #include "budget/host_room.h"
@@ -10,6 +11,8 @@
 #include "entry/python/bindings.h"
 #include "entry/python/hidden_api.h"
 #include "host/arrays/arrays.h"
+#include "host/arrays/disk_traffic.h"
+#include "host/arrays/stalls.h"
 #include "host/malloc/malloc_hooks.h"
 #include "host/malloc/refusal.h"
 #include "host/threads/pause.h"
@@ -39,6 +42,8 @@ struct Usage {
   std::uint64_t shortages = Ledger::instance().host_shortages;
   Bytes managed = Ledger::instance().host_managed;
   double paused_seconds = host::seconds_paused();
+  double stalled_seconds = host::seconds_stalled();
+  Bytes read = host::disk_traffic().read, written = host::disk_traffic().written;
 };
 
 // Of all the budget's processes.
@@ -164,7 +169,15 @@ void hook_arenas() {
   ArenaAllocator hooked = plain;
   hooked.alloc = [](void* context, std::size_t size) {
     // Frames' stacks come from here too, in smaller pieces and with no fallback.
-    return host::is_refusing() && size >= kMiB ? nullptr : plain.alloc(context, size);
+    if (size < kMiB) return plain.alloc(context, size);
+    void* arena = host::is_refusing() ? nullptr : plain.alloc(context, size);
+    // It counts for the line that needed it, which is a sample of the lines that fill it.
+    if (arena) observers().small_blocks_sampled(arena, size, 0);
+    return arena;
+  };
+  hooked.free = [](void* context, void* arena, std::size_t size) {
+    if (size >= kMiB && observers().is_tracing()) observers().host_array_gone(arena);
+    plain.free(context, arena, size);
   };
   set(&hooked);
 }
@@ -190,7 +203,10 @@ void bind_host(nb::module_ module) {
       .def_ro("spill", &Usage::spill)
       .def_ro("shortages", &Usage::shortages)
       .def_ro("managed", &Usage::managed)
-      .def_ro("paused_seconds", &Usage::paused_seconds);
+      .def_ro("paused_seconds", &Usage::paused_seconds)
+      .def_ro("stalled_seconds", &Usage::stalled_seconds)
+      .def_ro("read", &Usage::read)
+      .def_ro("written", &Usage::written);
   nb::class_<Holdings>(module, "Holdings")
       .def_ro("anonymous", &Holdings::anonymous)
       .def_ro("swapped", &Holdings::swapped)

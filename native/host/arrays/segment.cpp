@@ -39,6 +39,12 @@ bool write_but_for_zeros(const ArrayFile& file, const char* bytes, Span place) {
 
 }  // namespace
 
+// Linux reads huge pages wherever it may map them, whatever the pattern.
+void ReadAdvice::give(char* start, Bytes size) const {
+  madvise(start, size, pattern);
+  madvise(start, size, has_huge_pages && size >= kHugePage ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+}
+
 Span Segment::cache_span() const {
   const Bytes end = span.offset + span.size;
   if (end < extent->span().offset + extent->span().size) return span;
@@ -51,6 +57,11 @@ Span Segment::span_of(const Mapping& part, Span whole) const {
 
 bool Segment::is_behind(const Mapping& part) const {
   return file().is_behind(part) && part.offset == span_of(part, span).offset;
+}
+
+void Segment::unmap_pages_of_file() const {
+  page_map::for_each_stretch_of_file(
+      address, span.size, [](char* start, Bytes size) { madvise(start, size, MADV_DONTNEED); });
 }
 
 // Atomic for other threads: earlier writes are in the file, and later ones are copied on write.
@@ -73,6 +84,8 @@ bool Segment::make_private(char* start, Bytes size, const Mappings& mappings,
       }
     }
     advice.give_again(part.start, part.size);
+    // The plan may have no room for huge reads.
+    if (read_advice && read_advice != kUsualReads) read_advice->give(part.start, part.size);
   });
   return all;
 }
@@ -147,6 +160,7 @@ bool Segment::move_to_file(const std::shared_ptr<FileExtent>& target, const Mapp
     shared += part.size;
   });
   if (shared == 0) return mapped;
+  read_advice.reset();
   if (!is_own) file().stop_counting(span);
   if (!is_own && !mapped) extent->keep_for_good();
   extent = target;

@@ -44,15 +44,16 @@ void ask_program_to_end(std::string_view problem) {
         Message("%.*s. %s", static_cast<int>(problem.size()), problem.data(), action));
   };
   if (runs_cells()) {
-    alert(saying("Interrupting the cell"));
+    alert_out_of_memory(saying("Interrupting the cell"));
     return void(kill(getpid(), SIGINT));
   }
   const int signal = signal_to_end_with();
   if (!signal) end_program(saying("Ending the program"), kExitOutOfMemory);
   const Duration grace_period = last_resorts().grace_period;
-  alert(saying(Message("Sending %s: the program has %g s to save its work",
-                       signal == SIGTERM ? "SIGTERM" : "SIGINT", seconds(grace_period))
-                   .c_str()));
+  alert_out_of_memory(
+      saying(Message("Sending %s: the program has %g s to save its work",
+                     signal == SIGTERM ? "SIGTERM" : "SIGINT", seconds(grace_period))
+                 .c_str()));
   g_end_of_grace = Clock::now() + grace_period;
   g_asked_to_end = getpid();
   catch_crashes();
@@ -102,12 +103,21 @@ void exit_if_asked_to_end() {
 
 void end_if_asked_to() {
   if (!was_asked_to_end()) return;
-  end_program("the program was asked to end because it outgrew its host budget", kExitOutOfMemory);
+  exit_out_of_memory("the program was asked to end because it outgrew its host budget");
+}
+
+void exit_out_of_memory(std::string_view last_line) {
+  alert(last_line);
+  tell_ancestors_of(getpid(), {});
+  _exit(kExitOutOfMemory);
 }
 
 void end_program(std::string_view explanation, int status) {
+  if (status == kExitOutOfMemory) {
+    observers().ran_out_of_memory(explanation);
+    exit_out_of_memory(explanation);
+  }
   alert(explanation);
-  if (status == kExitOutOfMemory) tell_ancestors_of(getpid(), {});
   _exit(status);
 }
 

@@ -33,6 +33,9 @@ void exit_if_asked_to_end();
 // The same without flushing streams, for a signal handler.
 void end_if_asked_to();
 
+// Once a trace has the cause already. To record it allocates, which a signal handler must not.
+[[noreturn]] void exit_out_of_memory(std::string_view last_line);
+
 [[noreturn]] void end_program(std::string_view explanation, int status);
 
 // For when bytes of a host array are gone. To run on would be to compute with wrong ones.

@@ -38,9 +38,8 @@ bool is_failure_ours() { return was_asked_to_end() || just_ended_descendant() !=
 void replace_status(bool has_failed) {
   end_if_asked_to();
   if (const pid_t process = has_failed ? just_ended_descendant() : 0) {
-    end_program(
-        Message("the program failed after its process %d was ended for lack of memory", process),
-        kExitOutOfMemory);
+    exit_out_of_memory(
+        Message("the program failed after its process %d was ended for lack of memory", process));
   }
 }
 
@@ -97,7 +96,7 @@ void on_crash(int signal, siginfo_t* info, void* context) {
     if (was_just_refused()) {
       const Message text("the program crashed with %s after it was refused memory", crash.name);
       // A kernel has kept the explanation for a cell's error, which will not come.
-      end_program(runs_cells() ? with_host_holders(text) : text, kExitOutOfMemory);
+      exit_out_of_memory(runs_cells() ? with_host_holders(text) : text);
     }
     replace_status(true);
   }

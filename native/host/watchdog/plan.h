@@ -21,6 +21,8 @@ struct State {
   // Since a fork: the parts of `cached`, and of those arrays, that another process counts.
   Bytes cached_by_others = 0;
   Bytes in_files_of_others = 0;
+  // Pages of its arrays that are not in RAM, and that could come in huge pages.
+  Bytes quick_to_come = 0;
   Bytes file_pages = 0;      // mapped, of those arrays and of other files
   Bytes movable_held = 0;    // the part of its own `held` that could go to a file
   Bytes granted_window = 0;  // while it has a turn, to stop it thrashing
@@ -69,13 +71,42 @@ inline Bytes more_braking_of(Bytes limit) {
   return excess(std::min(limit / 4, 256 * kMiB), braking_of(limit));
 }
 
+// Libraries are not in the budget, but they are in the RSS by which people judge it.
+inline Bytes code_of(const State& state) {
+  return std::min({excess(state.file_pages, state.cached), state.limit / 8, 256 * kMiB});
+}
+
+inline Bytes spare_lead_of(Bytes limit) { return margin_of(limit) * 3 / 8; }
+
+// The window gets the part of the reserves that quick pages cannot need. With few of those, the
+// room that is left for code does for braking, and a short lead is enough.
+inline Bytes unneeded_reserve(const State& state) {
+  if (state.other_processes.exists || !state.has_files) return 0;
+  return excess(more_braking_of(state.limit) + std::min(code_of(state), braking_of(state.limit)) +
+                    spare_lead_of(state.limit),
+                state.quick_to_come);
+}
+
 // What is left to divide, among all processes.
 inline Bytes usable_part(const State& state) {
-  // Libraries are not in the budget, but they are in the RSS by which people judge it.
-  const Bytes code =
-      std::min({excess(state.file_pages, state.cached), state.limit / 8, 256 * kMiB});
-  return excess(state.limit,
-                state.slack + margin_of(state.limit) / 2 + braking_of(state.limit) + code);
+  return excess(state.limit, state.slack + margin_of(state.limit) / 2 + braking_of(state.limit) +
+                                 code_of(state));
+}
+
+// The least limit under which all of that would stay in RAM too, as a round figure.
+inline Bytes limit_to_hold(State state, Bytes in_files) {
+  const Bytes needed = state.stuck() + in_files;
+  const Bytes step = std::bit_floor(std::max(needed / 64, kMiB));
+  state.has_files = true;
+  state.quick_to_come = 0;
+  for (state.limit = round_up(needed, step);; state.limit += step) {
+    state.slack = state.limit / 32;
+    const Bytes reserve = std::min(margin_of(state.limit), more_braking_of(state.limit));
+    const Bytes unneeded = unneeded_reserve(state);
+    const Bytes room = unneeded > 0 ? usable_part(state) + unneeded - more_braking_of(state.limit)
+                                    : excess(usable_part(state), reserve);
+    if (room >= needed) return state.limit;
+  }
 }
 
 // The window that is left if all ordinary arrays move, and the other processes only stream.
@@ -84,7 +115,8 @@ inline Bytes largest_window(const State& state) {
   const Bytes fixed =
       excess(state.stuck(), state.movable_held + others.movable_held) + others.cached_by_stopped;
   const Bytes for_others = margin_of(state.limit) / (1 + others.streaming) * others.streaming;
-  return excess(usable_part(state), fixed + for_others + more_braking_of(state.limit));
+  return excess(usable_part(state) + unneeded_reserve(state),
+                fixed + for_others + more_braking_of(state.limit));
 }
 
 // Ordinary memory comes first, then GPU chunks, then the window: each pushes the next to the disk,
@@ -101,11 +133,14 @@ inline Plan plan_for(const State& state) {
   const Bytes spare =
       excess(usable, state.own_held() + std::max(state.due, others.held + others.cached));
 
-  Bytes window = std::max(excess(spare, state.chunks + more_braking_of(state.limit)),
+  const Bytes more_braking = more_braking_of(state.limit), unneeded = unneeded_reserve(state);
+  Bytes window = std::max(excess(spare + unneeded, state.chunks + more_braking),
                           std::min(std::max(streaming, state.granted_window), spare));
   window =
       std::min(window, excess(state.limit, state.stuck() + others.cached + state.slack * 3 / 4));
   const Bytes least_window = state.is_busy ? 4 * segment_size(state.limit / ways) : 0;
+  const Bytes lead_given_up =
+      unneeded > 0 ? excess(spare_lead_of(state.limit), state.quick_to_come) : 0;
   const auto share_beside = [&](Bytes taken) { return state.others + excess(usable, taken); };
   return {.birth_share = share_beside(std::max(state.due, others.held + others.coming) +
                                       std::max(streaming, granted)),
@@ -114,7 +149,7 @@ inline Plan plan_for(const State& state) {
           .window = std::max(window, least_window),
           .least_window = least_window,
           .streaming = streaming,
-          .lead = std::max(streaming / 2, 4 * kMiB),
+          .lead = std::max(excess(streaming / 2, lead_given_up), 4 * kMiB),
           .braking = braking_of(state.limit)};
 }
 

@@ -1,0 +1,246 @@
+#include "host/arrays/read_sizer.h"
+
+#include <ranges>
+
+#include "host/arrays/arrays.h"
+#include "host/arrays/copy_hints.h"
+#include "host/arrays/pages.h"
+
+namespace oversub::host {
+namespace {
+
+// A sample takes about 15 ms, in which a pass would have gone much further.
+constexpr Bytes kSampleCost = 256 * kReadDelay;
+constexpr Duration kLongestBetweenTrials = 2s;
+constexpr Bytes kMostReachedByPasses = 12 * kHugePage;
+constexpr Duration kBetweenSamples = 20ms;
+constexpr Bytes kLeastToSuspect = 32 * kMiB;
+constexpr Duration kLately = 1s;
+// To look at the pages of one takes as long as a read.
+constexpr std::size_t kMostSegmentsInSample = 32;
+
+bool is_in_pass(const SegmentRef& ref) {
+  const auto is_full = [](const SegmentRef& each) { return each.get() && each.get()->is_full(); };
+  const Segment& segment = *ref.get();
+  return !segment.came_straight_back &&
+         (segment.read_ahead || is_full(ref.previous()) || is_full(ref.next()));
+}
+
+bool is_in_random_use(const std::shared_ptr<Region>& region) {
+  return region->is_random && since(region->missed_at) < kLately;
+}
+
+void add_misses(const SegmentRef& ref, const std::vector<bool>& was_cached, MissSample& sample) {
+  const Segment& segment = *ref.get();
+  const std::vector<bool> mapped = page_map::mapped_pages(segment.address, segment.span.size);
+  using enum MissSample::After;
+  auto after = ref.previous().get() && ref.previous().get()->is_full() ? kCached : kUntouched;
+  for (std::size_t page = 0; page < mapped.size(); ++page) {
+    const auto address = reinterpret_cast<std::uintptr_t>(segment.address) + page * kPageSize;
+    if (page < was_cached.size() && was_cached[page]) {
+      after = after == kMiss ? kMiss : kCached;
+    } else if (mapped[page]) {
+      sample.add(address, std::exchange(after, kMiss), segment.came_straight_back);
+    } else {
+      after = kUntouched;
+    }
+  }
+}
+
+}  // namespace
+
+void ReadSizer::note(std::span<const Arrival> arrivals, const State& state, const Plan& plan) {
+  // Huge reads wait for the room that the plan has kept for them since they were chosen.
+  if (state.cached <= plan.window + plan.lead / 2) {
+    for (const auto& region : Arrays::instance().regions) region->advise_reads(true);
+  }
+  for (const Arrival& arrival : arrivals) {
+    Region& region = *arrival.segment.region;
+    if (region.read_size != ReadSize::kPage && !arrival.segment.get()->is_read_whole)
+      suspect(arrival);
+    if (region.read_size == ReadSize::kHuge) continue;
+    region.missed_at = Clock::now();
+    arrival.segment.get()->cost_of_misses += costs_.of(arrival.bytes, region.read_size);
+  }
+  if (!std::exchange(has_just_changed_, false)) sample(arrivals);
+  start_trial_if_due(plan.window);
+  spare_the_reserve(state);
+  read_whole_what_fits(plan);
+  put_small_reads_in_force();
+}
+
+Bytes ReadSizer::weight_of(const Arrival& arrival) const {
+  if (arrival.segment.get()->is_read_whole || !arrival.segment.region->is_random)
+    return arrival.bytes;
+  const Bytes cost = costs_.of(arrival.bytes, arrival.segment.region->read_size);
+  return static_cast<Bytes>(static_cast<double>(cost) / costs_.of(kHugePage, ReadSize::kHuge) *
+                            kHugePage);
+}
+
+void ReadSizer::suspect(const Arrival& arrival) {
+  if (!arrival.segment.get()->is_on_disk || is_in_pass(arrival.segment)) return;
+  if (since(std::exchange(suspected_at_, Clock::now())) > kLately) suspects_.clear();
+  suspects_[arrival.segment.region] += arrival.bytes;
+}
+
+void ReadSizer::start_trial_if_due(Bytes window) {
+  if (since(tried_at_) < between_trials_ || !page_map::is_open()) return;
+  std::erase_if(suspects_, [](const auto& each) { return each.first->segments.empty(); });
+  Bytes size = 0, read = 0;
+  for (const auto& [region, bytes] : suspects_) size += region->size(), read += bytes;
+  // What fits is best read whole.
+  if (read < kLeastToSuspect + (size <= window ? size : 0)) return;
+  if (!std::exchange(has_measured_cluster_, true)) {
+    costs_ = ReadCosts(ArrayFile::cluster_size(Arrays::instance().store.folder()));
+  }
+  for (const auto& region : std::views::keys(suspects_)) {
+    region->read_size = ReadSize::kPage;
+    region->is_on_trial = true;
+  }
+  suspects_.clear();
+  sample_.clear();
+  sample_cost_ = 0;
+  next_sample_ = Clock::now();
+  tried_at_ = Clock::now();
+}
+
+void ReadSizer::sample(std::span<const Arrival> arrivals) {
+  if (Clock::now() < next_sample_) return;
+  std::vector<const Arrival*> largest_first;
+  for (const Arrival& each : arrivals) {
+    if (!each.segment.region->reads_huge_pages(*each.segment.get())) largest_first.push_back(&each);
+  }
+  const bool has_begun = !sample_.empty();
+  std::ranges::sort(largest_first, std::greater(), &Arrival::bytes);
+  for (const Arrival* arrival : largest_first) {
+    const SegmentRef& ref = arrival->segment;
+    const Segment& segment = *ref.get();
+    const std::pair key{ref.region.get(), ref.index};
+    const auto known = sample_.find(key);
+    if (known != sample_.end()) {
+      known->second.arrived += arrival->bytes;
+    } else if (sample_.size() < kMostSegmentsInSample || arrival == largest_first.front()) {
+      sample_[key] = arrival->is_first && (segment.evicted_at || !segment.file().is_inherited())
+                         ? Sampled{ref, {}, arrival->bytes}
+                         : Sampled{ref, resident_pages(segment.address, segment.span.size)};
+    }
+    if (has_begun || arrival->is_first)
+      sample_cost_ += costs_.of(arrival->bytes, ref.region->read_size);
+  }
+  if (sample_cost_ >= kSampleCost) judge_sample();
+}
+
+void ReadSizer::judge_sample() {
+  std::map<Region*, MissSample> samples;
+  for (const Sampled& each : std::views::values(sample_)) {
+    const Segment* segment = each.segment.get();
+    if (!segment || each.segment.region->reads_huge_pages(*segment) || each.arrived == 0) continue;
+    MissSample& sample = samples.try_emplace(each.segment.region.get(), costs_).first->second;
+    add_misses(each.segment, each.was_cached, sample);
+  }
+  std::erase_if(samples, [](const auto& each) { return each.second.is_empty(); });
+  if (samples.empty() && sample_cost_ < 4 * kSampleCost) return;
+
+  // Over all regions together, since an array may be a list of small ones.
+  Bytes places = 0, read = 0;
+  for (const auto& [region, sample] : samples) {
+    places += sample.bytes_touched(ReadSize::kHuge);
+    read += sample.bytes_touched(region->read_size);
+  }
+  const bool is_scattered = places >= std::max(kMostReachedByPasses, 2 * read);
+  bool has_changed = false, are_all_passes = !samples.empty();
+  for (const auto& [region, sample] : samples) {
+    has_changed |= judge(*region, sample, is_scattered);
+    are_all_passes &= region->read_size == ReadSize::kHuge;
+  }
+  if (is_scattered) between_trials_ = kBetweenTrials;
+  if (are_all_passes) end_trial();
+  sample_.clear();
+  sample_cost_ = 0;
+  if (!has_changed) next_sample_ = Clock::now() + kBetweenSamples;
+}
+
+bool ReadSizer::judge(Region& region, const MissSample& sample, bool is_scattered) {
+  region.is_on_trial = false;
+  // Where the cache nearly holds all that is wanted, whatever else is read pushes some of that out.
+  ReadSize size = sample.cheapest(is_sparing_ && region.is_random ? 3 : 1);
+  // Huge reads of an array in random use are so dear that one sample is not enough.
+  const bool seemed_a_pass = std::exchange(region.seems_a_pass, size == ReadSize::kHuge);
+  if (region.is_random && region.seems_a_pass && !seemed_a_pass) return false;
+  region.is_random = !region.seems_a_pass && (region.is_random || is_scattered);
+  if (is_sparing_) size = std::min(size, ReadSize::kCluster);
+  // Only a trial can show that smaller reads would do.
+  if (size <= region.read_size) return false;
+  region.read_size = size;
+  return true;
+}
+
+// It has found passes, and would probably find the same in the regions that it has not reached.
+void ReadSizer::end_trial() {
+  for (const auto& region : Arrays::instance().regions) {
+    if (std::exchange(region->is_on_trial, false) && !region->is_random)
+      region->read_size = ReadSize::kHuge;
+  }
+  between_trials_ = std::min(2 * between_trials_, kLongestBetweenTrials);
+}
+
+// Huge reads cost a good part of the window, which may be just what random use is short of.
+void ReadSizer::spare_the_reserve(const State& state) {
+  const auto& regions = Arrays::instance().regions;
+  Bytes random = 0;
+  for (const auto& region : regions) random += region->is_random ? region->size() : 0;
+  State with = state, without = state;
+  with.quick_to_come = ~Bytes{0};
+  without.quick_to_come = 0;
+  const Plan least = plan_for(with), most = plan_for(without);
+  is_sparing_ = random > 0 && random + least.streaming > least.window &&
+                most.window > least.window && random < 2 * most.window;
+  if (!is_sparing_) return;
+  for (const auto& region : regions)
+    region->read_size = std::min(region->read_size, ReadSize::kCluster);
+}
+
+void ReadSizer::read_whole_what_fits(const Plan& plan) {
+  Bytes taken = plan.streaming / 4, wanted = taken;
+  Instant evicted_when{};
+  in_random_use_ = 0;
+  for (const auto& region : Arrays::instance().regions) {
+    const bool is_random = is_in_random_use(region);
+    if (is_random) in_random_use_ += region->size();
+    for (const Segment& each : region->segments) {
+      if (!is_random && !each.is_reused) continue;
+      taken += each.is_read_whole ? each.span.size : each.cached;
+      wanted += is_random ? each.span.size : each.cached;
+      if (is_random) evicted_when = std::max(evicted_when, each.evicted_when);
+    }
+  }
+  // What room there is was made by evicting them, and would have to be made again.
+  const bool has_room = wanted <= plan.window || taken + plan.streaming < plan.window ||
+                        since(evicted_when) > kLately;
+  for (const auto& region : Arrays::instance().regions | std::views::filter(is_in_random_use)) {
+    for (Segment& each : region->segments) {
+      const Bytes rest = excess(each.span.size, each.cached);
+      // Not before its misses have cost as much as that will.
+      if (each.is_read_whole || each.cost_of_misses < costs_.of(rest, ReadSize::kHuge)) continue;
+      if (rest > 0 && (!has_room || taken + rest > plan.window)) continue;
+      each.is_read_whole = true;
+      taken += rest;
+    }
+  }
+}
+
+void ReadSizer::put_small_reads_in_force() {
+  slow_to_come_ = 0;
+  CopyHints hints;
+  for (const auto& region : Arrays::instance().regions) {
+    has_just_changed_ |= region->advise_reads(false);
+    for (const Segment& each : region->segments) {
+      if (each.is_in_file() && region->reads_huge_pages(each)) continue;
+      slow_to_come_ += excess(each.span.size, each.cached);
+      if (each.is_in_file() && !each.is_full()) hints.add(each.address, each.span.size);
+    }
+  }
+  hints.put_in_force();
+}
+
+}  // namespace oversub::host
