@@ -3,11 +3,11 @@
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "base/own_threads.h"
 #include "budget/budget_table.h"
+#include "host/libraries/ram_files.h"
 #include "host/watchdog/gauge.h"
 #include "host/watchdog/processes.h"
 #include "host/watchdog/unmanaged_children.h"
@@ -73,7 +73,7 @@ class SharedPageScan {
   void run() {
     for (;;) {
       BudgetTable& budget = *shared_budget();
-      const auto ticket = budget.header().scan.ticket();
+      const std::uint32_t requests = requests_for_scan(budget.header());
       const auto start = thread_time();
       Duration rest = kLookForChildren;
       try {
@@ -84,13 +84,31 @@ class SharedPageScan {
       }
       // However often it is asked for.
       const Duration least_rest = std::min(4 * (thread_time() - start), rest);
-      std::this_thread::sleep_for(least_rest);
-      budget.header().scan.wait(ticket, rest - least_rest);
+      rest_for(least_rest, budget.header(), std::nullopt);
+      rest_for(rest - least_rest, budget.header(), requests);
     }
   }
 
  private:
   static Duration thread_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
+
+  static std::uint32_t requests_for_scan(BudgetHeader& header) {
+    return header.scan.ticket() - header.wakeups_for_new_files;
+  }
+
+  // Or until there is a request beyond those that are `known`. Reports of new files cannot wait for
+  // the next scan, since there is room for few.
+  void rest_for(Duration time, BudgetHeader& header, std::optional<std::uint32_t> known) {
+    for (const Instant end = Clock::now() + time; Clock::now() < end;) {
+      const auto ticket = header.scan.ticket();
+      if (known && requests_for_scan(header) != *known) return;
+      try {
+        if (counts_unmanaged_) ram_files_.take_reports(header);
+      } catch (const std::bad_alloc&) {
+      }
+      header.scan.wait(ticket, std::max(end - Clock::now(), Duration{}));
+    }
+  }
 
   // Returns whether there was anyone to count.
   bool take(BudgetTable& budget) {
@@ -111,6 +129,11 @@ class SharedPageScan {
       return true;
     }
     retries_ = 0;
+    if (counts_unmanaged_) {
+      std::vector<pid_t> processes;
+      for (const Count& count : counts) processes.push_back(count.process.pid);
+      ram_files_.measure(budget.header(), processes, read_state().room() / 8);
+    }
     publish(budget, counts);
     if (counts_unmanaged_) unmanaged_.end_one_if_to_blame(budget.header());
     return counts.size() > 1;
@@ -221,6 +244,7 @@ class SharedPageScan {
       }
     }
     unmanaged_changed_ = counts_unmanaged_ && unmanaged_.publish(held, header);
+    if (counts_unmanaged_) ram_files_.publish(budget);
     for (const Count& count : counts) {
       if (count.has_slot()) count.slot->shared_at_scan = count.shared();
     }
@@ -247,6 +271,7 @@ class SharedPageScan {
 
   Descendants descendants_;
   UnmanagedChildren unmanaged_;
+  RamFiles ram_files_;
   int retries_ = 0;
   bool counts_unmanaged_ = false;
   bool unmanaged_changed_ = false;
