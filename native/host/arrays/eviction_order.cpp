@@ -56,7 +56,10 @@ void EvictionOrder::sort(std::vector<SegmentRef>& cached, const Plan& plan) {
   const Bytes newest = std::min(room_for_read_ahead() + plan.streaming, room_for_passes_);
   const auto rank = [&](const SegmentRef& ref) { return rank_of(ref, newest, plan); };
   std::ranges::stable_sort(cached, {}, [&](const SegmentRef& ref) {
-    return std::pair(rank(ref), ref.get()->arrived_at);
+    // At random all segments keep growing, and the fullest are those that left longest ago.
+    const bool goes_in_turn = ref.region->is_random && !ref.get()->is_full();
+    const Instant left_at = goes_in_turn ? ref.get()->evicted_when : Instant::max();
+    return std::tuple(rank(ref), left_at, ref.get()->arrived_at);
   });
   if (cached.empty() || rank(cached.front()) != Rank::kPassing) return;
   start_probe(std::ranges::equal_range(cached, Rank::kOrdinary, {}, rank), plan);

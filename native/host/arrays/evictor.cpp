@@ -61,8 +61,8 @@ class Evictor {
         state.file_pages != surveyed_file_pages_ || state.other_processes.streaming > 0;
     const bool comes_quickly = state.quick_to_come > plan.lead;
     const bool urgent = g_can_evict && (state.cached > plan.window || unfinished_);
-    if (!urgent && start - surveyed_at_ < (!changed ? 200 : comes_quickly ? 10 : 20) * survey_cost_)
-      return false;
+    const int idle_ratio = !changed ? 200 : comes_quickly ? 10 : 30;
+    if (!urgent && start - surveyed_at_ < idle_ratio * survey_cost_) return false;
     const Duration spent = time_on(CLOCK_THREAD_CPUTIME_ID);
     std::vector<Arrival> arrivals = window_.survey(plan);
     const Bytes cached = window_.cached();
@@ -84,14 +84,17 @@ class Evictor {
       return unfinished_;
     }
     // Scattered pages are slow to survey, and if most must go anyway a few more hardly matter.
-    const Bytes more = sizer_.in_random_use() > 2 * plan.window ? plan.window / 12 : 0;
+    const Bytes more = sizer_.in_random_use() > 2 * plan.window ? plan.window / 8 : 0;
     const Bytes wanted = cached - plan.window + std::min(plan.lead, plan.window) / 4;
     window_.evict(std::min(wanted, plan.streaming) + more);
     // Only a paused program shows whether eviction works, and then the figure falls.
     failures_ = cached == cached_before_ ? failures_ + 1 : 0;
     cached_before_ = cached;
     g_can_evict = failures_ < kAttemptsToEvict;
-    return unfinished_ = g_can_evict;
+    if (comes_quickly || window_.cached() > plan.window) return unfinished_ = g_can_evict;
+    // Little can have come meanwhile, so this spares a survey.
+    set_surveyed(window_.cached(), surveyed_file_pages_ = read_state().file_pages);
+    return unfinished_;
   }
 
   void learn_from(std::vector<Arrival>& arrivals, const State& state, const Plan& plan) {

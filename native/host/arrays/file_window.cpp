@@ -188,7 +188,7 @@ std::optional<Arrival> FileWindow::survey_segment(const SegmentRef& ref, bool th
   size_elsewhere_ += size_elsewhere(segment);
   if (cached > 0) next_to_go_.push_back(ref);
   if (cached <= before) return std::nullopt;
-  segment.written = false;
+  if (segment.mode == Mode::kShared) segment.written = false;
   if (before == 0) segment.came_straight_back = surveyed_at_ < segment.evicted_when + kStraightBack;
   // To stay, it needed room for itself and for all that has come in after it.
   return Arrival{ref, cached - before, before == 0,
@@ -204,7 +204,8 @@ bool FileWindow::write_behind(Bytes keep, Bytes at_most) {
       if (!segment) continue;
       if (segment->cached > older) break;
       older -= segment->cached;
-      if (segment->written) continue;
+      // Its pages may be written to again at any time.
+      if (segment->written || ref.region->is_random) continue;
       if (started >= at_most) return true;
       started += segment->cached;
     }
@@ -227,7 +228,7 @@ void FileWindow::evict(Bytes bytes) {
   for (std::size_t done = 0, started = 0; done < count; ++done) {
     while (started < std::min(count, done + kInFlight)) start_writing(next_to_go_[started++]);
     const SegmentRef& ref = next_to_go_[done];
-    unmap(ref) ? drop(ref) : still_mapped.push_back(ref);
+    unmap(ref, !still_mapped.empty()) ? drop(ref) : still_mapped.push_back(ref);
   }
   if (still_mapped.empty()) return;
   {
@@ -255,7 +256,7 @@ void FileWindow::start_writing(const SegmentRef& ref) {
   target.file->start_writing(target.span);
 }
 
-bool FileWindow::unmap(const SegmentRef& ref) {
+bool FileWindow::unmap(const SegmentRef& ref, bool world_will_stop) {
   const auto target = target_of(ref);
   if (!target) return true;
   {
@@ -268,6 +269,7 @@ bool FileWindow::unmap(const SegmentRef& ref) {
   if (!segment) return true;
   segment->cost_of_misses = 0;
   if (std::exchange(segment->is_read_whole, false)) ref.region->advise_reads(false);
+  if (world_will_stop && segment->mode == Mode::kPrivate) return false;
   return !segment->is_in_file() || try_to_unmap(*segment);
 }
 
@@ -279,7 +281,9 @@ void FileWindow::drop(const SegmentRef& ref) {
   const Bytes before = std::exchange(segment->cached, 0);
   segment->cached = count_cached(*segment, true);
   evicted_ += excess(before, segment->cached);
-  segment->read_ahead = segment->written = false;
+  cached_ = excess(cached_ + segment->cached, before);
+  segment->read_ahead = false;
+  if (segment->mode == Mode::kShared) segment->written = false;
   segment->is_on_disk = true;
   segment->evicted_when = Clock::now();
   // Pages that cannot be dropped, such as locked ones, must not pass for refaults.

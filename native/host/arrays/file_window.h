@@ -21,8 +21,9 @@ class FileWindow {
 
   void evict(Bytes bytes);
 
-  // From the last survey. Since a fork, other processes may count some of the same cache.
+  // At the last survey, less what has been evicted since.
   Bytes cached() const { return cached_; }
+  // From the last survey. Since a fork, other processes may count some of the same cache.
   Bytes cached_and_counted_here() const { return cached_here_; }
   Bytes size_counted_elsewhere() const { return size_elsewhere_; }
 
@@ -30,7 +31,7 @@ class FileWindow {
   std::optional<Arrival> survey_segment(const SegmentRef&, bool thorough);
   void start_writing(const SegmentRef&);
   // False if some pages can be unmapped only while the world is stopped.
-  bool unmap(const SegmentRef&);
+  bool unmap(const SegmentRef&, bool world_will_stop);
   void drop(const SegmentRef&);
 
   EvictionOrder order_;
