@@ -83,7 +83,7 @@ def test_sequential_pass(benchmark, record_property, shape, line, writes):
     record_property("disk write GB/s", (DATA - BUDGET) / write / 1e9)
     record_property("disk read GB/s", (DATA - BUDGET) / read / 1e9)
     record_property("x disk", ratio)
-    assert ratio <= 1.5
+    assert ratio <= 1.3
 
 
 @pytest.mark.parametrize(
@@ -112,24 +112,3 @@ def test_allocation_that_fits(benchmark, record_property, line):
     benchmark.pedantic(compare_new_processes, rounds=7)
     record_property("x plain", statistics.median(ratios))
     assert statistics.median(ratios) <= 1.05
-
-
-@pytest.mark.parametrize(
-    "line", ["x[places].sum()", "x[places] += 1", "x[np.sort(places)].sum()", "x.sort()"]
-)
-def test_random_access(benchmark, record_property, line):
-    """There is no target: this is the figure to publish."""
-    count = DATA // 8
-    refill = "random.random(out=x)" if line == "x.sort()" else "pass"
-    seconds = {}
-
-    def measure(budget):
-        with program(budget) as step:
-            step(f"random = np.random.default_rng(0); x = np.ones({count}); {refill}")
-            step(f"places = random.integers({count}, size=10_000)")
-            seconds[budget] = step(line)
-
-    measure(None)
-    benchmark.pedantic(measure, [BUDGET])
-    record_property("seconds", seconds[BUDGET])
-    record_property("plain seconds", seconds[None])

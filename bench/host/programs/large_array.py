@@ -6,7 +6,11 @@ import numpy as np
 from measured import measured
 
 random = np.random.default_rng(0)
-x = random.random(1 << 29)
+x = (
+    random.integers(1 << 62, size=1 << 29)
+    if sys.argv[1] == "sort_integers"
+    else random.random(1 << 29)
+)
 rows = x.reshape(-1, 128 * 1024 // x.itemsize)
 some_rows, places = random.integers(len(rows), size=4000), random.integers(len(x), size=10_000)
 
@@ -28,6 +32,7 @@ WORK = {
     "update_elements": update_elements,
     "sum_columns": lambda: sum(x[start :: 1 << 10].sum() for start in range(3)),
     "sort": sort,
+    "sort_integers": sort,
 }
 with measured():
     print(WORK[sys.argv[1]]())

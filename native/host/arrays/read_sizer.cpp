@@ -14,6 +14,7 @@ constexpr Bytes kSampleCost = 256 * kReadDelay;
 constexpr Duration kLongestBetweenTrials = 2s;
 constexpr Bytes kMostReachedByPasses = 12 * kHugePage;
 constexpr Duration kBetweenSamples = 20ms;
+constexpr unsigned kSamplesOfLongPass = 8;
 constexpr Bytes kLeastToSuspect = 32 * kMiB;
 constexpr Duration kLately = 1s;
 // To look at the pages of one takes as long as a read.
@@ -164,11 +165,13 @@ bool ReadSizer::judge(Region& region, const MissSample& sample, bool is_scattere
   region.is_on_trial = false;
   // Where the cache nearly holds all that is wanted, whatever else is read pushes some of that out.
   ReadSize size = sample.cheapest(is_sparing_ && region.is_random ? 3 : 1);
-  // Huge reads of an array in random use are so dear that one sample is not enough.
-  const bool seemed_a_pass = std::exchange(region.seems_a_pass, size == ReadSize::kHuge);
-  if (region.is_random && region.seems_a_pass && !seemed_a_pass) return false;
-  region.is_random = !region.seems_a_pass && (region.is_random || is_scattered);
-  if (is_sparing_) size = std::min(size, ReadSize::kCluster);
+  region.samples_like_a_pass = size == ReadSize::kHuge ? region.samples_like_a_pass + 1 : 0;
+  // It takes long to gather what random use needs, so a brief pass must not undo that.
+  if (region.samples_like_a_pass >= (is_sparing_ ? kSamplesOfLongPass : 2))
+    region.is_random = false;
+  region.is_random |= is_scattered && size != ReadSize::kHuge;
+  if (region.is_random && region.samples_like_a_pass == 1) return false;
+  if (is_sparing_ || region.is_random) size = std::min(size, ReadSize::kCluster);
   // Only a trial can show that smaller reads would do.
   if (size <= region.read_size) return false;
   region.read_size = size;

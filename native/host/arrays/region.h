@@ -54,8 +54,8 @@ class Region {
 
   // The evictor's notes.
   ReadSize read_size = ReadSize::kHuge;
-  bool is_random = false;  // by the last sample of its misses
-  bool seems_a_pass = false;
+  bool is_random = false;            // by the last sample of its misses
+  unsigned samples_like_a_pass = 0;  // in a row
   bool is_on_trial = false;
   // Its last miss in small reads: the time, and how much had come into the cache by then.
   Instant missed_at{};
