@@ -7,7 +7,7 @@ namespace oversub {
 // Before a fork they run from first to last, and after it from last to first. A stage's handlers
 // may therefore use the stages below it, in parent and child. A fork may wait for a paused
 // thread's lock while the evictor waits for the fork's; the limit on an idle pause ends that.
-enum class ForkStage { kImports, kHost, kGpu, kAttribution, kTrace, kProcessTables };
+enum class ForkStage { kHost, kGpu, kAttribution, kTrace, kProcessTables };
 
 struct ForkHandlers {
   void (*before)() = nullptr;

@@ -8,6 +8,7 @@
 #include "host/arrays/arrays.h"
 #include "host/arrays/disk_traffic.h"
 #include "host/arrays/stalls.h"
+#include "host/interpose.h"
 #include "host/malloc/refusal.h"
 #include "host/watchdog/gauge.h"
 #include "host/watchdog/thresholds.h"
@@ -22,6 +23,7 @@ constinit std::atomic<Encloser> g_enclose{[](FunctionRef<void()> fork) { fork();
 thread_local std::optional<Arrays::Lock> t_lock;
 
 void before_fork() {
+  hold_off_redirection();
   t_lock.emplace();
   Arrays::instance().prepare_fork();
 }
@@ -29,6 +31,7 @@ void before_fork() {
 void after_fork_in_parent() {
   Arrays::instance().after_fork_in_parent();
   t_lock.reset();
+  allow_redirection();
 }
 
 void start_afresh(void (*take_leases)(std::span<const int>)) {
@@ -39,6 +42,7 @@ void start_afresh(void (*take_leases)(std::span<const int>)) {
   forget_disk_traffic_after_fork();
   Arrays::instance().after_fork_in_child(take_leases);
   t_lock.reset();
+  allow_redirection();
   reset_gauge_after_fork();
   forget_governor();
   set_refusing(false);

@@ -6,13 +6,11 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "base/fork_handlers.h"
 #include "base/loaded_library.h"
 
 namespace oversub::host {
 namespace {
 
-// A child that was forked during a visit would find the list of libraries locked.
 constinit std::mutex g_visiting;
 
 bool is_ours(const LoadedLibrary& library) { return library.file_name().starts_with("liboversub"); }
@@ -34,11 +32,6 @@ void with_first_definition(const char* name, FunctionRef<void(const LoadedLibrar
 }  // namespace
 
 void interpose(std::span<const Interposition> functions) {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    const auto unlock = [] { g_visiting.unlock(); };
-    on_fork(ForkStage::kImports, {[] { g_visiting.lock(); }, unlock, unlock});
-  });
   std::unordered_map<void*, void*> replacements;
   // One replacement may call several originals, so all are found first.
   for (const Interposition& function : functions) {
@@ -63,6 +56,10 @@ void interpose(std::span<const Interposition> functions) {
     });
   });
 }
+
+void hold_off_redirection() { g_visiting.lock(); }
+
+void allow_redirection() { g_visiting.unlock(); }
 
 void redirect_bound_calls(std::span<void* const> functions, void* replacement) {
   const auto count_loads = [] {

@@ -30,4 +30,8 @@ void interpose(std::span<const Interposition>);
 // This can be done while the program runs, and again for what it has loaded or bound since.
 void redirect_bound_calls(std::span<void* const> functions, void* replacement);
 
+// Around a fork, in parent and child: a child would find the list of libraries locked.
+void hold_off_redirection();
+void allow_redirection();
+
 }  // namespace oversub::host

@@ -8,6 +8,7 @@
 #include "base/notice.h"
 #include "budget/budget_table.h"
 #include "budget/ledger.h"
+#include "host/arrays/copy_hints.h"
 #include "host/arrays/pages.h"
 #include "host/malloc/preload/shim.h"
 #include "host/watchdog/plan.h"
@@ -220,6 +221,7 @@ char* Arrays::resize_in_file(char* start, Bytes size) {
     return nullptr;
   }
   in_files += region.size() - before;
+  if (region.size() > before) set_quick_to_come(region, region.size());
   Block grown = extract(blocks_.find(start));
   grown.size = size;
   insert(region.start(), std::move(grown));
@@ -373,6 +375,7 @@ void Arrays::after_fork_in_child(void (*take_leases)(std::span<const int>)) {
 void Arrays::add_region(const std::shared_ptr<Region>& region) {
   regions.insert(region);
   in_files += region->size();
+  if (!region->is_adopted()) set_quick_to_come(*region, region->size());
 }
 
 void Arrays::remove_region(std::shared_ptr<Region> region) {
@@ -382,9 +385,13 @@ void Arrays::remove_region(std::shared_ptr<Region> region) {
 
 void Arrays::forget_region(std::shared_ptr<Region> region) {
   in_files -= region->size();
+  set_quick_to_come(*region, 0);
   region->segments.clear();
   regions.erase(region);
-  if (regions.empty()) any_private = false;
+  if (!regions.empty()) return;
+  any_private = false;
+  // No survey will do so, and ordinary arrays get the same addresses.
+  withdraw_copy_hints();
 }
 
 std::set<ArrayFile*> Arrays::files() const {

@@ -83,6 +83,10 @@ class Arrays {
   enum class Zeros { kNone, kInHugePages, kAll };
   void recount_untouched(Zeros zeros = Zeros::kNone);
 
+  void set_quick_to_come(Region& region, Bytes bytes) {
+    quick_to_come += bytes - std::exchange(region.quick_to_come, bytes);
+  }
+
   // For the blocks that could move, so that `cold_bytes` tells how much of them is out of use.
   void mark_cold() const;
 
@@ -103,6 +107,7 @@ class Arrays {
   std::atomic<Bytes> untouched_zeros{0};  // the part of that which may stay so
   std::atomic<Bytes> untouched_huge{0};   // the part of those zeros that may get huge pages
   std::atomic<Bytes> in_files{0};
+  std::atomic<Bytes> quick_to_come{0};  // the part that was not cached lately, and has huge reads
   std::atomic<int> mlocks_under_way{0};
   std::atomic<bool> any_private{false};  // some region has had pages of its own
 

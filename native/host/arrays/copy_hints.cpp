@@ -54,13 +54,15 @@ void CopyHints::add(const char* start, Bytes size) {
 
 void CopyHints::put_in_force() const {
   static std::bitset<kPlaces> in_force;
+  g_any = places_.any();
   if (places_ == in_force) return;
   for (std::size_t place = 0; place < kPlaces; ++place) {
     if (places_[place] != in_force[place]) g_places[place] = places_[place];
   }
   in_force = places_;
-  g_any = places_.any();
 }
+
+void withdraw_copy_hints() { g_any = false; }
 
 Duration time_in_copy_hints() { return Duration(g_time_in_hints); }
 

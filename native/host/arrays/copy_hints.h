@@ -22,6 +22,9 @@ class CopyHints {
   std::bitset<kPlaces> places_;
 };
 
+// Any thread may call this.
+void withdraw_copy_hints();
+
 // Of all threads together.
 Duration time_in_copy_hints();
 

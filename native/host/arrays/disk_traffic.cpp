@@ -11,11 +11,14 @@ namespace {
 constinit std::atomic<Bytes> g_read{0}, g_written{0};
 constinit std::atomic<Bytes> g_read_reported{0}, g_written_reported{0};
 
-void add_within(std::atomic<Bytes>& total, Bytes bytes, long rusage::* blocks) {
-  if (bytes == 0) return;
+Bytes charged(long rusage::* blocks) {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
-  total = std::min(total + bytes, Bytes{512} * (usage.*blocks));
+  return Bytes{512} * (usage.*blocks);
+}
+
+void add_within(std::atomic<Bytes>& total, Bytes bytes, long rusage::* blocks) {
+  if (bytes > 0) total = std::min(total + bytes, charged(blocks));
 }
 
 }  // namespace
@@ -30,6 +33,8 @@ DiskTraffic take_unreported_traffic() {
   };
   return {take(g_read, g_read_reported), take(g_written, g_written_reported)};
 }
+
+Bytes bytes_read_by_process() { return charged(&rusage::ru_inblock); }
 
 void note_read(Bytes at_most) { add_within(g_read, at_most, &rusage::ru_inblock); }
 

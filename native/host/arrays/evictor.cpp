@@ -51,30 +51,44 @@ class Evictor {
   bool work() {
     const State state = read_state();
     const Plan plan = plan_for(state);
-    const bool evicted = state.has_files && keep_window(state, plan);
+    const bool evicted = state.has_files && is_survey_due(state, plan) && keep_window(state, plan);
     return move_ordinary(state, plan) || evicted;
   }
 
-  bool keep_window(const State& state, Plan plan) {
-    const auto start = Clock::now();
+  static bool comes_quickly(const State& state, const Plan& plan) {
+    return state.quick_to_come > plan.lead;
+  }
+
+  bool is_survey_due(const State& state, const Plan& plan) const {
+    // Most of a cluster is read and never mapped, so the state does not show it.
+    const Bytes read = bytes_read_by_process() - read_at_survey_;
+    const bool may_be_over = read > plan.lead / 4 && window_.cached() + read > plan.window;
+    if (g_can_evict && (state.cached > plan.window || may_be_over || unfinished_)) return true;
     const bool changed =
         state.file_pages != surveyed_file_pages_ || state.other_processes.streaming > 0;
-    const bool comes_quickly = state.quick_to_come > plan.lead;
-    const bool urgent = g_can_evict && (state.cached > plan.window || unfinished_);
-    const int idle_ratio = !changed ? 200 : comes_quickly ? 10 : 30;
-    if (!urgent && start - surveyed_at_ < idle_ratio * survey_cost_) return false;
+    const int idle_ratio = !changed ? 200 : comes_quickly(state, plan) ? 10 : 30;
+    return since(surveyed_at_) >= idle_ratio * survey_cost_;
+  }
+
+  void survey(const State& state, const Plan& plan) {
     const Duration spent = time_on(CLOCK_THREAD_CPUTIME_ID);
+    read_at_survey_ = bytes_read_by_process();
     std::vector<Arrival> arrivals = window_.survey(plan);
-    const Bytes cached = window_.cached();
-    set_surveyed(cached, surveyed_file_pages_ = state.file_pages);
+    set_surveyed(window_.cached(), surveyed_file_pages_ = state.file_pages);
     set_counted_elsewhere(window_.cached_and_counted_here(), window_.size_counted_elsewhere());
     learn_from(arrivals, state, plan);
-    plan = plan_for(read_state());
     surveyed_at_ = Clock::now();
     survey_cost_ = std::min<Clock::duration>(time_on(CLOCK_THREAD_CPUTIME_ID) - spent,
                                              2 * survey_cost_ + 100us);
     if (const auto set = meter_.judge(state)) claim_working_set(set->window, set->time_to_read);
+  }
 
+  bool keep_window(const State& before, const Plan& plan_before) {
+    survey(before, plan_before);
+    // Which reserves are needed may have changed.
+    const State state = read_state();
+    const Plan plan = plan_for(state);
+    const Bytes cached = window_.cached();
     // Arrays that fit in the window need never be written.
     unfinished_ = Arrays::instance().in_files > plan.window &&
                   window_.write_behind(std::min(plan.window * 2 / 3, kMostKeptDirty), plan.lead);
@@ -86,14 +100,18 @@ class Evictor {
     // Scattered pages are slow to survey, and if most must go anyway a few more hardly matter.
     const Bytes more = sizer_.in_random_use() > 2 * plan.window ? plan.window / 8 : 0;
     const Bytes wanted = cached - plan.window + std::min(plan.lead, plan.window) / 4;
+    const Bytes written = disk_traffic().written;
     window_.evict(std::min(wanted, plan.streaming) + more);
     // Only a paused program shows whether eviction works, and then the figure falls.
     failures_ = cached == cached_before_ ? failures_ + 1 : 0;
     cached_before_ = cached;
     g_can_evict = failures_ < kAttemptsToEvict;
-    if (comes_quickly || window_.cached() > plan.window) return unfinished_ = g_can_evict;
-    // Little can have come meanwhile, so this spares a survey.
-    set_surveyed(window_.cached(), surveyed_file_pages_ = read_state().file_pages);
+    const Bytes left = window_.cached() + bytes_read_by_process() - read_at_survey_;
+    if (comes_quickly(state, plan) || disk_traffic().written > written || left > plan.window) {
+      return unfinished_ = g_can_evict;
+    }
+    // That was brief, and this spares a survey.
+    set_surveyed(left, surveyed_file_pages_ = read_state().file_pages);
     return unfinished_;
   }
 
@@ -101,7 +119,6 @@ class Evictor {
     const Arrays::Lock lock;
     std::erase_if(arrivals, [](const Arrival& each) { return !each.segment.get(); });
     sizer_.note(arrivals, state, plan);
-    set_slow_to_come(sizer_.slow_to_come());
     for (const Arrival& arrival : arrivals) {
       meter_.note(arrival, sizer_);
       note_miss(arrival.segment.region.get(), arrival.segment.get()->address,
@@ -136,6 +153,7 @@ class Evictor {
   WorkingSetMeter meter_;
   FileMigrator migrator_;
   Bytes surveyed_file_pages_ = 0;
+  Bytes read_at_survey_ = 0;
   Bytes cached_before_ = 0;
   Clock::time_point surveyed_at_;
   Clock::duration survey_cost_{};

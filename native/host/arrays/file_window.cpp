@@ -282,6 +282,10 @@ void FileWindow::drop(const SegmentRef& ref) {
   segment->cached = count_cached(*segment, true);
   evicted_ += excess(before, segment->cached);
   cached_ = excess(cached_ + segment->cached, before);
+  if (Region& region = *ref.region; region.reads_huge_pages(*segment)) {
+    Arrays::instance().set_quick_to_come(region,
+                                         region.quick_to_come + excess(before, segment->cached));
+  }
   segment->read_ahead = false;
   if (segment->mode == Mode::kShared) segment->written = false;
   segment->is_on_disk = true;

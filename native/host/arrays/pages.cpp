@@ -119,5 +119,10 @@ void for_each_stretch_of_file(char* start, Bytes size, FunctionRef<void(char*, B
   if (has_pages) visit(first, at - first);
 }
 
+void unmap_pages_of_files(char* start, Bytes size) {
+  for_each_stretch_of_file(
+      start, size, [](char* first, Bytes length) { madvise(first, length, MADV_DONTNEED); });
+}
+
 }  // namespace page_map
 }  // namespace oversub::host

@@ -34,5 +34,8 @@ std::vector<bool> mapped_pages(const char* start, Bytes size);
 // Visits each longest stretch that has pages of a file mapped, and none of its own.
 void for_each_stretch_of_file(char* start, Bytes size, FunctionRef<void(char*, Bytes)> visit);
 
+// They stay in the cache. In a private mapping, a write that comes meanwhile would be lost.
+void unmap_pages_of_files(char* start, Bytes size);
+
 }  // namespace page_map
 }  // namespace oversub::host

@@ -27,6 +27,12 @@ class ReadCosts {
 
   Bytes bytes(ReadSize size) const { return bytes_[static_cast<int>(size)]; }
 
+  // Some disks are set to read so far ahead that a cluster is no use.
+  ReadSize largest_small_size() const {
+    const Bytes cluster = bytes(ReadSize::kCluster);
+    return cluster > kPageSize && cluster <= kHugePage / 2 ? ReadSize::kCluster : ReadSize::kPage;
+  }
+
   // Of reading that much, in pieces of that size. Huge pages spare most of the kernel's work.
   Bytes of(Bytes total, ReadSize size) const {
     const Bytes each = kReadDelay + (size == ReadSize::kHuge ? kHugePage * 2 / 5 : bytes(size));
@@ -70,6 +76,7 @@ class MissSample {
   // All but single pages count `penalty` times.
   ReadSize cheapest(unsigned penalty) const {
     return *std::ranges::min_element(kReadSizes, {}, [&](ReadSize size) {
+      if (size == ReadSize::kCluster && size != costs_.largest_small_size()) return ~Bytes{0};
       return (size == ReadSize::kPage ? 1 : penalty) *
              costs_.of(tallies_[static_cast<int>(size)].reads * costs_.bytes(size), size);
     });

@@ -4,6 +4,7 @@
 
 #include "host/arrays/arrays.h"
 #include "host/arrays/copy_hints.h"
+#include "host/arrays/evictor.h"
 #include "host/arrays/pages.h"
 
 namespace oversub::host {
@@ -52,16 +53,16 @@ void add_misses(const SegmentRef& ref, const std::vector<bool>& was_cached, Miss
 
 void ReadSizer::note(std::span<const Arrival> arrivals, const State& state, const Plan& plan) {
   // Huge reads wait for the room that the plan has kept for them since they were chosen.
-  if (state.cached <= plan.window + plan.lead / 2) {
+  if (state.cached <= plan.window + plan.lead / 2 || !evictor_status().can_evict) {
     for (const auto& region : Arrays::instance().regions) region->advise_reads(true);
   }
   for (const Arrival& arrival : arrivals) {
     Region& region = *arrival.segment.region;
-    if (region.read_size != ReadSize::kPage && !arrival.segment.get()->is_read_whole)
-      suspect(arrival);
+    Segment& segment = *arrival.segment.get();
+    if (region.read_size != ReadSize::kPage && !segment.is_read_whole) suspect(arrival);
     if (region.read_size == ReadSize::kHuge) continue;
     region.missed_at = Clock::now();
-    arrival.segment.get()->cost_of_misses += costs_.of(arrival.bytes, region.read_size);
+    segment.cost_of_misses += costs_.of(arrival.bytes, region.read_size);
   }
   if (!std::exchange(has_just_changed_, false)) sample(arrivals);
   start_trial_if_due(plan.window);
@@ -71,9 +72,9 @@ void ReadSizer::note(std::span<const Arrival> arrivals, const State& state, cons
 }
 
 Bytes ReadSizer::weight_of(const Arrival& arrival) const {
-  if (arrival.segment.get()->is_read_whole || !arrival.segment.region->is_random)
-    return arrival.bytes;
-  const Bytes cost = costs_.of(arrival.bytes, arrival.segment.region->read_size);
+  const Region& region = *arrival.segment.region;
+  if (!region.is_random || region.reads_huge_pages(*arrival.segment.get())) return arrival.bytes;
+  const Bytes cost = costs_.of(arrival.bytes, region.read_size);
   return static_cast<Bytes>(static_cast<double>(cost) / costs_.of(kHugePage, ReadSize::kHuge) *
                             kHugePage);
 }
@@ -118,15 +119,16 @@ void ReadSizer::sample(std::span<const Arrival> arrivals) {
     const Segment& segment = *ref.get();
     const std::pair key{ref.region.get(), ref.index};
     const auto known = sample_.find(key);
+    // Since a fork, what is first seen may have been there all along.
+    const bool is_all_new =
+        arrival->is_first && (segment.evicted_at || !segment.file().is_inherited());
     if (known != sample_.end()) {
       known->second.arrived += arrival->bytes;
     } else if (sample_.size() < kMostSegmentsInSample || arrival == largest_first.front()) {
-      sample_[key] = arrival->is_first && (segment.evicted_at || !segment.file().is_inherited())
-                         ? Sampled{ref, {}, arrival->bytes}
-                         : Sampled{ref, resident_pages(segment.address, segment.span.size)};
+      sample_[key] = is_all_new ? Sampled{ref, {}, arrival->bytes}
+                                : Sampled{ref, resident_pages(segment.address, segment.span.size)};
     }
-    if (has_begun || arrival->is_first)
-      sample_cost_ += costs_.of(arrival->bytes, ref.region->read_size);
+    if (has_begun || is_all_new) sample_cost_ += costs_.of(arrival->bytes, ref.region->read_size);
   }
   if (sample_cost_ >= kSampleCost) judge_sample();
 }
@@ -171,7 +173,7 @@ bool ReadSizer::judge(Region& region, const MissSample& sample, bool is_scattere
     region.is_random = false;
   region.is_random |= is_scattered && size != ReadSize::kHuge;
   if (region.is_random && region.samples_like_a_pass == 1) return false;
-  if (is_sparing_ || region.is_random) size = std::min(size, ReadSize::kCluster);
+  if (is_sparing_ || region.is_random) size = std::min(size, costs_.largest_small_size());
   // Only a trial can show that smaller reads would do.
   if (size <= region.read_size) return false;
   region.read_size = size;
@@ -196,8 +198,9 @@ void ReadSizer::spare_the_reserve(const State& state) {
   with.quick_to_come = ~Bytes{0};
   without.quick_to_come = 0;
   const Plan least = plan_for(with), most = plan_for(without);
-  is_sparing_ = random > 0 && random + least.streaming > least.window &&
-                most.window > least.window && random < 2 * most.window;
+  is_sparing_ = costs_.largest_small_size() == ReadSize::kCluster && random > 0 &&
+                random + least.streaming > least.window && most.window > least.window &&
+                random < 2 * most.window;
   if (!is_sparing_) return;
   for (const auto& region : regions)
     region->read_size = std::min(region->read_size, ReadSize::kCluster);
@@ -233,15 +236,19 @@ void ReadSizer::read_whole_what_fits(const Plan& plan) {
 }
 
 void ReadSizer::put_small_reads_in_force() {
-  slow_to_come_ = 0;
   CopyHints hints;
   for (const auto& region : Arrays::instance().regions) {
     has_just_changed_ |= region->advise_reads(false);
+    Bytes quick = 0;
     for (const Segment& each : region->segments) {
-      if (each.is_in_file() && region->reads_huge_pages(each)) continue;
-      slow_to_come_ += excess(each.span.size, each.cached);
-      if (each.is_in_file() && !each.is_full()) hints.add(each.address, each.span.size);
+      if (!each.is_in_file() || each.is_full()) continue;
+      if (region->reads_huge_pages(each)) {
+        quick += each.span.size - each.cached;
+      } else {
+        hints.add(each.address, each.span.size);
+      }
     }
+    Arrays::instance().set_quick_to_come(*region, quick);
   }
   hints.put_in_force();
 }

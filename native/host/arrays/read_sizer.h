@@ -15,8 +15,6 @@ class ReadSizer {
  public:
   void note(std::span<const Arrival>, const State&, const Plan&);
 
-  // What is not cached, and can come only in small reads.
-  Bytes slow_to_come() const { return slow_to_come_; }
   // The size of the regions that have lately missed in small reads.
   Bytes in_random_use() const { return in_random_use_; }
   // Its bytes or, in random use, what huge reads would have brought in the time that it took.
@@ -56,7 +54,6 @@ class ReadSizer {
   bool has_just_changed_ = false;
 
   bool is_sparing_ = false;
-  Bytes slow_to_come_ = 0;
   Bytes in_random_use_ = 0;
 };
 

@@ -53,6 +53,7 @@ class Region {
   bool is_sparse = false;
 
   // The evictor's notes.
+  Bytes quick_to_come = 0;
   ReadSize read_size = ReadSize::kHuge;
   bool is_random = false;            // by the last sample of its misses
   unsigned samples_like_a_pass = 0;  // in a row

@@ -59,10 +59,7 @@ bool Segment::is_behind(const Mapping& part) const {
   return file().is_behind(part) && part.offset == span_of(part, span).offset;
 }
 
-void Segment::unmap_pages_of_file() const {
-  page_map::for_each_stretch_of_file(
-      address, span.size, [](char* start, Bytes size) { madvise(start, size, MADV_DONTNEED); });
-}
+void Segment::unmap_pages_of_file() const { page_map::unmap_pages_of_files(address, span.size); }
 
 // Atomic for other threads: earlier writes are in the file, and later ones are copied on write.
 bool Segment::make_private(char* start, Bytes size, const Mappings& mappings,

@@ -10,6 +10,7 @@
 #include <span>
 
 #include "budget/ledger.h"
+#include "host/arrays/pages.h"
 #include "host/interpose.h"
 #include "host/libraries/shared_copy.h"
 #include "host/threads/signals.h"
@@ -159,7 +160,9 @@ void release_shared_copies() {
   const TableLock lock;
   for (const NotedMapping& each : mappings()) {
     if (!is_shared_copy(each)) continue;
-    madvise(reinterpret_cast<void*>(each.start.load()), each.end - each.start, MADV_DONTNEED);
+    // It may have been unmapped by a route that we do not see, and other memory put in its place.
+    page_map::unmap_pages_of_files(reinterpret_cast<char*>(each.start.load()),
+                                   each.end - each.start);
   }
 }
 

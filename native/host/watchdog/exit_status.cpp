@@ -75,7 +75,17 @@ int on_killpg(pid_t group, int signal) {
   return group < 0 ? g_killpg(group, signal) : on_kill(-group, signal);
 }
 
+void end_if_refused(const Crash& crash) {
+  if (!was_just_refused()) return;
+  const Message text("the program crashed with %s after it was refused memory", crash.name);
+  // A kernel has kept the explanation for a cell's error, which will not come.
+  exit_out_of_memory(runs_cells() ? with_host_holders(text) : text);
+}
+
 int on_raise(int signal) {
+  // faulthandler ends with this.
+  const Crash* crash = std::ranges::find(g_crashes, signal, &Crash::signal);
+  if (crash != std::end(g_crashes) && would_end_this_process(signal)) end_if_refused(*crash);
   if (is_failure_ours() && would_end_this_process(signal)) replace_status(true);
   return g_raise(signal);
 }
@@ -93,11 +103,7 @@ void on_crash(int signal, siginfo_t* info, void* context) {
                                   : previous.sa_handler(signal);
   }
   if (is_own && (signal == SIGABRT || has_default_action(signal))) {
-    if (was_just_refused()) {
-      const Message text("the program crashed with %s after it was refused memory", crash.name);
-      // A kernel has kept the explanation for a cell's error, which will not come.
-      exit_out_of_memory(runs_cells() ? with_host_holders(text) : text);
-    }
+    end_if_refused(crash);
     replace_status(true);
   }
   // A fault comes again by itself.
@@ -133,7 +139,8 @@ void catch_crashes() {
     struct sigaction action{};
     action.sa_sigaction = on_crash;
     action.sa_mask = crash.previous.sa_mask;
-    action.sa_flags = SA_SIGINFO | (crash.previous.sa_flags & (SA_ONSTACK | SA_RESTART));
+    action.sa_flags =
+        SA_SIGINFO | (crash.previous.sa_flags & (SA_ONSTACK | SA_RESTART | SA_NODEFER));
     sigaction(crash.signal, &action, nullptr);
   }
 }

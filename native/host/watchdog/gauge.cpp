@@ -15,7 +15,7 @@ constinit FootprintMeter g_meter;
 constinit std::atomic<Bytes> g_birth_room{0};
 constinit std::atomic<Bytes> g_usual_slack{0};
 constinit std::atomic<std::int64_t> g_cached_less_file_pages{0};
-constinit std::atomic<Bytes> g_cached_here{0}, g_size_elsewhere{0}, g_slow_to_come{0};
+constinit std::atomic<Bytes> g_cached_here{0}, g_size_elsewhere{0};
 
 }  // namespace
 
@@ -35,7 +35,7 @@ State read_state() {
               .file_pages = footprint.file_pages,
               .granted_window = granted_window(),
               .has_files = in_files > 0};
-  state.quick_to_come = excess(in_files, state.cached + g_slow_to_come);
+  state.quick_to_come = arrays.quick_to_come;
   state.in_files_of_others = std::min<Bytes>(g_size_elsewhere, in_files);
   state.cached_by_others = std::min(excess(state.cached, g_cached_here), state.in_files_of_others);
   exchange_usage(footprint, state);
@@ -63,8 +63,6 @@ Bytes usual_slack() { return g_usual_slack; }
 void set_surveyed(Bytes cached, Bytes file_pages) {
   g_cached_less_file_pages = static_cast<std::int64_t>(cached - file_pages);
 }
-
-void set_slow_to_come(Bytes bytes) { g_slow_to_come = bytes; }
 
 void set_counted_elsewhere(Bytes cached_here, Bytes size_elsewhere) {
   g_cached_here = cached_here;
@@ -94,7 +92,6 @@ void reset_gauge_after_fork() {
   forget_turn_after_fork();
   const Footprint inherited = g_meter.read();
   set_surveyed(0, inherited.file_pages);
-  set_slow_to_come(0);
   set_counted_elsewhere(0, Arrays::instance().in_files);
   leave_slot_to_parent(inherited.anonymous);
 }

@@ -22,9 +22,6 @@ Bytes usual_slack();
 // `file_pages` is `State::file_pages` from just before the survey.
 void set_surveyed(Bytes cached, Bytes file_pages);
 
-// What the arrays have on the disk that can come only in small reads.
-void set_slow_to_come(Bytes bytes);
-
 // Of the last survey's bytes, those that no other process counts; and the size of the segments
 // that another does count, since a fork.
 void set_counted_elsewhere(Bytes cached_here, Bytes size_elsewhere);

@@ -91,7 +91,6 @@ class Watchdog {
     notice_departures();
     const State state = read_state();
     state.other_processes.members > 0 ? activity_.sample() : Ledger::instance().note_busy();
-    libraries_.follow(state);
     const LastResorts resorts = last_resorts();
     // A notebook's kernel has no grace period: its cell fails instead.
     const Bytes signal_at = runs_cells() ? ~Bytes{0} : resorts.signal_at;
@@ -126,6 +125,7 @@ class Watchdog {
     if (actions.pause) pause_program(actions.pause_hooks);
     allow_until(Clock::now() + until_full + 1ms);
     carry_out(actions, state);
+    libraries_.follow(state);
     if (actions.pause) return 1ms;
     if (const auto start = Clock::now(); start > next_recount_) {
       recount_driver_pages(8 * kMiB);
