@@ -66,7 +66,10 @@ class Evictor {
     if (g_can_evict && (state.cached > plan.window || may_be_over || unfinished_)) return true;
     const bool changed =
         state.file_pages != surveyed_file_pages_ || state.other_processes.streaming > 0;
-    const int idle_ratio = !changed ? 200 : comes_quickly(state, plan) ? 10 : 30;
+    const int idle_ratio = !changed                     ? 200
+                           : sizer_.is_deciding()       ? 3
+                           : comes_quickly(state, plan) ? 10
+                                                        : 30;
     return since(surveyed_at_) >= idle_ratio * survey_cost_;
   }
 

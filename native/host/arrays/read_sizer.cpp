@@ -14,6 +14,7 @@ namespace {
 constexpr Bytes kSampleCost = 256 * kReadDelay;
 constexpr Duration kLongestBetweenTrials = 2s;
 constexpr Bytes kMostReachedByPasses = 12 * kHugePage;
+constexpr Duration kLongestDecision = 200ms;
 constexpr Duration kBetweenSamples = 20ms;
 constexpr unsigned kSamplesOfLongPass = 8;
 constexpr Bytes kLeastToSuspect = 32 * kMiB;
@@ -59,6 +60,7 @@ void ReadSizer::note(std::span<const Arrival> arrivals, const State& state, cons
   for (const Arrival& arrival : arrivals) {
     Region& region = *arrival.segment.region;
     Segment& segment = *arrival.segment.get();
+    latest_arrival_ = std::max(latest_arrival_, segment.arrived_at);
     if (region.read_size != ReadSize::kPage && !segment.is_read_whole) suspect(arrival);
     if (region.read_size == ReadSize::kHuge) continue;
     region.missed_at = Clock::now();
@@ -104,6 +106,8 @@ void ReadSizer::start_trial_if_due(Bytes window) {
   sample_cost_ = 0;
   next_sample_ = Clock::now();
   tried_at_ = Clock::now();
+  deciding_until_ = tried_at_ + kLongestDecision;
+  between_trials_ = std::min(2 * between_trials_, kLongestBetweenTrials);
 }
 
 void ReadSizer::sample(std::span<const Arrival> arrivals) {
@@ -156,11 +160,12 @@ void ReadSizer::judge_sample() {
     has_changed |= judge(*region, sample, is_scattered);
     are_all_passes &= region->read_size == ReadSize::kHuge;
   }
-  if (is_scattered) between_trials_ = kBetweenTrials;
   if (are_all_passes) end_trial();
   sample_.clear();
   sample_cost_ = 0;
-  if (!has_changed) next_sample_ = Clock::now() + kBetweenSamples;
+  if (has_changed) return;
+  deciding_until_ = {};
+  next_sample_ = Clock::now() + kBetweenSamples;
 }
 
 bool ReadSizer::judge(Region& region, const MissSample& sample, bool is_scattered) {
@@ -171,7 +176,9 @@ bool ReadSizer::judge(Region& region, const MissSample& sample, bool is_scattere
   // It takes long to gather what random use needs, so a brief pass must not undo that.
   if (region.samples_like_a_pass >= (is_sparing_ ? kSamplesOfLongPass : 2))
     region.is_random = false;
-  region.is_random |= is_scattered && size != ReadSize::kHuge;
+  if (is_scattered && size != ReadSize::kHuge && !std::exchange(region.is_random, true)) {
+    between_trials_ = kBetweenTrials;
+  }
   if (region.is_random && region.samples_like_a_pass == 1) return false;
   if (is_sparing_ || region.is_random) size = std::min(size, costs_.largest_small_size());
   // Only a trial can show that smaller reads would do.
@@ -186,7 +193,6 @@ void ReadSizer::end_trial() {
     if (std::exchange(region->is_on_trial, false) && !region->is_random)
       region->read_size = ReadSize::kHuge;
   }
-  between_trials_ = std::min(2 * between_trials_, kLongestBetweenTrials);
 }
 
 // Huge reads cost a good part of the window, which may be just what random use is short of.
@@ -214,7 +220,8 @@ void ReadSizer::read_whole_what_fits(const Plan& plan) {
     const bool is_random = is_in_random_use(region);
     if (is_random) in_random_use_ += region->size();
     for (const Segment& each : region->segments) {
-      if (!is_random && !each.is_reused) continue;
+      const bool is_young = each.arrived_at + plan.window / 4 > latest_arrival_;
+      if (!is_random && !each.is_reused && !is_young) continue;
       taken += each.is_read_whole ? each.span.size : each.cached;
       wanted += is_random ? each.span.size : each.cached;
       if (is_random) evicted_when = std::max(evicted_when, each.evicted_when);

@@ -15,13 +15,15 @@ class ReadSizer {
  public:
   void note(std::span<const Arrival>, const State&, const Plan&);
 
+  // Reads may be far too small just now, so surveys should come quickly.
+  bool is_deciding() const { return Clock::now() < deciding_until_; }
   // The size of the regions that have lately missed in small reads.
   Bytes in_random_use() const { return in_random_use_; }
   // Its bytes or, in random use, what huge reads would have brought in the time that it took.
   Bytes weight_of(const Arrival&) const;
 
  private:
-  static constexpr Duration kBetweenTrials = 250ms;
+  static constexpr Duration kBetweenTrials = 125ms;
 
   struct Sampled {
     SegmentRef segment;
@@ -49,10 +51,11 @@ class ReadSizer {
 
   std::map<std::pair<Region*, std::size_t>, Sampled> sample_;
   Bytes sample_cost_ = 0;
-  Instant next_sample_;
+  Instant next_sample_, deciding_until_;
   // What comes just after a change may be from reads that were under way.
   bool has_just_changed_ = false;
 
+  Bytes latest_arrival_ = 0;
   bool is_sparing_ = false;
   Bytes in_random_use_ = 0;
 };

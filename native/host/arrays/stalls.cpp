@@ -8,6 +8,7 @@
 #include "base/own_threads.h"
 #include "base/wakeup.h"
 #include "host/arrays/copy_hints.h"
+#include "host/arrays/disk_traffic.h"
 #include "host/arrays/stall_warning.h"
 #include "host/threads/pause.h"
 #include "host/threads/program_threads.h"
@@ -15,6 +16,7 @@
 namespace oversub::host {
 namespace {
 
+constexpr Duration kLongestBetweenSurveys = 250ms;
 constexpr Duration kShortestPeriod = 5ms;
 // Faults that come later than this after the arrays' last ones are of other files.
 constexpr Duration kWatchAfterArrival = 500ms;
@@ -41,7 +43,8 @@ struct Use {
   }
 };
 
-Use use_between(const Reading& before, Reading& now, pid_t thread, double passed) {
+Use use_between(const Reading& before, Reading& now, pid_t thread, double passed,
+                bool disk_is_read) {
   const bool has_missed = now.times.major_faults != before.times.major_faults;
   if (now.times.state == 'D') {
     const auto blocked = has_missed ? std::nullopt : blocked_in(thread);
@@ -52,9 +55,12 @@ Use use_between(const Reading& before, Reading& now, pid_t thread, double passed
   const double ran = seconds(now.times.running - before.times.running);
   const double queued = seconds(now.times.queued - before.times.queued);
   const double waited = now.waits_for_pages ? std::max(passed - ran - queued, 0.0) : 0;
-  // The kernel's own work is half of a small read.
+  // The kernel's own work is half of a small read, and most of a write to what was read ahead. But
+  // ordinary memory too must be zeroed when it is first filled.
+  const bool has_paged =
+      disk_is_read && (has_missed || now.times.minor_faults != before.times.minor_faults);
   const double lost =
-      waited + (has_missed ? seconds(now.times.in_kernel - before.times.in_kernel) : 0);
+      waited + (has_paged ? seconds(now.times.in_kernel - before.times.in_kernel) : 0);
   // Each miss also sends it to the back of the processor's queue.
   const double share = ran + waited > 0 ? std::min(lost / (ran + waited), 1.0) : 0;
   return {ran + queued + waited, lost + share * queued, (1 - share) * queued};
@@ -119,6 +125,8 @@ class StallMeter {
   Use read_threads(double passed, pid_t& worst) {
     std::vector<pid_t> threads;
     for_each_program_thread([&](pid_t thread) { threads.push_back(thread); });
+    if (read_.of(disk_traffic().read) > 0) read_at_ = Clock::now();
+    const bool disk_is_read = since(read_at_) < kLongestBetweenSurveys;
     const auto earlier = std::exchange(readings_, {});
     Use all;
     double most = 0;
@@ -133,7 +141,7 @@ class StallMeter {
       }
       Reading& reading = readings_[thread] = {times_of(thread)};
       if (!is_known || reading.times.running < before->second.times.running) continue;
-      const Use use = use_between(before->second, reading, thread, passed);
+      const Use use = use_between(before->second, reading, thread, passed, disk_is_read);
       all += use;
       if (use.in_faults > most) most = use.in_faults, worst = thread;
     }
@@ -141,7 +149,8 @@ class StallMeter {
   }
 
   std::map<pid_t, Reading> readings_;
-  Growth clock_, paused_, in_hints_, in_own_threads_;
+  Growth clock_, paused_, in_hints_, in_own_threads_, read_;
+  Instant read_at_;
 };
 
 }  // namespace

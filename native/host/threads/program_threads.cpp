@@ -88,7 +88,7 @@ Duration user_time_of(pid_t thread) { return ticks_of(thread, kUserTicks); }
 ThreadTimes times_of(pid_t thread) {
   const Stat stat = stat_of(thread);
   const Duration in_user_code = user_time_of(thread);
-  ThreadTimes times{stat.state, stat.major_faults, time_on(cpu_clock_of(thread)),
+  ThreadTimes times{stat.state, stat.minor_faults, stat.major_faults, time_on(cpu_clock_of(thread)),
                     ticks_of(thread, kAllTicks) - in_user_code};
   for_each_line_of_thread(thread, "schedstat", [&](std::string_view line) {
     line.remove_prefix(std::min(line.find(' '), line.size()));

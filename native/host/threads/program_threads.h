@@ -37,7 +37,7 @@ Duration user_time_of(pid_t thread);
 
 struct ThreadTimes {
   char state = 'X';
-  std::uint64_t major_faults = 0;
+  std::uint64_t minor_faults = 0, major_faults = 0;
   Duration running{};
   Duration in_kernel{};  // The part of that, in ticks of the scheduler.
   Duration queued{};     // For a processor.
