@@ -12,6 +12,8 @@ from oversub.tools.trace import Trace
 _MOST = 5
 _DISK_SLOWER = 10  # Than the bus, roughly.
 _NOTABLE_SIZE = 64 * MIB
+_NO_LINE = "Most of the RAM belongs to no source line"
+_MAPPED_ITSELF = "Memory that a library maps itself has no line, and shows only in the breakdown."
 _MEMORY_NAMES = {
     "gpu": "GPU memory",
     "pool": "pool memory",
@@ -234,13 +236,18 @@ def _swap(view: Json) -> Iterator[Json]:
 
 def _largest_holder(view: Json) -> Iterator[Json]:
     kinds = [each for each in _live_kinds(view).items() if each[1]["at_peak"]["bytes"]]
+    ram = size(view["totals"]["host"]["peak"])
     if not kinds:
+        # Samples of small blocks may have found nothing at all.
+        host = view["totals"]["host"]
+        if host["limit"] and host["peak"] >= max(_NOTABLE_SIZE, host["limit"] // 2):
+            text = f"RAM peaked at {ram}, and no line was seen to hold any. {_MAPPED_ITSELF}"
+            yield _finding("largest_holder", "plain", _NO_LINE, text)
         return
     name, kind = max(kinds, key=lambda each: each[1]["at_peak"]["bytes"])
     line, live, whole = kind["lines"][0], kind["at_peak"]["bytes"], kind["shares_of"]
     title = f"{line['label']} held {line['at_peak']['bytes'] / whole:.0%} of the {_SHARES_OF[name]}"
     held = _holding(line["at_peak"], line["sampled"], kind["peak_is_exact"])
-    ram = size(view["totals"]["host"]["peak"])
     if name in ("gpu", "pool"):
         text = f"That is {held}, of {size(whole)} that was live at the peak."
     elif whole == live:
@@ -251,9 +258,9 @@ def _largest_holder(view: Json) -> Iterator[Json]:
     elif whole - live >= max(_NOTABLE_SIZE, whole // 2):
         text = (
             f"RAM peaked at {ram}, and all lines together held only {size(live)}: {title}. "
-            "Memory that a library maps itself has no line, and shows only in the breakdown."
+            f"{_MAPPED_ITSELF}"
         )
-        title = "Most of the RAM belongs to no source line"
+        title = _NO_LINE
     else:
         text = f"That is {held}. RAM peaked at {ram}."
     yield _finding("largest_holder", "plain", title, text)

@@ -151,9 +151,15 @@ def test_waiting_for_host_arrays_is_not_blamed_on_the_device_budget_or_the_progr
 
 def test_a_trace_that_did_not_time_host_arrays_does_not_claim_little_waiting(report):
     job = Script()
-    job.tiers = {name: value for name, value in job.tiers.items() if "arrays" not in name}
+    job.tiers = dict(list(job.tiers.items())[:16])  # All that the first release wrote.
     job.sample(spill=GIB)
     assert "does not tell how long" in findings(report(job))["spilled"]
+
+
+def test_ram_with_no_holder_at_all_belongs_to_no_line(report):
+    job = Script()
+    job.sample(host=3 * GIB)
+    assert "belongs to no source line" in findings(report(job))["largest_holder"]
 
 
 @pytest.mark.parametrize(
