@@ -72,13 +72,15 @@ def test_arrow(pages, only_counts):
 def test_pytorch(pages):
     pytest.importorskip("torch")
     code = """
-        import torch
-        from oversub._native.host import observe
+        import oversub, torch
         x = torch.full((64 * MIB,), 2, dtype=torch.int64)
         assert x.sum() == 128 * MIB
-        before = observe().own_fixed
         shared = torch.ones(16 * MIB).share_memory_()
-        assert observe().own_fixed > before + 48 * MIB
+        def counted():
+            parts = {part.name: part.size for part in oversub.stats().breakdown[-1].parts}
+            return parts.get("shared and driver pages", 0)
+        # Pages that are mapped during a scan of shared memory count from the next one.
+        wait_until(lambda: counted() >= 63 * MIB)
     """
     pages(code, mib=448)
 
