@@ -1,6 +1,6 @@
 """From the traces of a run on a GPU to advice, with what its reader should know about it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from oversub.config.sizes import format_size
@@ -97,13 +97,17 @@ def _about_the_run(traces: list[Trace], program: Program) -> list[str]:
             f"It waited {last.arrays_stalled_ns / 1e9:.3g} s for host arrays, which these times "
             f"take as given. A host budget of {format_size(needed)} would have held everything."
         )
-    if own.running:
-        notes.append("The process is still running, and may yet need more memory.")
-    elif not own.ended:
-        notes.append("The process did not end normally, so the trace may lack its largest part.")
+    notes += about_the_ending(own)
     if any(message.level == "out_of_memory" for message in own.messages):
         notes.append("The process ran out of memory. What it was refused is not replayed.")
     return notes
+
+
+def about_the_ending(trace: Trace) -> Iterator[str]:
+    if trace.running:
+        yield "The process is still running, and may yet need more memory."
+    elif not trace.ended:
+        yield "The process did not end normally, so the trace may lack its largest part."
 
 
 def _about_the_kernels(program: Program, speeds: Speeds) -> list[str]:

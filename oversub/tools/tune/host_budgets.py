@@ -13,6 +13,7 @@ from typing import NamedTuple
 from oversub.config.sizes import MIB
 from oversub.errors import SettingError
 from oversub.tools.trace import Trace, TraceError
+from oversub.tools.tune.findings import about_the_ending
 
 # Processes that wait within one such stretch are taken to wait side by side.
 _STRETCH_NS = 250_000_000
@@ -132,9 +133,6 @@ def _budgets_between(least: int, most: int) -> Iterator[int]:
 
 
 def _notes(traces: list[Trace]) -> Iterator[str]:
-    if traces[0].running:
-        yield "The process is still running, and may yet need more memory."
-    elif not traces[0].ended:
-        yield "The process did not end normally, so the trace may lack its largest part."
+    yield from about_the_ending(traces[0])
     if any(message.level == "out_of_memory" for trace in traces for message in trace.messages):
         yield "The program ran out of memory. What it was refused is not counted."
