@@ -79,7 +79,7 @@ def assert_same(actual, expected):
 # The programs of the GPU tests
 
 WITHOUT_A_NUMPY_TWIN = ("own_elementwise_kernel", "generator", "random_state", "randint", "views")
-OPERATIONS = ("cupy_tiled_orders", "cupy_tiled_libraries")
+OPERATIONS = ("cupy_tiled_orders", "cupy_tiled_libraries", "cupy_tiled_factors")
 
 
 def gpu_cases(*modules):

@@ -12,6 +12,7 @@ SMALL_CHUNKS = (("OVERSUB_CHUNK_SIZE", "2M"),)
 BATCHES = [
     *Batch("cupy_tiled_orders", ROOMY, SMALL_CHUNKS).in_shares(3),
     *Batch("cupy_tiled_libraries", ROOMY, SMALL_CHUNKS).in_shares(3),
+    *Batch("cupy_tiled_factors", ROOMY, SMALL_CHUNKS).in_shares(2),
     Batch("cupy_spilled_orders", TIGHT),
     Batch("cupy_spilled_libraries", TIGHT),
 ]

@@ -21,6 +21,10 @@ def case_argsort_is_stable():
     same(lambda x: varied(x).argsort(None))
 
 
+def case_lexsort():
+    same(lambda x: cp.lexsort(varied(x).reshape(4, -1)))
+
+
 def case_sort_of_columns_and_partition_of_rows():
     same(lambda x: (cp.sort(varied(x), 0), cp.partition(x, COLUMNS // 2)[:, COLUMNS // 2]))
 
