@@ -49,6 +49,28 @@ def test_the_report_names_the_lines_of_a_program_that_spills(run_program, tmp_pa
     assert [each["device"] for each in job["breakdowns"]] == [0, None]
 
 
+GROWING = """\
+import {module} as xp
+kept = []
+while True:
+    kept.append(xp.ones((16 << 20,), dtype=xp.float32{where}))
+"""
+
+
+@pytest.mark.parametrize(("module", "where"), [("cupy", ""), ("torch", ", device='cuda'")])
+def test_the_report_says_where_memory_ran_out(start_program, tmp_path, module, where):
+    trace = str(tmp_path / "job.trace")
+    flags = *SCARCE, "--spill-budget", "0", "--trace", trace
+    process = start_program(GROWING.format(module=module, where=where), *flags)
+    _, stderr = process.communicate(timeout=75)
+    assert process.returncode == 1 and "OutOfMemoryError" in stderr, stderr
+    command = [sys.executable, "-m", "oversub", "report", trace, "--json"]
+    job = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["job"]
+    first = job["findings"][0]
+    assert (first["kind"], first["tone"]) == ("out_of_memory", "error"), job["findings"]
+    assert "at program0.py:4," in first["title"], first
+
+
 PRODUCTS = """
 import time, torch
 a = torch.randn(4096, 4096, device="cuda")
