@@ -11,6 +11,11 @@ inline constexpr Bytes kKiB = 1 << 10;
 inline constexpr Bytes kMiB = 1 << 20;
 inline constexpr Bytes kGiB = 1 << 30;
 
+struct Span {
+  Bytes offset = 0;
+  Bytes size = 0;
+};
+
 constexpr Bytes round_up(Bytes value, Bytes unit) { return (value + unit - 1) / unit * unit; }
 constexpr Bytes round_down(Bytes value, Bytes unit) { return value / unit * unit; }
 

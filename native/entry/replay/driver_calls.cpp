@@ -187,12 +187,14 @@ CUresult cuLaunchKernel(CUfunction kernel, unsigned, unsigned, unsigned, unsigne
   const CUdeviceptr data = *static_cast<CUdeviceptr*>(arguments[0]);
   const Bytes size =
       *static_cast<std::uint32_t*>(arguments[1]) * Bytes{digest_kernel::kBytesPerStep};
-  void* sums = *static_cast<void**>(arguments[3]);
+  auto* sums = *static_cast<std::uint32_t**>(arguments[3]);
   return enqueue(stream, [=] {
     machine().compute(kKernelStart + time_for(size, machine().costs.gpu_memory),
                       {{data, size, size, 0}});
     const auto contents = static_cast<std::uint32_t>(machine().memory_at(data)->contents);
-    std::memcpy(sums, &contents, sizeof contents);
+    // A trace does not say which parts a kernel wrote, so all of them change.
+    for (unsigned block = 0; block < digest_kernel::kBlocks; ++block)
+      sums[block * digest_kernel::kSumsPerBlock] = contents;
   });
 }
 

@@ -71,6 +71,10 @@ struct Chunk {
     hint = Hint::kNone;
     fetched_early = false;
   }
+  // Whether these contents are better written over the old ones, where they differ, than whole.
+  bool is_mostly_in_file(const Digest& contents) const {
+    return spill_digest && contents.is_mostly_like(*spill_digest);
+  }
   bool is_dead_by(std::uint64_t call) const { return dead_from != 0 && call >= dead_from; }
   bool idle() const { return !moving && pins == 0 && fences.passed(); }
   bool reachable() const { return mapped && !moving; }

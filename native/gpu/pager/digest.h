@@ -2,43 +2,49 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "base/bytes.h"
-#include "driver/handles.h"
 
 namespace oversub {
 
-using Digest = std::array<std::uint64_t, 2>;
-
-// A 128-bit fingerprint of a chunk, taken on the GPU, to tell whether a copy is still current.
-//
-// Each half is the sum over all 32-bit words of word * a[block] * b[thread] * c[step], modulo the
-// prime p = 2^64 - 59, where (block, thread, step) is the word's position and the keys are
-// uniformly random. For two different chunks the difference is a non-zero polynomial of degree 3 in
-// the keys, so by the Schwartz-Zippel lemma both halves agree with probability at most (3/p)^2 <
-// 2^-124.
-class Digester {
+// A fingerprint of each of a chunk's equal parts, to tell where a copy is no longer current.
+// Cheap to copy.
+class Digest {
  public:
-  static constexpr Bytes kMaxSize = 256 * kMiB;
+  using Part = std::array<std::uint64_t, 2>;
 
-  // `slots` digests can be under way at once, each from one thread.
-  explicit Digester(int slots);
-  ~Digester();
+  explicit Digest(std::vector<Part> parts)
+      : parts_(std::make_shared<const std::vector<Part>>(std::move(parts))) {}
 
-  // `size` is a multiple of 2 MiB. Waits on `done`, an event of the caller's.
-  Digest digest(int slot, CUdeviceptr data, Bytes size, CUevent done);
+  bool operator==(const Digest& other) const { return *parts_ == *other.parts_; }
+
+  // Whether at least half of the parts are as they were.
+  bool is_mostly_like(const Digest& older) const {
+    std::size_t same = 0;
+    for (std::size_t part = 0; part < parts_->size(); ++part) same += is_like(older, part);
+    return 2 * same >= parts_->size();
+  }
+
+  // The runs of parts that differ, in a chunk of this size.
+  std::vector<Span> changes_since(const Digest& older, Bytes size) const {
+    const Bytes each = size / parts_->size();
+    std::vector<Span> runs;
+    for (std::size_t part = 0; part < parts_->size(); ++part) {
+      if (is_like(older, part)) continue;
+      if (part == 0 || is_like(older, part - 1)) runs.push_back({part * each, 0});
+      runs.back().size += each;
+    }
+    return runs;
+  }
 
  private:
-  Digest combine_blocks(int slot) const;
+  bool is_like(const Digest& other, std::size_t part) const {
+    return (*parts_)[part] == (*other.parts_)[part];
+  }
 
-  Stream stream_ = make_stream();
-  Module module_;
-  CUfunction kernel_ = nullptr;
-  std::vector<std::uint64_t> block_keys_;
-  PinnedBuffer sums_;
-  CUdeviceptr sums_on_device_ = 0;
-  CUdeviceptr device_keys_ = 0;
+  std::shared_ptr<const std::vector<Part>> parts_;
 };
 
 }  // namespace oversub

@@ -4,7 +4,7 @@ namespace oversub::digest_kernel {
 
 inline constexpr unsigned kBlocks = 128;
 inline constexpr unsigned kThreads = 256;
-// In each step a thread reads four words, so the grid reads 512 KiB.
+// Each block has a contiguous share of the data, of which a thread reads four words in each step.
 inline constexpr unsigned kBytesPerStep = kBlocks * kThreads * 16;
 // A block's result: for each half, the sums over its threads of their four 16-bit limbs.
 inline constexpr unsigned kSumsPerBlock = 8;
@@ -69,7 +69,8 @@ inline constexpr char kPtx[] = R"(
   ld.param.u64 source, [data];
   ld.param.u32 left, [steps];
   ld.param.u64 step_keys, [keys];
-  mad.lo.u32 index, block, 256, thread;
+  mul.lo.u32 index, block, left;
+  mad.lo.u32 index, index, 256, thread;
   mad.wide.u32 source, index, 16, source;
   mad.wide.u32 thread_keys, thread, 16, step_keys;
   add.u64 step_keys, step_keys, 4096;
@@ -109,7 +110,7 @@ STEP:
   mad.lo.cc.u64 low1, wide, key1, low1;
   madc.hi.u64 high1, wide, key1, high1;
 
-  add.u64 source, source, 524288;
+  add.u64 source, source, 4096;
   add.u64 step_keys, step_keys, 64;
   sub.u32 left, left, 1;
   setp.ne.u32 more, left, 0;

@@ -26,7 +26,7 @@ struct Move {
   FramePtr target;  // Null for a page-out into the chunk's shadow.
 
   bool mapped = false;
-  bool copied = false;  // Bytes were written, which a clean chunk does not need.
+  Bytes copied = 0;  // None of a clean chunk, and perhaps a part of one that is in the file.
   std::optional<Digest> digest;
   SpillFile::Blocks blocks;
   std::string error;

@@ -77,9 +77,9 @@ void Mover::run(Move& move, int slot) {
   const Instant start = Clock::now();
   carry_out(move, slot);
   if (!move.error.empty()) return;
-  observers().moved({route_of(move.action), gpu_.device(), move.chunk->address, move.chunk->size,
-                     move.copied, start, move.transfer_start, move.transfer_end, move.remapping,
-                     move.pinning});
+  observers().moved({route_of(move.action), gpu_.device(), move.chunk->address,
+                     move.copied ? move.copied : move.chunk->size, move.copied > 0, start,
+                     move.transfer_start, move.transfer_end, move.remapping, move.pinning});
 }
 
 void Mover::carry_out(Move& move, int slot) {
@@ -134,7 +134,7 @@ Digest Mover::digest(Move& move, Frame& frame, int slot) {
 void Mover::copy_in(Move& move, CUdeviceptr to, CUdeviceptr from, int slot) {
   const Instant issued = Clock::now();
   copy(to, from, move.chunk->size, inbound_.get(), slots_[slot].copied.get());
-  move.copied = true;
+  move.copied = move.chunk->size;
   move.transfer_end = Clock::now();
   move.transfer_start =
       std::clamp(last_arrival_.exchange(move.transfer_end), issued, move.transfer_end);
@@ -142,7 +142,7 @@ void Mover::copy_in(Move& move, CUdeviceptr to, CUdeviceptr from, int slot) {
 
 void Mover::copy_out(Move& move, CUdeviceptr to, CUdeviceptr from) {
   std::unique_lock lock(outbound_mutex_);
-  move.copied = true;
+  move.copied = move.chunk->size;
   for (Bytes done = 0; done < move.chunk->size; done += kOutboundPiece) {
     const RemapQueue::Copying turn(gpu_.remaps());
     if (done == 0) move.transfer_start = Clock::now();
@@ -177,11 +177,15 @@ void Mover::spill_out(Move& move, int slot) {
   if (move.digest == chunk.spill_digest) return;
 
   if (chunk.blocks.empty()) move.blocks = spill_.take(chunk.size);
-  move.copied = true;
+  const std::vector<Span> changes =
+      chunk.is_mostly_in_file(*move.digest)
+          ? move.digest->changes_since(*chunk.spill_digest, chunk.size)
+          : std::vector{Span{0, chunk.size}};
+  for (const Span& change : changes) move.copied += change.size;
   const CpuView view(gpu_, *chunk.host);
-  const DiskThrottle::Permit permit(disk_writes_, chunk.size);
+  const DiskThrottle::Permit permit(disk_writes_, move.copied);
   move.transfer_start = Clock::now();
-  spill_.write(chunk.blocks.empty() ? move.blocks : chunk.blocks, view.data());
+  spill_.write(chunk.blocks.empty() ? move.blocks : chunk.blocks, view.data(), changes);
   move.transfer_end = Clock::now();
 }
 
@@ -195,7 +199,7 @@ void Mover::spill_in(Move& move, int slot) {
     spill_.read(chunk.blocks, view.data());
     move.transfer_end = Clock::now();
   }
-  move.copied = true;
+  move.copied = chunk.size;
   move.digest = digest(move, *move.target, slot);
   if (move.digest != chunk.spill_digest) {
     throw std::runtime_error("the spill file in " + spill_.folder() +

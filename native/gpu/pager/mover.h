@@ -1,7 +1,7 @@
 #pragma once
 
 #include "driver/handles.h"
-#include "gpu/pager/digest.h"
+#include "gpu/pager/digester.h"
 #include "gpu/pager/disk_throttle.h"
 #include "gpu/pager/move.h"
 

@@ -196,7 +196,7 @@ void Residence::finish(Move& move) {
 
 void Residence::commit(Move& move) {
   Chunk& chunk = *move.chunk;
-  const Bytes copied = move.copied ? chunk.size : 0;
+  const Bytes copied = move.copied;
   ++moves_done_;
   if (lane_of(move.action) != Lane::kRemap) last_transfer_ = Clock::now();
   if (move.target) {
@@ -212,7 +212,7 @@ void Residence::commit(Move& move) {
       outbound_.note(copied, move.transfer_end - move.transfer_start);
       chunk.rewritten = chunk.last_digest && chunk.last_digest != move.digest;
       chunk.host_digest = chunk.last_digest = move.digest;
-      if (chunk.spill_digest != move.digest) drop_file_copy(chunk);
+      if (!chunk.is_mostly_in_file(*move.digest)) drop_file_copy(chunk);
       device_.put(std::move(chunk.device));
       break;
     case Action::kSpillOut:

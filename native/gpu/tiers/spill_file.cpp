@@ -27,6 +27,8 @@ void for_each_run(const SpillFile::Blocks& blocks, Visit visit) {
   }
 }
 
+Span all_of(const SpillFile::Blocks& blocks) { return {0, blocks.size() * kBlock}; }
+
 [[noreturn]] void fail(int error, const std::string& action) {
   throw std::system_error(error, std::generic_category(), action);
 }
@@ -158,13 +160,13 @@ void SpillFile::give(Blocks& blocks) {
   blocks.clear();
 }
 
-void SpillFile::write(const Blocks& blocks, std::byte* data) {
+void SpillFile::write(const Blocks& blocks, std::byte* data, std::span<const Span> changes) {
   try {
-    transfer(blocks, data, true);
+    for (const Span change : changes) transfer(blocks, data, change, true);
   } catch (const std::system_error& error) {
     if (!is_for_want_of_space(error)) throw;
     free_stale_space(blocks);
-    transfer(blocks, data, true);
+    transfer(blocks, data, all_of(blocks), true);
   }
 }
 
@@ -176,11 +178,16 @@ void SpillFile::free_stale_space(const Blocks& being_replaced) {
   reservations_hold_ = false;
 }
 
-void SpillFile::read(const Blocks& blocks, std::byte* data) { transfer(blocks, data, false); }
+void SpillFile::read(const Blocks& blocks, std::byte* data) {
+  transfer(blocks, data, all_of(blocks), false);
+}
 
-void SpillFile::transfer(const Blocks& blocks, std::byte* data, bool writing) {
+void SpillFile::transfer(const Blocks& blocks, std::byte* data, Span part, bool writing) {
   for_each_run(blocks, [&](std::size_t first, Bytes offset, Bytes size) {
-    transfer_run(data + first * kBlock, offset, size, writing);
+    const Bytes run = first * kBlock;
+    const Bytes begin = std::max(run, part.offset),
+                end = std::min(run + size, part.offset + part.size);
+    if (begin < end) transfer_run(data + begin, offset + begin - run, end - begin, writing);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <mutex>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -40,8 +41,8 @@ class SpillFile {
   Blocks take(Bytes size);
   void give(Blocks& blocks);
 
-  // `data` is aligned for direct I/O.
-  void write(const Blocks& blocks, std::byte* data);
+  // `data` and `changes` are aligned for direct I/O. The blocks already hold the rest of `data`.
+  void write(const Blocks& blocks, std::byte* data, std::span<const Span> changes);
   void read(const Blocks& blocks, std::byte* data);
 
   // For a forked child, which must not keep the parent's disk space alive. Takes no lock.
@@ -52,7 +53,7 @@ class SpillFile {
   void grow(Bytes bytes);
   void measure_disk() const;
   void free_stale_space(const Blocks& being_replaced);
-  void transfer(const Blocks& blocks, std::byte* data, bool writing);
+  void transfer(const Blocks& blocks, std::byte* data, Span part, bool writing);
   void transfer_run(std::byte* data, Bytes offset, Bytes size, bool writing);
 
   const std::string folder_;

@@ -18,11 +18,6 @@
 
 namespace oversub::host {
 
-struct Span {
-  Bytes offset = 0;
-  Bytes size = 0;
-};
-
 // A file with no name that only its owner can read. Offsets are handed out once and never reused.
 // Its descriptor is among oversub's own, and `cached` to `drop` are for threads that have those.
 // They are thread-safe; the rest need the lock of the arrays.

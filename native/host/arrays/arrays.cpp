@@ -322,6 +322,12 @@ void Arrays::recount_untouched(Zeros zeros) {
   }
 }
 
+Bytes Arrays::size_of_random_regions() const {
+  Bytes total = 0;
+  for (const auto& region : regions) total += region->is_random ? region->size() : 0;
+  return total;
+}
+
 void Arrays::mark_cold() const {
   for (const auto& [start, block] : blocks_) {
     if (block.pinned || (block.region && !block.region->is_adopted())) continue;

@@ -83,6 +83,8 @@ class Arrays {
   enum class Zeros { kNone, kInHugePages, kAll };
   void recount_untouched(Zeros zeros = Zeros::kNone);
 
+  Bytes size_of_random_regions() const;
+
   void set_quick_to_come(Region& region, Bytes bytes) {
     quick_to_come += bytes - std::exchange(region.quick_to_come, bytes);
   }

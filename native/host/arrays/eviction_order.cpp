@@ -25,18 +25,17 @@ void EvictionOrder::note(std::span<const Arrival> arrivals, Bytes cached, const 
       if (segment.is_passing && probe_.get() && segment.arrived_at > probed_at_) {
         go_by_age_for_a_while(plan);
       }
-      segment.is_reused = segment.is_on_disk && now_ - segment.arrived_at < plan.window / 2;
+      segment.is_reused = segment.is_on_disk && age_of(segment) < plan.window / 2;
       segment.is_passing = segment.is_on_disk && segment.mode == Segment::Mode::kShared &&
                            now_ >= by_age_until_ && cached + plan.lead / 2 > plan.window;
     }
     segment.arrived_at = now_ += arrival.bytes;
     if (region.read_size != ReadSize::kHuge) region.missed_after = now_;
   }
-  random_ = 0;
   for (const auto& region : Arrays::instance().regions) {
     region->is_random &= now_ - region->missed_after < kWindowsOfRandomRank * plan.window;
-    if (region->is_random) random_ += region->size();
   }
+  random_ = Arrays::instance().size_of_random_regions();
   room_for_passes_ = std::max(excess(plan.window, random_ ? random_ + plan.lead / 2 : 0),
                               std::min(plan.lead, plan.window));
 }
@@ -44,7 +43,7 @@ void EvictionOrder::note(std::span<const Arrival> arrivals, Bytes cached, const 
 EvictionOrder::Rank EvictionOrder::rank_of(const SegmentRef& ref, Bytes newest,
                                            const Plan& plan) const {
   const Segment& segment = *ref.get();
-  const Bytes age = now_ - segment.arrived_at;
+  const Bytes age = age_of(segment);
   // All that is cached of it has been wanted, unless it came whole.
   if (ref.region->is_random) return segment.is_full() ? Rank::kRandom : Rank::kWanted;
   if (age < newest) return Rank::kNew;

@@ -20,6 +20,9 @@ class EvictionOrder {
 
   void send_to_back(Segment& segment) { segment.arrived_at = ++now_, segment.is_passing = false; }
 
+  // How much has come into the cache since it did.
+  Bytes age_of(const Segment& segment) const { return now_ - segment.arrived_at; }
+
   // The part of the window that arrays in random use leave.
   Bytes room_for_passes() const { return room_for_passes_; }
 

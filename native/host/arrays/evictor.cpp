@@ -121,13 +121,15 @@ class Evictor {
   void learn_from(std::vector<Arrival>& arrivals, const State& state, const Plan& plan) {
     const Arrays::Lock lock;
     std::erase_if(arrivals, [](const Arrival& each) { return !each.segment.get(); });
-    sizer_.note(arrivals, state, plan);
+    sizer_.note(arrivals, window_.order(), state, plan);
+    Bytes read = 0;
     for (const Arrival& arrival : arrivals) {
       meter_.note(arrival, sizer_);
       note_miss(arrival.segment.region.get(), arrival.segment.get()->address,
                 sizer_.weight_of(arrival));
-      if (arrival.segment.get()->is_on_disk) note_read(arrival.bytes);
+      if (arrival.segment.get()->is_on_disk) read += arrival.bytes;
     }
+    note_read(read);
     if (!arrivals.empty()) wake_stall_meter();
   }
 

@@ -21,6 +21,7 @@ class FileWindow {
 
   void evict(Bytes bytes);
 
+  const EvictionOrder& order() const { return order_; }
   // At the last survey, less what has been evicted since.
   Bytes cached() const { return cached_; }
   // From the last survey. Since a fork, other processes may count some of the same cache.

@@ -19,8 +19,6 @@ constexpr Duration kBetweenSamples = 20ms;
 constexpr unsigned kSamplesOfLongPass = 8;
 constexpr Bytes kLeastToSuspect = 32 * kMiB;
 constexpr Duration kLately = 1s;
-// To look at the pages of one takes as long as a read.
-constexpr std::size_t kMostSegmentsInSample = 32;
 
 bool is_in_pass(const SegmentRef& ref) {
   const auto is_full = [](const SegmentRef& each) { return each.get() && each.get()->is_full(); };
@@ -33,26 +31,10 @@ bool is_in_random_use(const std::shared_ptr<Region>& region) {
   return region->is_random && since(region->missed_at) < kLately;
 }
 
-void add_misses(const SegmentRef& ref, const std::vector<bool>& was_cached, MissSample& sample) {
-  const Segment& segment = *ref.get();
-  const std::vector<bool> mapped = page_map::mapped_pages(segment.address, segment.span.size);
-  using enum MissSample::After;
-  auto after = ref.previous().get() && ref.previous().get()->is_full() ? kCached : kUntouched;
-  for (std::size_t page = 0; page < mapped.size(); ++page) {
-    const auto address = reinterpret_cast<std::uintptr_t>(segment.address) + page * kPageSize;
-    if (page < was_cached.size() && was_cached[page]) {
-      after = after == kMiss ? kMiss : kCached;
-    } else if (mapped[page]) {
-      sample.add(address, std::exchange(after, kMiss), segment.came_straight_back);
-    } else {
-      after = kUntouched;
-    }
-  }
-}
-
 }  // namespace
 
-void ReadSizer::note(std::span<const Arrival> arrivals, const State& state, const Plan& plan) {
+void ReadSizer::note(std::span<const Arrival> arrivals, const EvictionOrder& order,
+                     const State& state, const Plan& plan) {
   // Huge reads wait for the room that the plan has kept for them since they were chosen.
   if (state.cached <= plan.window + plan.lead / 2 || !evictor_status().can_evict) {
     for (const auto& region : Arrays::instance().regions) region->advise_reads(true);
@@ -60,16 +42,18 @@ void ReadSizer::note(std::span<const Arrival> arrivals, const State& state, cons
   for (const Arrival& arrival : arrivals) {
     Region& region = *arrival.segment.region;
     Segment& segment = *arrival.segment.get();
-    latest_arrival_ = std::max(latest_arrival_, segment.arrived_at);
     if (region.read_size != ReadSize::kPage && !segment.is_read_whole) suspect(arrival);
     if (region.read_size == ReadSize::kHuge) continue;
     region.missed_at = Clock::now();
     segment.cost_of_misses += costs_.of(arrival.bytes, region.read_size);
   }
-  if (!std::exchange(has_just_changed_, false)) sample(arrivals);
+  if (!std::exchange(has_just_changed_, false) && Clock::now() >= next_sample_) {
+    sampler_.note(arrivals, costs_);
+    if (sampler_.cost() >= kSampleCost) judge_sample();
+  }
   start_trial_if_due(plan.window);
   spare_the_reserve(state);
-  read_whole_what_fits(plan);
+  read_whole_what_fits(order, plan);
   put_small_reads_in_force();
 }
 
@@ -102,51 +86,16 @@ void ReadSizer::start_trial_if_due(Bytes window) {
     region->is_on_trial = true;
   }
   suspects_.clear();
-  sample_.clear();
-  sample_cost_ = 0;
+  sampler_.clear();
   next_sample_ = Clock::now();
   tried_at_ = Clock::now();
   deciding_until_ = tried_at_ + kLongestDecision;
   between_trials_ = std::min(2 * between_trials_, kLongestBetweenTrials);
 }
 
-void ReadSizer::sample(std::span<const Arrival> arrivals) {
-  if (Clock::now() < next_sample_) return;
-  std::vector<const Arrival*> largest_first;
-  for (const Arrival& each : arrivals) {
-    if (!each.segment.region->reads_huge_pages(*each.segment.get())) largest_first.push_back(&each);
-  }
-  const bool has_begun = !sample_.empty();
-  std::ranges::sort(largest_first, std::greater(), &Arrival::bytes);
-  for (const Arrival* arrival : largest_first) {
-    const SegmentRef& ref = arrival->segment;
-    const Segment& segment = *ref.get();
-    const std::pair key{ref.region.get(), ref.index};
-    const auto known = sample_.find(key);
-    // Since a fork, what is first seen may have been there all along.
-    const bool is_all_new =
-        arrival->is_first && (segment.evicted_at || !segment.file().is_inherited());
-    if (known != sample_.end()) {
-      known->second.arrived += arrival->bytes;
-    } else if (sample_.size() < kMostSegmentsInSample || arrival == largest_first.front()) {
-      sample_[key] = is_all_new ? Sampled{ref, {}, arrival->bytes}
-                                : Sampled{ref, resident_pages(segment.address, segment.span.size)};
-    }
-    if (has_begun || is_all_new) sample_cost_ += costs_.of(arrival->bytes, ref.region->read_size);
-  }
-  if (sample_cost_ >= kSampleCost) judge_sample();
-}
-
 void ReadSizer::judge_sample() {
-  std::map<Region*, MissSample> samples;
-  for (const Sampled& each : std::views::values(sample_)) {
-    const Segment* segment = each.segment.get();
-    if (!segment || each.segment.region->reads_huge_pages(*segment) || each.arrived == 0) continue;
-    MissSample& sample = samples.try_emplace(each.segment.region.get(), costs_).first->second;
-    add_misses(each.segment, each.was_cached, sample);
-  }
-  std::erase_if(samples, [](const auto& each) { return each.second.is_empty(); });
-  if (samples.empty() && sample_cost_ < 4 * kSampleCost) return;
+  const std::map<Region*, MissSample> samples = sampler_.misses(costs_);
+  if (samples.empty() && sampler_.cost() < 4 * kSampleCost) return;
 
   // Over all regions together, since an array may be a list of small ones.
   Bytes places = 0, read = 0;
@@ -161,8 +110,7 @@ void ReadSizer::judge_sample() {
     are_all_passes &= region->read_size == ReadSize::kHuge;
   }
   if (are_all_passes) end_trial();
-  sample_.clear();
-  sample_cost_ = 0;
+  sampler_.clear();
   if (has_changed) return;
   deciding_until_ = {};
   next_sample_ = Clock::now() + kBetweenSamples;
@@ -197,9 +145,7 @@ void ReadSizer::end_trial() {
 
 // Huge reads cost a good part of the window, which may be just what random use is short of.
 void ReadSizer::spare_the_reserve(const State& state) {
-  const auto& regions = Arrays::instance().regions;
-  Bytes random = 0;
-  for (const auto& region : regions) random += region->is_random ? region->size() : 0;
+  const Bytes random = Arrays::instance().size_of_random_regions();
   State with = state, without = state;
   with.quick_to_come = ~Bytes{0};
   without.quick_to_come = 0;
@@ -208,11 +154,11 @@ void ReadSizer::spare_the_reserve(const State& state) {
                 random + least.streaming > least.window && most.window > least.window &&
                 random < 2 * most.window;
   if (!is_sparing_) return;
-  for (const auto& region : regions)
+  for (const auto& region : Arrays::instance().regions)
     region->read_size = std::min(region->read_size, ReadSize::kCluster);
 }
 
-void ReadSizer::read_whole_what_fits(const Plan& plan) {
+void ReadSizer::read_whole_what_fits(const EvictionOrder& order, const Plan& plan) {
   Bytes taken = plan.streaming / 4, wanted = taken;
   Instant evicted_when{};
   in_random_use_ = 0;
@@ -220,7 +166,7 @@ void ReadSizer::read_whole_what_fits(const Plan& plan) {
     const bool is_random = is_in_random_use(region);
     if (is_random) in_random_use_ += region->size();
     for (const Segment& each : region->segments) {
-      const bool is_young = each.arrived_at + plan.window / 4 > latest_arrival_;
+      const bool is_young = order.age_of(each) < plan.window / 4;
       if (!is_random && !each.is_reused && !is_young) continue;
       taken += each.is_read_whole ? each.span.size : each.cached;
       wanted += is_random ? each.span.size : each.cached;

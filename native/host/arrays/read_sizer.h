@@ -3,7 +3,8 @@
 #include <map>
 #include <span>
 
-#include "host/arrays/arrival.h"
+#include "host/arrays/eviction_order.h"
+#include "host/arrays/miss_sampler.h"
 #include "host/watchdog/plan.h"
 
 namespace oversub::host {
@@ -13,7 +14,7 @@ namespace oversub::host {
 // For the evictor's thread only, with the lock of the arrays.
 class ReadSizer {
  public:
-  void note(std::span<const Arrival>, const State&, const Plan&);
+  void note(std::span<const Arrival>, const EvictionOrder&, const State&, const Plan&);
 
   // Reads may be far too small just now, so surveys should come quickly.
   bool is_deciding() const { return Clock::now() < deciding_until_; }
@@ -25,21 +26,14 @@ class ReadSizer {
  private:
   static constexpr Duration kBetweenTrials = 125ms;
 
-  struct Sampled {
-    SegmentRef segment;
-    std::vector<bool> was_cached;  // Empty if none was.
-    Bytes arrived = 0;
-  };
-
   void suspect(const Arrival&);
   void start_trial_if_due(Bytes window);
-  void sample(std::span<const Arrival>);
   void judge_sample();
   // Returns whether its size has changed.
   bool judge(Region&, const MissSample&, bool is_scattered);
   void end_trial();
   void spare_the_reserve(const State&);
-  void read_whole_what_fits(const Plan&);
+  void read_whole_what_fits(const EvictionOrder&, const Plan&);
   void put_small_reads_in_force();
 
   ReadCosts costs_{kPageSize};
@@ -49,13 +43,11 @@ class ReadSizer {
   Instant suspected_at_, tried_at_;
   Duration between_trials_ = kBetweenTrials;
 
-  std::map<std::pair<Region*, std::size_t>, Sampled> sample_;
-  Bytes sample_cost_ = 0;
+  MissSampler sampler_;
   Instant next_sample_, deciding_until_;
   // What comes just after a change may be from reads that were under way.
   bool has_just_changed_ = false;
 
-  Bytes latest_arrival_ = 0;
   bool is_sparing_ = false;
   Bytes in_random_use_ = 0;
 };

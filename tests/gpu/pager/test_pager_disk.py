@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import random
 import resource
 import signal
 import stat
@@ -81,6 +82,37 @@ def test_clean_chunks_are_not_written_again(cuda):
     assert moved.from_spill > 0
 
 
+def change_here_and_there(cuda, arrays, changes, rounds=2):
+    """Returns the share of the bytes read from the disk that was written to it meanwhile."""
+    chance = random.Random(0)
+    for array in arrays:
+        array.check()
+    before, made = settle().moved, []
+    for array in arrays * rounds:
+        array.launch("add", 0)
+        for _ in range(changes):
+            words = chance.choice([1, 1000, 40_000])
+            first = chance.choice([0, array.words - words, chance.randrange(array.words - words)])
+            cuda.launch("add", array.pointer + 4 * first, words, 1)
+            made.append((array, first, words))
+    after = settle().moved
+    # A change that was lost shows once all of them are undone.
+    for array, first, words in made:
+        cuda.launch("add", array.pointer + 4 * first, words, 2**32 - 1)
+    for array in arrays:
+        array.check()
+    return (after.to_spill - before.to_spill) / (after.from_spill - before.from_spill)
+
+
+@pytest.mark.both_drivers
+@pytest.mark.parametrize(("size", "chunk_size"), [(4, "2M"), (6, "8M"), (14, "8M")])
+def test_only_what_has_changed_is_written_again(cuda, size, chunk_size):
+    start(device="32M", host_room=48 * MiB, chunk_size=chunk_size)
+    arrays = [Array(cuda, size * MiB, seed=seed) for seed in range(160 // size)]
+    change_here_and_there(cuda, arrays, changes=1, rounds=1)
+    assert 0 < change_here_and_there(cuda, arrays, changes=2) < 0.4
+
+
 def fill_up(cuda):
     arrays, pointer = [], OUT()
     while cuda.status.cuMemAlloc_v2(pointer, 4 * MiB) == Status.SUCCESS:
@@ -150,6 +182,25 @@ def test_a_passing_fault_is_reported_and_loses_nothing(on_failing_disk, fault):
     on_failing_disk(outlast, fault=fault)
 
 
+def outlast_while_changing_little(cuda):
+    arrays = overflow(cuda)
+    for array in arrays * 2:
+        array.check()
+
+    def heal():
+        wait_until(lambda: disk("faults_made").value >= 3)
+        set_fault("none")
+
+    set_fault("write tears")
+    healer = Background(cuda, heal)
+    change_here_and_there(cuda, arrays, changes=2)
+    healer.result()
+
+
+def test_a_torn_write_of_a_part_loses_nothing(on_failing_disk):
+    on_failing_disk(outlast_while_changing_little)
+
+
 def succumb(cuda, fault, cause):
     if fault == "write is lost":
         set_fault(fault)
@@ -194,7 +245,7 @@ def test_a_call_that_takes_all_of_memory_gets_it_from_the_disk(cuda, room_mib):
 @pytest.fixture
 def on_overcommitted_disk(run, stand_in):
     env = {"LD_PRELOAD": stand_in("overcommitted_disk", "libovercommitted_disk.so")}
-    return lambda function: run(function, env=env)
+    return lambda function, **keywords: run(function, keywords=keywords, env=env)
 
 
 def set_disk_size(size):
@@ -219,19 +270,23 @@ def test_a_disk_that_only_pretends_to_reserve_is_not_promised_twice(on_overcommi
     on_overcommitted_disk(allocate_all_and_then_write)
 
 
-def rewrite_on_a_disk_that_others_filled(cuda):
+def rewrite_on_a_disk_that_others_filled(cuda, whole):
     arrays = overflow(cuda, stall_timeout=12)
     for array in arrays:
         array.check()
     [file] = spill_files()
     set_disk_size(os.stat(file).st_blocks * 512)
-    for array in arrays * 2:
-        array.add()
+    if whole:
+        for array in arrays * 2:
+            array.add()
+    else:
+        change_here_and_there(cuda, arrays, changes=2)
     assert disk("writes_refused").value > 0
     assert cuda.status.cuMemAlloc_v2(OUT, 28 * MiB) == Status.OUT_OF_MEMORY
     for array in arrays:
         array.check()
 
 
-def test_data_can_be_rewritten_on_a_full_disk_that_copies_on_write(on_overcommitted_disk):
-    on_overcommitted_disk(rewrite_on_a_disk_that_others_filled)
+@pytest.mark.parametrize("whole", [True, False], ids=["whole", "in parts"])
+def test_data_can_be_rewritten_on_a_full_disk_that_copies_on_write(on_overcommitted_disk, whole):
+    on_overcommitted_disk(rewrite_on_a_disk_that_others_filled, whole=whole)

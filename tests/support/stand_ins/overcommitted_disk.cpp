@@ -10,6 +10,8 @@
 #include <atomic>
 #include <cerrno>
 
+#include "spill_transfers.h"
+
 #define REAL(name, ...) reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name))(__VA_ARGS__)
 
 extern "C" {
@@ -29,8 +31,7 @@ int fallocate(int file, int mode, off_t offset, off_t size) {
 }
 
 ssize_t pwrite(int file, const void* bytes, size_t size, off_t offset) {
-  // Only chunks are written in such sizes.
-  if (size < 1 << 20 || long(size) <= free_space(file)) {
+  if (!is_of_a_chunk(file, size) || long(size) <= free_space(file)) {
     return REAL(pwrite, file, bytes, size, offset);
   }
   ++writes_refused;

@@ -1,7 +1,9 @@
-#include "gpu/pager/digest.h"
+#include "gpu/pager/digester.h"
 
 #include <sys/random.h>
 
+#include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <system_error>
 
@@ -14,6 +16,8 @@ using namespace digest_kernel;
 
 constexpr std::uint64_t kPrime = ~std::uint64_t{0} - 58;
 constexpr Bytes kSlotBytes = kBlocks * kSumsPerBlock * sizeof(std::uint32_t);
+// A disk would take about as long to write less.
+constexpr Bytes kLeastPart = 128 * kKiB;
 
 std::vector<std::uint64_t> random_keys(std::size_t count) {
   std::vector<std::uint64_t> keys;
@@ -65,19 +69,19 @@ Digest Digester::digest(int slot, CUdeviceptr data, Bytes size, CUevent done) {
     driver().cuStreamSynchronize(stream_.get());  // The caller may free `data` once we throw.
     throw;
   }
-  return combine_blocks(slot);
+  return combine_blocks(slot, size);
 }
 
-Digest Digester::combine_blocks(int slot) const {
+Digest Digester::combine_blocks(int slot, Bytes size) const {
   const auto* limbs = static_cast<const std::uint32_t*>(sums_.get()) + slot * kSlotBytes / 4;
-  Digest digest{};
+  std::vector<Digest::Part> parts(std::min<Bytes>(std::bit_floor(size / kLeastPart), kBlocks));
   for (unsigned index = 0; index < 2 * kBlocks; ++index, limbs += 4) {
     __uint128_t sum = 0;
     for (int limb = 0; limb < 4; ++limb) sum += __uint128_t{limbs[limb]} << (16 * limb);
-    std::uint64_t& half = digest[index % 2];
+    std::uint64_t& half = parts[index / 2 * parts.size() / kBlocks][index % 2];
     half = static_cast<std::uint64_t>((sum % kPrime * block_keys_[index] + half) % kPrime);
   }
-  return digest;
+  return Digest(std::move(parts));
 }
 
 }  // namespace oversub
