@@ -165,6 +165,7 @@ void add_copy_handlers(Handlers& handlers);
 void add_graph_handlers(Handlers& handlers);
 void add_stream_handlers(Handlers& handlers);
 void add_context_handlers(Handlers& handlers);
+void add_code_handlers(Handlers& handlers);
 void add_managed_handlers(Handlers& handlers);
 void add_unknown_handlers(Handlers& handlers);  // Last.
 

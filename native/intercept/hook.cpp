@@ -15,9 +15,9 @@ namespace {
 
 struct State {
   State() {
-    for (const auto add :
-         {add_memory_handlers, add_pointer_handlers, add_launch_handlers, add_copy_handlers,
-          add_graph_handlers, add_stream_handlers, add_managed_handlers, add_unknown_handlers}) {
+    for (const auto add : {add_memory_handlers, add_pointer_handlers, add_launch_handlers,
+                           add_copy_handlers, add_graph_handlers, add_stream_handlers,
+                           add_code_handlers, add_managed_handlers, add_unknown_handlers}) {
       add(handlers);
     }
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <condition_variable>
 #include <mutex>
 
@@ -10,20 +11,29 @@ namespace oversub {
 // Lets onto the disk only as many transfers as keep it busy, while the next waits fully prepared.
 // A disk shares its time among all that it is given, so they would otherwise end together, and
 // leave it idle while their successors are mapped.
+//
+// A series of small writes goes first, and shares the disk only with its like: each of them would
+// otherwise queue behind a large transfer.
 class DiskThrottle {
  public:
+  enum Kind { kRead, kWrite, kSmallWrites };
+
   class Permit {
    public:
-    Permit(DiskThrottle& throttle, Bytes size) : throttle_(throttle), size_(size) {
+    Permit(DiskThrottle& throttle, Kind kind, Bytes size)
+        : throttle_(throttle), kind_(kind), size_(size) {
       std::unique_lock lock(throttle.mutex_);
-      throttle.left_.wait(lock, [&] { return throttle.count_ < 2 || throttle.bytes_ < kEnough; });
-      ++throttle.count_;
-      throttle.bytes_ += size;
+      Load& load = throttle.loads_[kind];
+      ++load.waiting;
+      throttle.left_.wait(lock, [&] { return throttle.admits(kind); });
+      --load.waiting;
+      ++load.count;
+      load.bytes += size;
     }
     ~Permit() {
       std::lock_guard lock(throttle_.mutex_);
-      --throttle_.count_;
-      throttle_.bytes_ -= size_;
+      --throttle_.loads_[kind_].count;
+      throttle_.loads_[kind_].bytes -= size_;
       throttle_.left_.notify_all();
     }
     Permit(const Permit&) = delete;
@@ -31,16 +41,27 @@ class DiskThrottle {
 
    private:
     DiskThrottle& throttle_;
+    const Kind kind_;
     const Bytes size_;
   };
 
  private:
   static constexpr Bytes kEnough = 64 * kMiB;
 
+  struct Load {
+    int waiting = 0, count = 0;
+    Bytes bytes = 0;
+  };
+
+  bool admits(Kind kind) const {
+    if (kind == kSmallWrites) return loads_[kRead].count + loads_[kWrite].count == 0;
+    return loads_[kSmallWrites].waiting + loads_[kSmallWrites].count == 0 &&
+           (loads_[kind].count < 2 || loads_[kind].bytes < kEnough);
+  }
+
   std::mutex mutex_;
   std::condition_variable left_;
-  int count_ = 0;
-  Bytes bytes_ = 0;
+  std::array<Load, 3> loads_;
 };
 
 }  // namespace oversub

@@ -183,7 +183,8 @@ void Mover::spill_out(Move& move, int slot) {
           : std::vector{Span{0, chunk.size}};
   for (const Span& change : changes) move.copied += change.size;
   const CpuView view(gpu_, *chunk.host);
-  const DiskThrottle::Permit permit(disk_writes_, move.copied);
+  const auto kind = changes.size() > 1 ? DiskThrottle::kSmallWrites : DiskThrottle::kWrite;
+  const DiskThrottle::Permit permit(disk_, kind, move.copied);
   move.transfer_start = Clock::now();
   spill_.write(chunk.blocks.empty() ? move.blocks : chunk.blocks, view.data(), changes);
   move.transfer_end = Clock::now();
@@ -194,7 +195,7 @@ void Mover::spill_in(Move& move, int slot) {
   make(move, *move.target);
   {
     const CpuView view(gpu_, *move.target);
-    const DiskThrottle::Permit permit(disk_reads_, chunk.size);
+    const DiskThrottle::Permit permit(disk_, DiskThrottle::kRead, chunk.size);
     move.transfer_start = Clock::now();
     spill_.read(chunk.blocks, view.data());
     move.transfer_end = Clock::now();

@@ -45,8 +45,7 @@ class Mover {
   Stream outbound_ = make_stream();
   // Waited for by spinning: the link is idle until the next piece is issued.
   Event piece_copied_ = make_event();
-  DiskThrottle disk_reads_;
-  DiskThrottle disk_writes_;
+  DiskThrottle disk_;
   Digester digester_;
   std::vector<Slot> slots_;
 };

@@ -1,6 +1,7 @@
 """The spill file, on a disk that misbehaves: data is intact or reported lost, never wrong."""
 
 import ctypes
+import mmap
 import os
 import random
 import resource
@@ -9,10 +10,10 @@ import stat
 
 import pytest
 from support.abi import Status
-from support.cuda import OUT, CudaError, MiB
+from support.cuda import OUT, CudaError, MiB, ptx
 from support.paging import Array, Background, said, settle, spill_files, start, wait_until
 
-from oversub._native import gpu
+from oversub._native import gpu, host
 
 # In the order of support/stand_ins/failing_disk.cpp.
 FAULTS = [
@@ -111,6 +112,21 @@ def test_only_what_has_changed_is_written_again(cuda, size, chunk_size):
     arrays = [Array(cuda, size * MiB, seed=seed) for seed in range(160 // size)]
     change_here_and_there(cuda, arrays, changes=1, rounds=1)
     assert 0 < change_here_and_there(cuda, arrays, changes=2) < 0.4
+
+
+def test_code_is_loaded_only_once_the_host_tier_has_made_room(cuda):
+    start(device="16M", host_room=128 * MiB, chunk_size="2M")
+    arrays, code, taken = [Array(cuda, seed=seed) for seed in range(44)], ptx(), []
+    slack = host.usage().host.limit // 32
+    for _ in range(8):
+        # As each of a library's loads does.
+        taken.append(mmap.mmap(-1, slack // 2, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+        cuda.cuModuleLoadData(OUT, code)
+        host.observe()
+        usage = host.usage().host
+        assert usage.limit - usage.used > 0.9 * slack
+    for array in arrays:
+        array.check()
 
 
 def fill_up(cuda):

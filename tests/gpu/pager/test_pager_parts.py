@@ -24,6 +24,7 @@ pytestmark = pytest.mark.timeout(900)
         "boundaries",
         "filter",
         "key_cache",
+        "disk_turns",
     ],
 )
 def test_a_part_works_alone(run, native_programs, part):

@@ -29,7 +29,8 @@ int disk_fault = kNone;
 int faults_made = 0;
 
 static bool strikes(Fault fault, int file, size_t size) {
-  if (!is_of_a_chunk(file, size) || __atomic_load_n(&disk_fault, __ATOMIC_RELAXED) != fault) return false;
+  if (!is_of_a_chunk(file, size) || __atomic_load_n(&disk_fault, __ATOMIC_RELAXED) != fault)
+    return false;
   __atomic_add_fetch(&faults_made, 1, __ATOMIC_RELAXED);
   return true;
 }
@@ -54,8 +55,10 @@ ssize_t pwrite(int file, const void* bytes, size_t size, off_t offset) {
   if (const int error = refusal(file, size)) return fail(error);
   if (strikes(kWriteFails, file, size)) return fail(EIO);
   if (strikes(kWriteIsLost, file, size)) return size;
-  if (strikes(kWriteTears, file, size)) return REAL(pwrite, file, bytes, size / 2, offset), fail(ENOSPC);
-  return REAL(pwrite, file, bytes, strikes(kShortTransfers, file, size) ? size / 3 + 3 : size, offset);
+  if (strikes(kWriteTears, file, size))
+    return REAL(pwrite, file, bytes, size / 2, offset), fail(ENOSPC);
+  return REAL(pwrite, file, bytes, strikes(kShortTransfers, file, size) ? size / 3 + 3 : size,
+              offset);
 }
 
 ssize_t pread(int file, void* bytes, size_t size, off_t offset) {
