@@ -17,7 +17,7 @@ struct MoveEvent {
   std::optional<Route> route;  // None if the chunk was only remapped, or memory only pinned.
   int device = 0;
   std::uint64_t address = 0;
-  Bytes size = 0;       // Of what was copied, or else of the chunk.
+  Bytes size = 0;       // The chunk's, even if only parts of it were written.
   bool copied = false;  // A clean chunk moves without a copy.
   Instant start{};
   // When the copy reached the head of its link's queue, and when it ended.

@@ -18,7 +18,9 @@ class Digest {
   explicit Digest(std::vector<Part> parts)
       : parts_(std::make_shared<const std::vector<Part>>(std::move(parts))) {}
 
-  bool operator==(const Digest& other) const { return *parts_ == *other.parts_; }
+  bool operator==(const Digest& other) const {
+    return parts_ == other.parts_ || *parts_ == *other.parts_;
+  }
 
   // Whether at least half of the parts are as they were.
   bool is_mostly_like(const Digest& older) const {

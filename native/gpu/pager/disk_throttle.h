@@ -12,8 +12,8 @@ namespace oversub {
 // A disk shares its time among all that it is given, so they would otherwise end together, and
 // leave it idle while their successors are mapped.
 //
-// A series of small writes goes first, and shares the disk only with its like: each of them would
-// otherwise queue behind a large transfer.
+// Series of small writes take turns with the large transfers, behind one of which each write would
+// otherwise queue.
 class DiskThrottle {
  public:
   enum Kind { kRead, kWrite, kSmallWrites };
@@ -34,6 +34,7 @@ class DiskThrottle {
       std::lock_guard lock(throttle_.mutex_);
       --throttle_.loads_[kind_].count;
       throttle_.loads_[kind_].bytes -= size_;
+      throttle_.small_went_last_ = kind_ == kSmallWrites;
       throttle_.left_.notify_all();
     }
     Permit(const Permit&) = delete;
@@ -54,14 +55,19 @@ class DiskThrottle {
   };
 
   bool admits(Kind kind) const {
-    if (kind == kSmallWrites) return loads_[kRead].count + loads_[kWrite].count == 0;
-    return loads_[kSmallWrites].waiting + loads_[kSmallWrites].count == 0 &&
+    const Load &reads = loads_[kRead], &writes = loads_[kWrite], &small = loads_[kSmallWrites];
+    if (kind == kSmallWrites) {
+      return reads.count + writes.count == 0 &&
+             (!small_went_last_ || reads.waiting + writes.waiting == 0);
+    }
+    return small.count == 0 && (small_went_last_ || small.waiting == 0) &&
            (loads_[kind].count < 2 || loads_[kind].bytes < kEnough);
   }
 
   std::mutex mutex_;
   std::condition_variable left_;
   std::array<Load, 3> loads_;
+  bool small_went_last_ = false;
 };
 
 }  // namespace oversub

@@ -77,9 +77,9 @@ void Mover::run(Move& move, int slot) {
   const Instant start = Clock::now();
   carry_out(move, slot);
   if (!move.error.empty()) return;
-  observers().moved({route_of(move.action), gpu_.device(), move.chunk->address,
-                     move.copied ? move.copied : move.chunk->size, move.copied > 0, start,
-                     move.transfer_start, move.transfer_end, move.remapping, move.pinning});
+  observers().moved({route_of(move.action), gpu_.device(), move.chunk->address, move.chunk->size,
+                     move.copied > 0, start, move.transfer_start, move.transfer_end, move.remapping,
+                     move.pinning});
 }
 
 void Mover::carry_out(Move& move, int slot) {

@@ -87,7 +87,10 @@ Bytes Planner::score_as_victim(const Chunk& chunk, const Forecast& next) const {
   const bool dead = is_dead(chunk);
   if (dead && (chunk.home != Tier::kDevice || !next.expected)) return kNever;
   if (chunk.hint == Hint::kExpel) return next.distance;
-  if (chunk.home != Tier::kDevice) return chunk.blocks.empty() ? next.distance / 4 : next.distance;
+  if (chunk.home != Tier::kDevice) {
+    const bool has_changed = chunk.host_digest && chunk.host_digest != chunk.spill_digest;
+    return next.distance / (chunk.blocks.empty() ? 4 : has_changed ? 2 : 1);
+  }
 
   const bool is_clean = dead || (chunk.host && !chunk.rewritten);
   double cost = costs_.remap_in_bytes / chunk.size;

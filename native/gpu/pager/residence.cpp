@@ -223,7 +223,7 @@ void Residence::commit(Move& move) {
       break;
     case Action::kSpillIn:
       traffic_.from_spill += copied;
-      chunk.host_digest = move.digest;
+      chunk.host_digest = chunk.spill_digest;
       break;
     default:
       break;

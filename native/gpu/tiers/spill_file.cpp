@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <system_error>
 
 #include "base/own_threads.h"
@@ -27,7 +28,9 @@ void for_each_run(const SpillFile::Blocks& blocks, Visit visit) {
   }
 }
 
-Span all_of(const SpillFile::Blocks& blocks) { return {0, blocks.size() * kBlock}; }
+std::array<Span, 1> all_of(const SpillFile::Blocks& blocks) {
+  return {Span{0, blocks.size() * kBlock}};
+}
 
 [[noreturn]] void fail(int error, const std::string& action) {
   throw std::system_error(error, std::generic_category(), action);
@@ -162,11 +165,11 @@ void SpillFile::give(Blocks& blocks) {
 
 void SpillFile::write(const Blocks& blocks, std::byte* data, std::span<const Span> changes) {
   try {
-    for (const Span change : changes) transfer(blocks, data, change, true);
+    transfer(runs_of(blocks, data, changes), true);
   } catch (const std::system_error& error) {
     if (!is_for_want_of_space(error)) throw;
     free_stale_space(blocks);
-    transfer(blocks, data, all_of(blocks), true);
+    transfer(runs_of(blocks, data, all_of(blocks)), true);
   }
 }
 
@@ -179,19 +182,24 @@ void SpillFile::free_stale_space(const Blocks& being_replaced) {
 }
 
 void SpillFile::read(const Blocks& blocks, std::byte* data) {
-  transfer(blocks, data, all_of(blocks), false);
+  transfer(runs_of(blocks, data, all_of(blocks)), false);
 }
 
-void SpillFile::transfer(const Blocks& blocks, std::byte* data, Span part, bool writing) {
+std::vector<SpillFile::Run> SpillFile::runs_of(const Blocks& blocks, std::byte* data,
+                                               std::span<const Span> parts) {
+  std::vector<Run> runs;
   for_each_run(blocks, [&](std::size_t first, Bytes offset, Bytes size) {
-    const Bytes run = first * kBlock;
-    const Bytes begin = std::max(run, part.offset),
-                end = std::min(run + size, part.offset + part.size);
-    if (begin < end) transfer_run(data + begin, offset + begin - run, end - begin, writing);
+    const Bytes start = first * kBlock;
+    for (const Span part : parts) {
+      const Bytes begin = std::max(start, part.offset);
+      const Bytes end = std::min(start + size, part.offset + part.size);
+      if (begin < end) runs.push_back({data + begin, offset + begin - start, end - begin});
+    }
   });
+  return runs;
 }
 
-void SpillFile::transfer_run(std::byte* data, Bytes offset, Bytes size, bool writing) {
+void SpillFile::transfer(std::span<const Run> runs, bool writing) {
   const int file = descriptor_;
   const auto action = [&] {
     return std::string(writing ? "cannot write" : "cannot read") + " the spill file in " + folder_;
@@ -199,26 +207,28 @@ void SpillFile::transfer_run(std::byte* data, Bytes offset, Bytes size, bool wri
   const bool direct = fcntl(file, F_GETFL) & O_DIRECT;
   std::unique_lock only_writer(buffered_write_, std::defer_lock);
   if (writing && !direct) only_writer.lock();
-  for (Bytes done = 0; done < size;) {
-    const ssize_t count = writing ? pwrite(file, data + done, size - done, offset + done)
-                                  : pread(file, data + done, size - done, offset + done);
-    if (count > 0) {
-      done += count;
-    } else if (count == 0) {
-      fail(EIO, action());
-    } else if (direct && (errno == EINVAL || errno == EFAULT)) {
-      // Some filesystems and drivers take the flag and then refuse the transfer.
-      if (fcntl(file, F_SETFL, 0) != 0) fail(errno, action());
-      break;
-    } else if (errno != EINTR) {
-      fail(errno, action());
+  for (const auto& [data, offset, size] : runs) {
+    for (Bytes done = 0; done < size;) {
+      const ssize_t count = writing ? pwrite(file, data + done, size - done, offset + done)
+                                    : pread(file, data + done, size - done, offset + done);
+      if (count > 0) {
+        done += count;
+      } else if (count == 0) {
+        fail(EIO, action());
+      } else if (direct && (errno == EINVAL || errno == EFAULT)) {
+        // Some filesystems and drivers take the flag and then refuse the transfer.
+        if (fcntl(file, F_SETFL, 0) != 0) fail(errno, action());
+        return transfer(runs, writing);
+      } else if (errno != EINTR) {
+        fail(errno, action());
+      }
     }
   }
   if (fcntl(file, F_GETFL) & O_DIRECT) return;
-  if (direct) return transfer_run(data, offset, size, writing);  // It may have been buffered.
+  if (direct) return transfer(runs, writing);  // It may have been buffered.
   // Otherwise the page cache would hold the very memory that spilling is meant to free.
   if (writing && fdatasync(file) != 0) fail(errno, action());
-  posix_fadvise(file, offset, size, POSIX_FADV_DONTNEED);
+  for (const Run& run : runs) posix_fadvise(file, run.offset, run.size, POSIX_FADV_DONTNEED);
 }
 
 }  // namespace oversub

@@ -49,12 +49,19 @@ class SpillFile {
   void close_in_child();
 
  private:
+  // Bytes that are adjacent both in memory and in the file.
+  struct Run {
+    std::byte* data;
+    Bytes offset, size;
+  };
+
+  static std::vector<Run> runs_of(const Blocks& blocks, std::byte* data,
+                                  std::span<const Span> parts);
   void open();
   void grow(Bytes bytes);
   void measure_disk() const;
   void free_stale_space(const Blocks& being_replaced);
-  void transfer(const Blocks& blocks, std::byte* data, Span part, bool writing);
-  void transfer_run(std::byte* data, Bytes offset, Bytes size, bool writing);
+  void transfer(std::span<const Run> runs, bool writing);
 
   const std::string folder_;
   Account& account_;

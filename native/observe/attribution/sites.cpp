@@ -73,6 +73,9 @@ Author author_of(std::string_view file, const Interpreter& python) {
 Attribution attribute(std::vector<SourceLine> stack, const Interpreter& python) {
   Author best = Author::kPlumbing;
   for (const SourceLine& each : stack) best = std::min(best, author_of(each.file, python));
+  for (std::size_t index = 1; index < stack.size(); ++index) {
+    if (stack[index - 1].function == "_find_and_load") stack[index].function = "<import>";
+  }
   std::erase_if(stack, [&](const SourceLine& each) { return author_of(each.file, python) > best; });
   return {site_of(std::move(stack)), best};
 }

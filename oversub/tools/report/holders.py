@@ -105,7 +105,11 @@ def _of_kind(lines: dict[Place, _Line], grid: Grid, most_lines: int | None) -> J
         for index, place in enumerate(by_most[:200])
         if index < _CHARTED or totals[place].most >= _LEAST_GROWTH
     }
-    growth = {place: _growth(values, whole) for place, values in series.items()}
+    # Importing a framework can take most of a short run, and memory all the while.
+    growth = {
+        place: 0 if place.function == "<import>" else _growth(values, whole)
+        for place, values in series.items()
+    }
     charted = sorted(series, key=lambda place: (not growth[place], -totals[place].most))[:_CHARTED]
     shown = {*ranked[:most_lines], *by_end[:most_lines], *charted}
     rows = [

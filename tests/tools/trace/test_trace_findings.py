@@ -96,6 +96,17 @@ def test_a_full_gpu_is_an_error_at_the_line_that_asked(page_of, flags):
     assert_ran_out(shown, "^Memory ran out 2 times, last at program.py:6,", "2.00 GiB")
 
 
+def test_a_long_import_is_no_leak(page_of, tmp_path):
+    library = tmp_path / "site-packages" / "slow.py"
+    library.parent.mkdir()
+    library.write_text(
+        "import time\ntables = [(bytearray(1 << 18), time.sleep(0.003)) for _ in range(400)]\n"
+    )
+    shown = page_of("import sys\nsys.path.append('site-packages')\nimport slow\n")
+    assert finding(shown, r"^program.py:3 held \d+% of the host memory")
+    assert not any("leak" in title for title in shown.findings())
+
+
 def test_a_leak_of_small_blocks_is_found_and_shares_are_of_all_the_memory(page_of):
     program = """
         import time, numpy as np

@@ -386,20 +386,22 @@ void moves_fail_in_two_ways_by_turns() {
   EXPECT(race.is_intact());
 }
 
-void small_writes_have_the_disk_to_themselves() {
+void small_writes_take_turns_with_large_transfers() {
   using enum DiskThrottle::Kind;
   DiskThrottle disk;
-  std::atomic<int> large{0}, small{0};
+  std::atomic<int> large{0}, small{0}, large_turns{0}, small_turns{0};
   std::vector<std::jthread> movers;
-  for (const auto kind : {kRead, kRead, kRead, kRead, kWrite, kSmallWrites, kSmallWrites}) {
+  for (const auto kind :
+       {kRead, kRead, kRead, kRead, kWrite, kSmallWrites, kSmallWrites, kSmallWrites}) {
     movers.emplace_back([&, kind] {
       auto &own = kind == kSmallWrites ? small : large, &other = &own == &small ? large : small;
-      for (int turn = 0; turn < 200; ++turn) {
-        std::this_thread::sleep_for(100us);
+      // Either kind could keep the disk busy for ever.
+      while (std::min<int>(large_turns, small_turns) < 300) {
         const DiskThrottle::Permit permit(disk, kind, 32 * kMiB);
         ++own;
-        std::this_thread::sleep_for(50us);
-        EXPECT(other == 0 && large <= 3);
+        std::this_thread::sleep_for(500us);
+        const int turns = ++(kind == kSmallWrites ? small_turns : large_turns);
+        EXPECT(turns < 10'000 && other == 0 && large <= 3);
         --own;
       }
     });
@@ -431,7 +433,7 @@ int main(int, char** arguments) {
       {"errors", moves_fail_in_two_ways_by_turns},
       {"boundaries", boundaries_agree_with_a_sorted_set},
       {"filter", filter_misses_no_range},
-      {"disk_turns", small_writes_have_the_disk_to_themselves},
+      {"disk_turns", small_writes_take_turns_with_large_transfers},
       {"key_cache", colliding_keys_are_all_remembered}};
   cases.at(arguments[1])();
   std::puts("ok");
