@@ -275,7 +275,9 @@ def test_live_it_follows_a_resize_and_leaves_the_terminal_as_it_was(start, env, 
     modes = termios.tcgetattr(terminal.device)
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal.device)
     env = {name: value for name, value in env.items() if name not in ("COLUMNS", "LINES")}
-    top = subprocess.Popen(["setsid", "--ctty", *OVERSUB, "top"], env=env, **streams)
+    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
+    command = ["env", "--default-signal=INT", "setsid", "--ctty", *OVERSUB, "top"]
+    top = subprocess.Popen(command, env=env, **streams)
     try:
         terminal.expect(b"TO GPU")
         terminal.resize(40)
