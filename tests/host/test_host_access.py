@@ -30,9 +30,9 @@ def gather(x, count):
 
 @pytest.fixture
 def counting(hosted):
-    def run(code, budget=256, overshoot=0.05):
+    def run(code, budget=256):
         peak = hosted(COUNTING + code, budget=f"{budget}M").peak_rss_mib
-        assert peak < (1 + overshoot) * budget
+        assert peak < 1.05 * budget
 
     return run
 
@@ -135,5 +135,4 @@ if child == 0:
     os._exit(0)
 assert os.wait()[1] == 0
 """
-    # Two processes at the disk's full speed can pass so small a budget before both are paused.
-    counting(code, overshoot=0.25)
+    counting(code)

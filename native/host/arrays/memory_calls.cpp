@@ -167,7 +167,7 @@ int on_setresuid(uid_t real, uid_t user, uid_t saved) {
 }
 
 long submit_aio(long context, long count, long requests) {
-  wait_while_world_is_stopped();
+  wait_while_threads_are_signalled();
   note_aio_requests(context, count);
   const long accepted = syscall(SYS_io_submit, context, count, requests);
   note_aio_requests(context, std::max(accepted, 0L) - count);

@@ -131,7 +131,7 @@ ssize_t read_in_pieces(void* buffer, std::size_t size, ReadAt read_at) {
   std::size_t done = 0;
   while (done < size) {
     const std::size_t piece = std::min(size - done, kReadPiece);
-    wait_while_world_is_stopped();
+    wait_while_threads_are_signalled();
     const ssize_t count = read_at(static_cast<char*>(buffer) + done, piece, done);
     if (count < 0) return done ? static_cast<ssize_t>(done) : count;
     done += count;
@@ -148,7 +148,7 @@ ssize_t split_read(int fd, void* buffer, std::size_t size) {
 }
 
 ssize_t split_pread(int fd, void* buffer, std::size_t size, off64_t offset) {
-  wait_while_world_is_stopped();
+  wait_while_threads_are_signalled();
   if (!should_split(fd, size)) return g_pread(fd, buffer, size, offset);
   return read_in_pieces(buffer, size, [&](char* to, std::size_t piece, std::size_t done) {
     return g_pread(fd, to, piece, offset + done);
@@ -169,7 +169,7 @@ std::size_t split_fread(void* buffer, std::size_t each, std::size_t count, FILE*
 }  // namespace
 
 BlockingCall::BlockingCall(long number) {
-  wait_while_world_is_stopped();
+  wait_while_threads_are_signalled();
   outer_ = exchange_wrapped_call({Clock::now(), number, this});
 }
 

@@ -29,6 +29,8 @@ constinit std::atomic<Clock::time_point> g_allowed_until{Clock::time_point::max(
 
 // The process whose world is being stopped, or 0. A vfork child sees its parent's.
 constinit std::atomic<pid_t> g_stopping{0};
+// The same, for one whose faulting threads are being signalled.
+constinit std::atomic<pid_t> g_signalling{0};
 // By thread id: the stack of a thread that is held. Mapped for the first stop.
 using HeldStack = std::atomic<const char*>;
 constinit std::atomic<HeldStack*> g_held{nullptr};
@@ -36,7 +38,7 @@ constinit std::atomic<bool> g_main_thread_is_held{false};
 
 // One for the watchdog's thread, and one for the thread that stops the world.
 constinit CpuTimers g_throttle_timers, g_stop_timers;
-constinit Instant g_next_throttling;
+constinit Instant g_next_throttling, g_next_signalling;
 
 bool must_wait(Clock::time_point since) {
   if (this_thread_is_exempt()) return g_paused && g_even_in_hooks && !Arrays::Lock::is_held();
@@ -125,6 +127,20 @@ pid_t try_to_hold_all() {
   return listed ? unheld : -1;
 }
 
+void signal_faulting_threads() {
+  const Instant start = Clock::now();
+  if (start < g_next_signalling) return;
+  g_signalling = getpid();
+  for_each_program_thread([](pid_t thread) {
+    const ThreadStatus status = status_of(thread);
+    if (status.state != 'D' || status.blocks_pause || status.has_pause_pending) return;
+    if (const auto blocked = blocked_in(thread); blocked && blocked->call.number < 0) {
+      send_pause_signal(thread, blocked->call.number, blocked->fingerprint);
+    }
+  });
+  g_next_signalling = Clock::now() + std::min<Duration>(4 * since(start), 10ms);
+}
+
 bool map_table_of_held() {
   if (g_held) return true;
   void* table = mmap(nullptr, kThreadIds * sizeof(HeldStack), PROT_READ | PROT_WRITE,
@@ -142,21 +158,24 @@ void install_pause_handler() { handle_pause_signal(on_pause_signal); }
 void forget_pauses_after_fork() {
   g_paused = g_main_thread_is_held = false;
   g_seconds_paused = 0;
-  g_stopping = 0;
+  g_stopping = g_signalling = 0;
   if (HeldStack* held = g_held.exchange(nullptr)) munmap(held, kThreadIds * sizeof(HeldStack));
   g_throttle_timers.forget();
   g_stop_timers.forget();
   g_allowed_until = Clock::time_point::max();
 }
 
-void pause_program(bool even_in_hooks) {
+void pause_program(bool even_in_hooks, bool even_in_faults) {
   if (g_even_in_hooks.exchange(even_in_hooks) && !even_in_hooks) g_changed.notify();
   if (!g_paused) g_paused_at = Clock::now();
   g_paused = true;
   throttle_program();
+  if (even_in_faults) return signal_faulting_threads();
+  if (g_signalling.exchange(0)) g_changed.notify();
 }
 
 void resume_program() {
+  g_signalling = 0;
   if (!g_paused.exchange(false)) return;
   g_seconds_paused += std::chrono::duration<double>(Clock::now() - g_paused_at.load()).count();
   g_changed.notify();
@@ -188,14 +207,16 @@ void allow_until(Clock::time_point time) {
   if (g_allowed_until.exchange(time) < Clock::now()) g_changed.notify();
 }
 
-void wait_while_world_is_stopped() {
-  if (!g_stopping) [[likely]]
+void wait_while_threads_are_signalled() {
+  const pid_t process = g_stopping ? g_stopping.load() : g_signalling.load();
+  if (!process) [[likely]]
     return;
   const auto thread = static_cast<pid_t>(syscall(SYS_gettid));
-  if (g_stopping != getpid() || is_own_thread(thread)) return;
+  if (process != getpid() || is_own_thread(thread)) return;
   const int saved_errno = errno;
   const auto blocked = SignalMask::all();
-  hold_while(thread, [] { return false; });
+  const Instant since = Clock::now();
+  hold_while(thread, [&] { return g_signalling && must_wait(since); });
   if (thread != getpid()) let_main_thread_go_first();
   errno = saved_errno;
 }

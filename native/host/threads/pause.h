@@ -15,7 +15,9 @@ void forget_pauses_after_fork();
 // Holds the threads that are running and not exempt, until `resume_program`. Sleeping threads are
 // left alone, so call it again to catch those that wake. `even_in_hooks` also holds the program's
 // threads that are inside an Exemption, where a copy from the GPU may be filling an array.
-void pause_program(bool even_in_hooks);
+// `even_in_faults` signals those that wait for a page, which may otherwise go on for 100 ms: Linux
+// looks at a thread's timer only if it is running at a tick.
+void pause_program(bool even_in_hooks, bool even_in_faults);
 void resume_program();
 // By that, or by a StoppedWorld.
 double seconds_paused();
@@ -28,8 +30,8 @@ void stop_throttling();
 void allow_until(Clock::time_point);
 
 // For a thread that is about to make a call that may block. A thread that has just woken must not
-// begin one while a signal is on its way that was meant for the call before.
-void wait_while_world_is_stopped();
+// begin one while a signal is on its way that was meant for the call or fault before.
+void wait_while_threads_are_signalled();
 
 // Holds every thread but oversub's own for as long as it lives, so that no byte changes. One at a
 // time; its owner must not allocate or take a lock meanwhile.

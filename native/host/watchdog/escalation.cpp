@@ -29,6 +29,8 @@ Actions Escalation::decide(const Situation& at) {
       .pause = should_pause(at, plan, relief_is_coming),
       .pause_hooks = (state.cached > plan.window + plan.lead / 2 && at.evictor.can_evict) ||
                      (state.held > plan.keep_share + plan.lead && at.evictor.can_move),
+      .pause_faults =
+          state.cached > plan.window + plan.lead + plan.braking / 4 && at.evictor.can_evict,
       .refuse = exhausted && state.own_held() > at.granted};
   decide_ending(at, exhausted, actions);
   return actions;

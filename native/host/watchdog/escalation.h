@@ -41,6 +41,8 @@ struct Actions {
   bool pause = false;
   // The evictor alone can end this pause, and it needs none of the pager's locks.
   bool pause_hooks = false;
+  // The cache has gone on growing, though the program should have stopped.
+  bool pause_faults = false;
   bool refuse = false;
   bool signal = false;
   bool end = false;

@@ -122,7 +122,7 @@ class Watchdog {
                                                             : state.has_files ? 20ms
                                                                               : 100ms);
 
-    if (actions.pause) pause_program(actions.pause_hooks);
+    if (actions.pause) pause_program(actions.pause_hooks, actions.pause_faults);
     allow_until(Clock::now() + until_full + 1ms);
     carry_out(actions, state);
     libraries_.follow(state);
