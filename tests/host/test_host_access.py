@@ -107,7 +107,7 @@ def look_up():
         assert part[::512].any()
 look_up()
 read, _ = counted(look_up)
-assert read < 768 + 3 * 100, read
+assert read < 768 + 150, read
 """
     counting(code, budget=512)
 

@@ -47,6 +47,8 @@ EvictionOrder::Rank EvictionOrder::rank_of(const SegmentRef& ref, Bytes newest,
   // All that is cached of it has been wanted, unless it came whole.
   if (ref.region->is_random) return segment.is_full() ? Rank::kRandom : Rank::kWanted;
   if (age < newest) return Rank::kNew;
+  // It was in use as it last left, so it gets more laps before it is tried again.
+  if (segment.came_straight_back && age < kWindowsOfRandomRank * plan.window) return Rank::kWanted;
   if (random_ > 0 && segment.is_reused && age < plan.window) return Rank::kWanted;
   return segment.is_passing && now_ >= by_age_until_ ? Rank::kPassing : Rank::kOrdinary;
 }
