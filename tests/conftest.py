@@ -20,6 +20,7 @@ MARKERS = [
     "alone: measures the whole GPU or machine, or needs its cores, and so is skipped under xdist",
     "both_drivers: runs once on the simulated driver and once, marked gpu, on the real one",
     "environment(**variables): set in the test's child processes",
+    "maps_host: needs kernels to use data in host memory, and is skipped if a whole run hides that",
     "own_process: has its body run in a fresh child, like a test that takes `cuda`",
     "shared_process: may share its child process with other tests so marked",
 ]
@@ -47,7 +48,12 @@ def has_gpu():
 
 
 def pytest_collection_modifyitems(items):
+    hides_mapping = os.getenv("OVERSUB_HIDE") in ("host_mapping", "both")
     for item in items:
+        if item.get_closest_marker("maps_host") and (
+            hides_mapping or os.getenv("SIM_HOST_NUMA") == "0"
+        ):
+            item.add_marker(pytest.mark.skip(reason="needs host memory that kernels can use"))
         if not item.get_closest_marker("gpu"):
             continue
         if "managed" in item.nodeid and not managed.allowed_on_hardware():

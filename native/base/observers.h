@@ -62,6 +62,8 @@ struct Observers {
   Message (*describe_host_array)(const void* address);
   // "other processes hold 3.00 GiB (process 12 has 2.00 GiB)", or "" if that is little or unknown.
   std::string (*describe_other_processes)(int device);
+  // The library that is calling the driver on this thread: "JAX", or "the program".
+  std::string (*name_caller)();
 };
 
 const Observers& observers();

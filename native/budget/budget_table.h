@@ -42,7 +42,7 @@ struct NewFile {
 };
 
 struct alignas(64) BudgetHeader : TableHeader {
-  static constexpr std::uint32_t kVersion = 4;
+  static constexpr std::uint32_t kVersion = 5;
 
   std::atomic<std::uint64_t>& asked(BudgetKind kind) { return sizes[static_cast<int>(kind)]; }
 
@@ -74,7 +74,7 @@ struct alignas(64) BudgetHeader : TableHeader {
 };
 
 struct alignas(64) BudgetSlot : TableSlot {
-  std::atomic<Bytes> host_charged, spill_charged, managed;
+  std::atomic<Bytes> host_charged, spill_charged, managed, charged_to_cgroup;
 
   // What the kernel says that it holds, shared pages in full. `anonymous` includes `swapped`, and
   // `unshared` is page tables and the driver's pages.

@@ -140,12 +140,17 @@ struct Ledger {
   // Add before mapping, and subtract after unmapping.
   std::atomic<Bytes> host_cpu_mapped{0};
 
+  // The part of `host.charged()` that is ordinary pinned memory. It is in RSS, and in the cgroup.
+  std::atomic<Bytes> host_in_rss{0};
+
   // Runs while the evictor of host arrays waits for the disk.
   Stopwatch evictor_at_disk;
 
   // The part of `host.charged()` that is managed memory. Unlike chunks, its pages are charged to
   // the cgroup, and are in RSS whenever the CPU maps them.
   std::atomic<Bytes> host_managed{0};
+
+  Bytes host_charged_to_cgroup() const { return host_managed + host_in_rss; }
 
   // Set by the watchdog: brings `host.observed` up to date, and escalates if room is short.
   std::atomic<void (*)()> observe_host{nullptr};

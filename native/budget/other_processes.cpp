@@ -108,7 +108,7 @@ OtherProcesses survey_others() {
     all.held += held;
     all.swapped += std::min<Bytes>(slot.swapped, held);
     all.chunks += slot.host_charged;
-    all.managed += slot.managed;
+    all.charged_to_cgroup += slot.charged_to_cgroup;
     all.cached += slot.cached;
     all.spill += slot.spill_charged;
     if (!slot.is_responsive(now)) return void(all.cached_by_stopped += slot.cached);

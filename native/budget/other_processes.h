@@ -16,7 +16,7 @@ struct OtherProcesses {
   Bytes held = 0;  // neither chunks nor in any file
   Bytes swapped = 0;
   Bytes chunks = 0;
-  Bytes managed = 0;  // the part of `chunks` that is managed memory
+  Bytes charged_to_cgroup = 0;  // a part of `chunks`
   Bytes cached = 0;
   Bytes cached_by_stopped = 0;  // the part that those hold which do not answer
   Bytes spill = 0;

@@ -9,7 +9,6 @@
 namespace oversub {
 namespace {
 
-constexpr int kDriverApiDomain = 1;
 constexpr int kMultipleSubscribers = 39;
 
 template <class Function>
@@ -66,6 +65,11 @@ Cupti::Cupti(const std::string& library_path, Callback callback) {
 
 Cupti::~Cupti() { unsubscribe_(subscriber_); }
 
-bool Cupti::watch(std::uint32_t id) { return enable_(1, subscriber_, kDriverApiDomain, id) == 0; }
+bool Cupti::watch(std::uint32_t id) { return enable_(1, subscriber_, kCalls, id) == 0; }
+
+bool Cupti::watch_modules() {
+  return enable_(1, subscriber_, kResources, ModuleData::kLoaded) == 0 &&
+         enable_(1, subscriber_, kResources, ModuleData::kUnloading) == 0;
+}
 
 }  // namespace oversub

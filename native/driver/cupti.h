@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -18,6 +19,20 @@ struct CallbackData {
   CUcontext context;
 };
 
+// CUpti_ResourceData, for a module that has been loaded or is about to be unloaded.
+struct ModuleData {
+  enum Event : std::uint32_t { kLoaded = 6, kUnloading = 7 };
+  struct Module {
+    std::uint32_t id;
+    std::size_t cubin_size;
+    const std::byte* cubin;
+  };
+
+  CUcontext context;
+  CUstream stream;
+  const Module* module;
+};
+
 // There is none, or it is of the wrong release. The message says what to install.
 class UnsuitableCupti : public std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -26,7 +41,9 @@ class UnsuitableCupti : public std::runtime_error {
 // The process's one subscription to CUPTI's driver callbacks.
 class Cupti {
  public:
-  using Callback = void (*)(void* user, int domain, std::uint32_t id, const CallbackData* data);
+  enum Domain : int { kCalls = 1, kResources = 3 };
+  // `data` is a CallbackData or a ModuleData, by the domain.
+  using Callback = void (*)(void* user, Domain domain, std::uint32_t id, const void* data);
 
   // Throws std::runtime_error, with the reason, if there is no subscription to be had.
   Cupti(const std::string& library_path, Callback callback);
@@ -36,6 +53,7 @@ class Cupti {
 
   // False for a call that is newer than this CUPTI.
   bool watch(std::uint32_t id);
+  bool watch_modules();
   // Of the CUDA that it came with, in the driver's form. CUPTI 12 does not tell its minor version.
   int cuda_version() const { return cuda_version_; }
   static std::string how_to_install();

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+
 #include "base/fast_thread_local.h"
 
 namespace oversub {
@@ -24,8 +26,19 @@ Driver load() {
 #define OVERSUB_RESOLVE(name) resolve(library, OVERSUB_QUOTE(name), table.name);
   OVERSUB_DRIVER_CALLS(OVERSUB_RESOLVE)
   table.cuDriverGetVersion(&table.version);
-  // The header asks for a form that came with CUDA 12.8.
-  if (table.version < 12080) resolve(library, "cuEventElapsedTime", table.cuEventElapsedTime);
+  // The header asks for forms that came with CUDA 12.8 and 12.3.
+  if (!driver_has("cuEventElapsedTime_v2")) {
+    resolve(library, "cuEventElapsedTime", table.cuEventElapsedTime);
+  }
+  if (!driver_has("cuGraphGetEdges_v2")) {
+    static CUresult (*get_edges)(CUgraph, CUgraphNode*, CUgraphNode*, std::size_t*);
+    resolve(library, "cuGraphGetEdges", get_edges);
+    table.cuGraphGetEdges = [](CUgraph graph, CUgraphNode* from, CUgraphNode* to,
+                               CUgraphEdgeData* data, std::size_t* count) {
+      if (data) std::fill_n(data, *count, CUgraphEdgeData{});
+      return get_edges(graph, from, to, count);
+    };
+  }
   return table;
 }
 

@@ -263,7 +263,7 @@ std::optional<CUdeviceptr> GpuRegistry::allocate(ManagedMemory& memory, Bytes si
   }
   if (!overflows) {
     failure::refuse(managed::Charges::instance().explain_refusal(size) +
-                    ", or use paged memory (--memory paged, with driver 555 or newer).");
+                    ", or use paged memory (--memory paged).");
     return 0;
   }
   lock.lock();
@@ -277,13 +277,13 @@ std::optional<CUdeviceptr> GpuRegistry::allocate(ManagedMemory& memory, Bytes si
   return std::nullopt;
 }
 
-CUdeviceptr GpuRegistry::allocate(Pager& pager, Bytes size) {
+CUdeviceptr GpuRegistry::allocate(Pager& pager, Bytes size, const Timeline* stream) {
   if (overflow_guard().refuses() && pager.would_exceed_memory(size)) {
     overflow_guard().refused = true;
     return 0;
   }
   try {
-    return pager.allocate(size);
+    return pager.allocate(size, stream);
   } catch (const std::exception& error) {
     failure::refuse(error.what());
     return 0;

@@ -45,7 +45,7 @@ class GpuRegistry {
   Ipc ipc() const { return ipc_; }
 
   // Gives null for a request that no tier can hold, and tells `failure::refuse` why.
-  CUdeviceptr allocate(Pager& pager, Bytes size);
+  CUdeviceptr allocate(Pager& pager, Bytes size, const Timeline* stream = nullptr);
   // The same, or nothing at all if the request overflows, and is for the pager.
   std::optional<CUdeviceptr> allocate(ManagedMemory& memory, Bytes size,
                                       std::optional<CUstream> stream = std::nullopt);

@@ -156,7 +156,9 @@ class Handlers {
   handlers.add<name##_params, Handlers::kind>(CUPTI_DRIVER_TRACE_CBID_##name##suffix,          \
                                               #name #suffix, handler)
 
-void add_memory_handlers(Handlers& handlers);
+void add_memory_handlers(Handlers& handlers);  // With the next two.
+void add_mapping_handlers(Handlers& handlers);
+void add_pool_handlers(Handlers& handlers);
 void add_pointer_handlers(Handlers& handlers);  // With the next two.
 void add_peer_handlers(Handlers& handlers);
 void add_ipc_handlers(Handlers& handlers);

@@ -6,9 +6,11 @@
 #include "base/fast_thread_local.h"
 #include "base/notice.h"
 #include "budget/ledger.h"
+#include "driver/capabilities.h"
 #include "driver/cupti.h"
 #include "intercept/activity.h"
 #include "intercept/call.h"
+#include "intercept/operands/loaded_code.h"
 
 namespace oversub::hook {
 namespace {
@@ -120,6 +122,7 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
     const bool may_act = state().trusted && !g_observing_only;
     call.work.reset(entry.per_thread_default ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY);
     if (entry.decode && (may_act || g_observing_work)) entry.decode(call, data.params);
+    if (call.work.kind == Work::Kind::kKernel) call.work.kernel.name = data.symbol_name;
     if (watchers) show_entry(watchers, data);
     if (entry.enter && may_act) {
       call.name = data.function_name;
@@ -148,7 +151,14 @@ void dispatch(std::uint32_t id, const CallbackData& data) {
   if (watchers) show_exit(data, of_driver);
 }
 
-void on_driver_call(void*, int, std::uint32_t id, const CallbackData* data) noexcept {
+void on_module(std::uint32_t event, const ModuleData& data) noexcept try {
+  const Exemption exemption;
+  if (data.module) LoadedCode::instance().note_module(ModuleData::Event(event), *data.module);
+} catch (const std::bad_alloc&) {
+  // Its kernels are then opaque.
+}
+
+void on_driver_call(std::uint32_t id, const CallbackData* data) noexcept {
   if (t_probing && id == CUPTI_DRIVER_TRACE_CBID_cuMemAlloc_v2) return answer_probe(*data);
   if (OwnCalls::active()) return;
   const Exemption exemption;
@@ -158,6 +168,11 @@ void on_driver_call(void*, int, std::uint32_t id, const CallbackData* data) noex
     failure::poison(std::string(data->function_name) + " failed in oversub: " + error.what() + ".",
                     CUDA_ERROR_UNKNOWN);
   }
+}
+
+void on_callback(void*, Cupti::Domain domain, std::uint32_t id, const void* data) {
+  if (domain == Cupti::kResources) return on_module(id, *static_cast<const ModuleData*>(data));
+  on_driver_call(id, static_cast<const CallbackData*>(data));
 }
 
 void note_problem(State& hook, const std::string& problem) {
@@ -183,16 +198,21 @@ void weigh_unseen_call(State& hook, const char* name) {
 
 void attach(const std::string& cupti_path) {
   State& hook = state();
+  static std::once_flag once;
+  if (!uses_parameter_info()) std::call_once(once, LoadedCode::observe_calls);
   std::lock_guard lock(hook.mutex);
   if (hook.cupti || !hook.problem.empty()) return;
   try {
-    hook.cupti.emplace(cupti_path, on_driver_call);
+    hook.cupti.emplace(cupti_path, on_callback);
   } catch (const UnsuitableCupti& error) {
     // Without a framework's adapter, no allocation would be seen to report it.
     if (!g_observing_only) alert(std::string("GPU memory cannot be paged: ") + error.what());
     return note_problem(hook, error.what());
   } catch (const std::runtime_error& error) {
     return note_problem(hook, error.what());
+  }
+  if (!uses_parameter_info() && !hook.cupti->watch_modules()) {
+    note_problem(hook, "neither this driver nor CUPTI describes kernels' parameters");
   }
   const char* unseen = nullptr;
   bool is_past_last_id = false;

@@ -21,7 +21,7 @@ class Holdings:
     swapped: int
     movable: int
     pinned: int
-    managed: int
+    charged_to_cgroup: int
     own_fixed: int
 
 class Member:

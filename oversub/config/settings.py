@@ -68,7 +68,7 @@ class Settings:
         Choice("auto", "paged", "managed"),
         "auto",
         "The kind of memory behind GPU allocations. "
-        "Automatic: paged, or managed if the driver is too old for that.",
+        "Automatic: paged, or managed on a driver from before CUDA 12.",
         flag=True,
     )
     budget_name: str | None = _declare(
@@ -163,6 +163,12 @@ class Settings:
         Switch(),
         "false",
         "For testing: before every launch, evict all that may be evicted.",
+    )
+    hide: Literal["nothing", "host_mapping", "parameter_info", "both"] = _declare(
+        Choice("nothing", "host_mapping", "parameter_info", "both"),
+        "nothing",
+        "Do without what older drivers lack: mapping host memory for kernels, telling the sizes "
+        "of kernels' parameters, or both. For testing, or for a driver in which one is faulty.",
     )
 
     @classmethod

@@ -29,6 +29,7 @@ def observe_torch(cut_errors_at: str | None = None) -> bool:
     if not getattr(getattr(torch, "version", None), "cuda", None):
         return False
     gpu.watch_torch_pool()
+    gpu.share_cupti_with_torch()
     _attribute_backward_to_caller(torch)
     _add_explanation(torch.cuda.OutOfMemoryError, cut_errors_at)
     return True

@@ -20,7 +20,7 @@ from oversub.runtime.governor import Governor
 from oversub.runtime.gpu_setup import GpuSetup
 
 # What the pager has been built on by the time that the program could change it.
-_FIXED_AT_START = ("spill_dir", "placement", "chunk_size")
+_FIXED_AT_START = ("spill_dir", "placement", "chunk_size", "hide")
 
 
 class _Running:

@@ -14,7 +14,10 @@ class Pager(Protocol):
     large: int  # from this size up, the pools give an array its allocation to itself
 
     def capacity(self) -> int:
-        """Bytes that one launch may name: the room on the GPU and in RAM."""
+        """Bytes that one launch may name: the room on the GPU, and in RAM if it `maps_host`."""
+
+    def maps_host(self) -> bool:
+        """Whether kernels can use data that is in RAM."""
 
     def device_budget(self) -> int:
         """The limit in force on one GPU."""
@@ -52,6 +55,9 @@ class NativePager:
 
     def capacity(self) -> int:
         return gpu.operand_capacity()
+
+    def maps_host(self) -> bool:
+        return gpu.maps_host()
 
     def device_budget(self) -> int:
         return gpu.device_limit()

@@ -198,13 +198,17 @@ class Tiler(ABC):
 
     def refusal(self, name: str, need: int) -> Exception:
         capacity = self.pager.capacity()
-        enough = math.ceil((self.pager.host_budget() + max(0, need - capacity)) * 1.05 / _GIB)
+        if self.pager.maps_host():
+            enough = math.ceil((self.pager.host_budget() + max(0, need - capacity)) * 1.05 / _GIB)
+            where, cure = "GPU memory and RAM", host_cure(f"{enough}G")
+        else:
+            where, cure = "GPU memory", "let kernels use host memory (see `oversub doctor`)"
         return self.out_of_memory(
             need,
             with_holders(
                 f"oversub: {name} cannot be split into tiles, and needs about {format_size(need)} "
-                f"in GPU memory and RAM at once, where the budgets leave {format_size(capacity)}. "
-                f"Apply it to slices, or {host_cure(f'{enough}G')}."
+                f"in {where} at once, where the budgets leave {format_size(capacity)}. "
+                f"Apply it to slices, or {cure}."
             ),
         )
 

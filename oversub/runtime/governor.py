@@ -198,7 +198,9 @@ class Governor:
         return limits.host_limits(
             settings,
             self._reading,
-            limits.Held(held.anonymous, held.swapped, held.pinned, held.movable, held.managed),
+            limits.Held(
+                held.anonymous, held.swapped, held.pinned, held.movable, held.charged_to_cgroup
+            ),
             self._contention,
         )
 

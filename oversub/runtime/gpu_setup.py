@@ -42,7 +42,7 @@ class GpuSetup:
             name: getattr(settings, name)
             for name in (
                 *("observe", "quiet", "trace", "trace_limit", "chunk_size", "prefetch"),
-                *("torture", "stall_timeout", "mem_get_info", "ipc", "memory", "placement"),
+                *("torture", "stall_timeout", "mem_get_info", "ipc", "memory", "placement", "hide"),
             )
         }
         for name in ("device_budget", "device_headroom"):

@@ -24,8 +24,8 @@ class Held:
     pinned: int = 0
     # The part of `anonymous` that could move to a file.
     movable: int = 0
-    # The part of `pinned` that is managed memory, which cgroups do count.
-    managed: int = 0
+    # The part of `pinned` that cgroups do count: managed memory, and ordinary pinned memory.
+    charged_to_cgroup: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,9 @@ def _supply_limits(settings: Settings, supply: Supply, held: Held, contention: f
     else:
         headroom = settings.host_headroom.of(supply.total)
     in_ram = (
-        held.anonymous - held.swapped + (held.pinned if supply.includes_pinned else held.managed)
+        held.anonymous
+        - held.swapped
+        + (held.pinned if supply.includes_pinned else held.charged_to_cgroup)
     )
     reach = min(in_ram + supply.available, supply.total)
     limit = max(reach - headroom, 0)

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from oversub.config.settings import Settings
 from oversub.errors import OversubError, SettingError
 
-# The first on which host memory can be mapped dependably.
-_OLDEST_FOR_PAGING = 12050
-_DRIVER_FOR_PAGING = 555
-# The first that tells where a kernel's arguments are.
-_OLDEST_FOR_STEERING = 12040
+# The hook needs CUPTI 12. What else a driver can do is tried as the pager starts.
+_OLDEST_FOR_PAGING = 12000
+_DRIVER_FOR_PAGING = 535
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,8 @@ def _kind_for(settings: Settings, cuda_version: int) -> Kind:
         return Kind(managed=True)
     lost = "GPU arrays must fit in the host budget and never go to disk"
     if settings.memory == "auto":
-        lost = f"managed memory is used: {lost}, the device budget is only a target"
-        if cuda_version < _OLDEST_FOR_STEERING:
-            lost += ", and what exceeds the GPU moves only on faults, which is slow"
+        lost = (
+            f"managed memory is used: {lost}, the device budget is only a target, "
+            "and what exceeds the GPU moves only on faults, which is slow"
+        )
     return Kind(managed=True, limitation=f"{too_old}, so {lost}. To have it, {cure}")

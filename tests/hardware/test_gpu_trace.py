@@ -26,12 +26,16 @@ assert [float(array[-1]) for array in arrays] == [27 * index for index in range(
 KEPT, TEMPORARY = 3, 7
 
 
+def report_of(trace):
+    command = [sys.executable, "-m", "oversub", "report", trace, "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
 @pytest.mark.parametrize(("module", "where"), [("cupy", ""), ("torch", ", device='cuda'")])
 def test_the_report_names_the_lines_of_a_program_that_spills(run_program, tmp_path, module, where):
     trace = str(tmp_path / "job.trace")
     _, stderr = run_program(PROGRAM.format(module=module, where=where), *SCARCE, "--trace", trace)
-    command = [sys.executable, "-m", "oversub", "report", trace, "--json"]
-    content = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    content = report_of(trace)
     job = content["job"]
     totals, rows = job["totals"], job["holders"].get("gpu", {}).get("lines", [])
     print(stderr, totals, content["gaps"], job["findings"], job["breakdowns"], sep="\n")
@@ -64,8 +68,7 @@ def test_the_report_says_where_memory_ran_out(start_program, tmp_path, module, w
     process = start_program(GROWING.format(module=module, where=where), *flags)
     _, stderr = process.communicate(timeout=75)
     assert process.returncode == 1 and "OutOfMemoryError" in stderr, stderr
-    command = [sys.executable, "-m", "oversub", "report", trace, "--json"]
-    job = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["job"]
+    job = report_of(trace)["job"]
     first = job["findings"][0]
     assert (first["kind"], first["tone"]) == ("out_of_memory", "error"), job["findings"]
     assert "at program0.py:4," in first["title"], first
@@ -93,8 +96,7 @@ print(busy)
 def activity_of(run_program, tmp_path, program):
     trace = str(tmp_path / "job.trace")
     stdout, _ = run_program(program, *SCARCE, "--trace", trace)
-    command = [sys.executable, "-m", "oversub", "report", trace, "--json"]
-    job = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["job"]
+    job = report_of(trace)["job"]
     (activity,) = job["activity"]
     print(activity["busy_seconds"], activity["stalled_seconds"], job["findings"], sep="\n")
     return activity, stdout

@@ -14,15 +14,27 @@ RUN = [sys.executable, "-m", "oversub", "run"]
 RIGHT = "wrong: 0, sample: 9\n"
 
 
-@pytest.fixture(scope="module")
-def program(tmp_path_factory):
+def build(name, folder):
     nvcc = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
     if not nvcc:
         pytest.skip("needs nvcc")
-    source = Path(__file__).with_name("native") / "sweeps.cu"
-    target = tmp_path_factory.mktemp("nvcc") / "sweeps"
-    subprocess.run([nvcc, "-arch=native", "-cudart=static", source, "-o", target], check=True)
-    return target
+    source = Path(__file__).with_name("native") / f"{name}.cu"
+    flags = ["-arch=native", "-cudart=static", "-lcuda"]
+    subprocess.run([nvcc, *flags, source, "-o", folder / name], check=True)
+    return folder / name
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return build("sweeps", tmp_path_factory.mktemp("nvcc"))
+
+
+@pytest.mark.maps_host
+def test_an_arena_may_exceed_the_gpu_beside_memory_that_the_program_maps(run, tmp_path):
+    budgets = ["--device-budget", "256M", "--host-budget", "2G"]
+    outcome = run([*RUN, *budgets, "--", build("arena", tmp_path)])
+    assert outcome.stdout == "wrong: 0\n", outcome.stderr
+    assert int(re.search(r"peak use: GPU (\d+) MiB of 256 MiB", outcome.stderr)[1]) <= 256
 
 
 def test_a_compiled_programs_data_exceeds_both_budgets(run, program):

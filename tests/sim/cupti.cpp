@@ -1,4 +1,4 @@
-// libcupti: the callback API, for the driver domain only.
+// libcupti: the callback API, for the driver's calls and for modules.
 #include "model/abi.h"
 
 SIM_EXPORT CUptiResult cuptiSubscribe(void** subscriber, sim::Callback callback, void* user) {
@@ -16,8 +16,7 @@ SIM_EXPORT CUptiResult cuptiUnsubscribe(void* subscriber) { return simUnsubscrib
 
 SIM_EXPORT CUptiResult cuptiEnableCallback(uint32_t enable, void* subscriber, int domain,
                                            uint32_t id) {
-  if (domain != sim::kDriverDomain) return CUPTI_ERROR_NOT_SUPPORTED;
-  return simEnableCallback(subscriber, id, enable);
+  return simEnableCallback(subscriber, domain, id, enable);
 }
 
 SIM_EXPORT CUptiResult cuptiEnableDomain(uint32_t enable, void* subscriber, int domain) {

@@ -35,6 +35,7 @@ def environment(driver, extra=None):
     inherited = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, [*inherited, _TESTS]))
     variables["OVERSUB_MEMORY"] = "paged"
+    variables["OVERSUB_HIDE"] = os.environ.get("OVERSUB_HIDE")
     if driver == "sim":
         variables |= simulator.environment()
     variables |= extra or {}

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "driver/capabilities.h"
 #include "entry/python/bindings.h"
 #include "gpu/tiers/gpu.h"
 #include "intercept/hook.h"
@@ -11,7 +12,9 @@ namespace {
 
 HostLocations try_gpu() {
   const OwnCalls own;
-  return Gpu().host_locations();
+  const Gpu gpu;
+  gpu.require_host_tier();
+  return gpu.host_locations();
 }
 
 }  // namespace
@@ -25,6 +28,7 @@ void bind_doctor(nanobind::module_ module) {
       .def_prop_ro("cure", &HostLocations::cure)
       .def_prop_ro("unreachable_nodes", &HostLocations::unreachable_nodes)
       .def_prop_ro("room", &HostLocations::room);
+  module.def("uses_parameter_info", &uses_parameter_info);
   module.def("try_gpu", &try_gpu);
 }
 

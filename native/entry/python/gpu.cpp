@@ -5,6 +5,7 @@
 
 #include "base/exemption.h"
 #include "entry/frameworks/torch_pool.h"
+#include "entry/frameworks/torch_profiler.h"
 #include "entry/python/bindings.h"
 #include "entry/runtime/injection.h"
 #include "entry/runtime/pools.h"
@@ -125,6 +126,7 @@ void bind_reports(nb::module_& gpu) {
 
 void bind_adapters(nb::module_& gpu) {
   gpu.def("watch_torch_pool", &watch_torch_pool);
+  gpu.def("share_cupti_with_torch", &share_cupti_with_torch);
   gpu.def("needs_adapters", &runtime::needs_adapters, WithoutGil());
   gpu.def("allocate_unhooked", &runtime::allocate_unhooked, WithoutGil());
   gpu.def("free_unhooked", &runtime::free_unhooked, WithoutGil());
@@ -149,6 +151,10 @@ void bind_operands(nb::module_& gpu) {
   // An operation may run on any of the GPUs, whichever is current.
   gpu.def("operand_capacity",
           [] { return over_pagers(&Pager::operand_capacity, std::ranges::min); });
+  gpu.def("maps_host", [] {
+    const auto cannot = [](Pager& pager) { return Bytes{!pager.gpu().maps_host()}; };
+    return over_pagers(cannot, std::plus()) == 0;
+  });
   gpu.def("device_limit", [] { return over_pagers(&Pager::device_limit, std::ranges::min); });
   gpu.def(
       "exceeded_device_limit", [] { return over_pagers(exceeded_device_limit, std::ranges::max); },

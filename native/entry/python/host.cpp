@@ -48,7 +48,7 @@ struct Usage {
 
 // Of all the budget's processes.
 struct Holdings {
-  Bytes anonymous, swapped, movable, pinned, managed;
+  Bytes anonymous, swapped, movable, pinned, charged_to_cgroup;
   Bytes own_fixed;
 };
 
@@ -62,7 +62,7 @@ Holdings observe(bool ask_others) {
           state.swapped,
           movable + others.movable_held,
           state.chunks + others.chunks,
-          Ledger::instance().host_managed + others.managed,
+          Ledger::instance().host_charged_to_cgroup() + others.charged_to_cgroup,
           state.own_held() - movable};
 }
 
@@ -212,7 +212,7 @@ void bind_host(nb::module_ module) {
       .def_ro("swapped", &Holdings::swapped)
       .def_ro("movable", &Holdings::movable)
       .def_ro("pinned", &Holdings::pinned)
-      .def_ro("managed", &Holdings::managed)
+      .def_ro("charged_to_cgroup", &Holdings::charged_to_cgroup)
       .def_ro("own_fixed", &Holdings::own_fixed);
   bind_budget(module);
 

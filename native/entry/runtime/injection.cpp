@@ -13,6 +13,7 @@
 
 #include "base/exemption.h"
 #include "base/notice.h"
+#include "driver/capabilities.h"
 #include "entry/runtime/launch_group.h"
 #include "entry/runtime/runtime.h"
 #include "gpu/registry.h"
@@ -104,6 +105,9 @@ PagerOptions pager_options(const Settings& settings) {
 }
 
 void start_paging(const Settings& settings, const PagerOptions& options, Moment moment) {
+  const std::string hidden = settings.text("hide");
+  g_hidden.parameter_info = hidden == "both" || hidden == "parameter_info";
+  g_hidden.host_mapping = hidden == "both" || hidden == "host_mapping";
   if (settings.has("managed")) {
     GpuRegistry::instance().use_managed(
         {settings.has("overflows"), settings.text("memory") == "managed"});

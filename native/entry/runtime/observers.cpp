@@ -3,6 +3,7 @@
 #include "entry/runtime/launch_group.h"
 #include "host/libraries/advice.h"
 #include "observe/attribution/holders.h"
+#include "observe/attribution/origin.h"
 #include "observe/attribution/out_of_memory.h"
 #include "observe/trace/trace.h"
 
@@ -27,7 +28,8 @@ Message describe_host_holders() {
                  .describe_host_holders = describe_host_holders,
                  .describe_gpu_holders = [] { return attribution::describe_gpu_holders(); },
                  .describe_host_array = attribution::describe_host_array,
-                 .describe_other_processes = attribution::describe_other_processes});
+                 .describe_other_processes = attribution::describe_other_processes,
+                 .name_caller = [] { return std::string(attribution::find_origin().library); }});
 }
 
 }  // namespace

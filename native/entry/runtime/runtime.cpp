@@ -8,6 +8,7 @@
 #include "entry/runtime/launch_group.h"
 #include "gpu/registry.h"
 #include "intercept/hook.h"
+#include "intercept/operands/loaded_code.h"
 #include "observe/attribution/attribution.h"
 
 namespace oversub::runtime {
@@ -74,6 +75,7 @@ bool has_started() { return g_cupti_path != nullptr; }
 void attach_as_cuda_starts() {
   hook::attach(*g_cupti_path);
   GpuRegistry::instance().peers().note_hook_saw_cuda_start();
+  LoadedCode::instance().note_cuda_start();
 }
 
 }  // namespace oversub::runtime

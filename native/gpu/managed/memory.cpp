@@ -12,8 +12,6 @@ namespace {
 
 using managed::Charges;
 
-constexpr int kFirstWithParameterLayouts = 12040;
-
 bool has(CUdevice device, CUdevice_attribute attribute) {
   int value = 0;
   OVERSUB_CU(cuDeviceGetAttribute, &value, attribute, device);
@@ -23,7 +21,7 @@ bool has(CUdevice device, CUdevice_attribute attribute) {
 }  // namespace
 
 ManagedMemory::ManagedMemory(const PagerOptions& options, const ManagedOptions& own, bool hooked)
-    : options_(options) {
+    : is_hooked_(hooked), options_(options) {
   CUdevice device = 0;
   OVERSUB_CU(cuCtxGetCurrent, &context_);
   OVERSUB_CU(cuCtxGetDevice, &device);
@@ -38,13 +36,6 @@ ManagedMemory::ManagedMemory(const PagerOptions& options, const ManagedOptions& 
         "Jetson)";
     if (!own.asked_for) throw std::runtime_error(problem);
     alert(problem + ", and the CPU must not touch it while a kernel runs");
-  }
-  sees_arguments_ = hooked && driver().version >= kFirstWithParameterLayouts;
-  // `auto` has said so already, with all else that is lost.
-  if (prefetcher_ && hooked && !sees_arguments_ && own.asked_for) {
-    notice(
-        "this driver does not show kernels' arguments, so managed memory beyond the GPU's moves "
-        "only on faults, which is slow; with driver 550 or newer it is prefetched");
   }
   refresh_capacity();
 }

@@ -30,7 +30,6 @@ class ManagedMemory {
 
   CUcontext context() const { return context_; }
   // Whether the driver tells where a kernel's arguments are, so that they can be scanned.
-  bool sees_arguments() const { return sees_arguments_; }
   void configure(const PagerOptions& options);
   PagerStats stats();
   // Gives half of the GPU up to paged memory, and returns that half's size.
@@ -68,7 +67,7 @@ class ManagedMemory {
     Event last_use;
   };
 
-  bool follows_calls() const { return prefetcher_ && sees_arguments_ && options_.moves; }
+  bool follows_calls() const { return prefetcher_ && is_hooked_ && options_.moves; }
   void refresh_capacity();
   void carry_out(const managed::Plan& plan);
   void await(Lock& lock, CUevent event);
@@ -77,7 +76,7 @@ class ManagedMemory {
   void trim_pool(Bytes most, bool busy_too);
 
   CUcontext context_ = nullptr;
-  bool sees_arguments_ = false;
+  const bool is_hooked_;
 
   std::mutex mutex_;
   PagerOptions options_;

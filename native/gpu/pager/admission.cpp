@@ -40,6 +40,7 @@ bool Admission::is_worth_paging(Allocation& allocation, const Operand& operand) 
 
 void Admission::collect(std::span<const Operand> operands, Lease& lease) {
   const std::uint64_t call = ++chunks_.calls;
+  const bool maps_host = tiers_.gpu.maps_host();
   lease.wants.clear();
   lease.streams.clear();
   lease.bytes = 0;
@@ -48,9 +49,10 @@ void Admission::collect(std::span<const Operand> operands, Lease& lease) {
     Allocation* allocation = chunks_.table.find(operand.extent.address);
     if (!allocation) continue;
     lease.builds_table |= operand.is_sparse() && search_.builds_tables(lease.kernel);
-    const bool sparse = operand.is_sparse() && (!lease.builds_table || lease.is_cheap_for_users) &&
+    const bool sparse = maps_host && operand.is_sparse() &&
+                        (!lease.builds_table || lease.is_cheap_for_users) &&
                         !is_worth_paging(*allocation, operand);
-    const bool dense = !sparse && operand.use != Operand::Use::kInPlace;
+    const bool dense = !sparse && !(maps_host && operand.use == Operand::Use::kInPlace);
     const Bytes touched = sparse ? operand.touched : operand.extent.size;
     if (!dense) forecaster_.pass(touched);
     for (Chunk& chunk : allocation->overlapping(operand.extent.address, operand.extent.size)) {
@@ -59,9 +61,9 @@ void Admission::collect(std::span<const Operand> operands, Lease& lease) {
       lease.bytes += chunk.size;
       lease.leaves_on_host |= sparse && chunk.heading != Tier::kDevice;
       if (!dense) forecaster_.touch(chunk.history, operand.extent.size / touched);
-      const bool streamed = operand.use == Operand::Use::kStreamed;
+      const bool streamed = maps_host && operand.use == Operand::Use::kStreamed;
       // Whatever kernel makes an array writes it about once.
-      const bool fills = dense && Forecaster::is_unfilled(chunk.history);
+      const bool fills = maps_host && dense && Forecaster::is_unfilled(chunk.history);
       if (dense) forecaster_.note_kind(chunk.history, streamed);
       if (streamed || fills) lease.streams.push_back(lease.wants.size());
       const bool on_device = dense && options_.moves && chunk.keeps == 0;
@@ -275,7 +277,8 @@ void Admission::wait_until_met(Demand& demand, StallCauses& causes) {
 PagingError Admission::explain(const Demand& demand, Timeout timeout, Instant last_progress) const {
   const Bytes size = demand.required_bytes();
   if (timeout == Timeout::kOversized) {
-    PagingError error = explainer_.cannot_run(size, "they must all be in memory at once");
+    PagingError error =
+        explainer_.cannot_run(size, "they must fit in " + explainer_.operand_memory());
     error.oversized = size;
     return error;
   }

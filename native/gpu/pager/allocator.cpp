@@ -1,6 +1,11 @@
 #include "gpu/pager/allocator.h"
 
 namespace oversub {
+namespace {
+
+constexpr Duration kCachedWhileIdleFor = 2s;
+
+}  // namespace
 
 Allocator::~Allocator() {
   chunks_.table.for_each_allocation(
@@ -18,7 +23,7 @@ void Allocator::reserve_room(Bytes size) {
       std::max(limits_.operand_capacity(), limits_.movable_capacity(Tier::kDevice));
   if (!options_.allow_oversized && size > largest) {
     throw explainer_.cannot_allocate(size, Lack::kMemory,
-                                     "one array must fit in GPU and host memory together");
+                                     "one array must fit in " + explainer_.operand_memory());
   }
   const auto fits = [&] {
     if (chunks_.allocated + size <= limits_.capacity(Tier::kDevice)) return true;
@@ -29,7 +34,7 @@ void Allocator::reserve_room(Bytes size) {
     chunks_.allocated -= size;
     return needed <= tiers_.spill.used() + tiers_.spill.room();
   };
-  if (!fits()) await_reaping(nullptr);
+  if (!fits()) trim_cache(), await_reaping(nullptr);
   if (!fits()) {
     limits_.share_host_tier();
     throw explainer_.cannot_allocate(size, Lack::kSpill);
@@ -76,9 +81,43 @@ void Allocator::back(Allocation& allocation, Tier tier, std::vector<FramePtr>& f
   });
 }
 
-CUdeviceptr Allocator::allocate(Bytes size) {
+CUdeviceptr Allocator::reuse(Bytes size, const Timeline& stream) {
+  Allocation* allocation =
+      cache_.take(round_up(std::min(size, Limits::kLargestRequest), kGranule), stream);
+  if (!allocation) return 0;
+  allocation->requested = size;
+  blocks_.reused({allocation->base, allocation->size}, ++Blocks::tickets);
+  return allocation->base;
+}
+
+// The cache holds no more than is in use, and nothing that would keep live data from fitting.
+void Allocator::trim_cache_for(Bytes size) {
+  const Bytes live = chunks_.live() + size, capacity = limits_.capacity(Tier::kDevice);
+  const Bytes too_much = live <= capacity ? excess(chunks_.allocated + size, capacity) : 0;
+  trim_cache_to(std::min(live, excess(cache_.size(), too_much)));
+  if (too_much > 0) reap();
+}
+
+void Allocator::trim_cache_to(Bytes size) {
+  if (cache_.size() <= size) return;
+  while (cache_.size() > size) {
+    const auto [allocation, freed_at] = cache_.take_oldest();
+    withdraw(*allocation, freed_at);
+  }
+  engine_.request_plan();
+}
+
+void Allocator::trim_cache_if_idle() {
+  const std::uint64_t calls = chunks_.calls + Blocks::tickets;
+  if (std::exchange(calls_seen_, calls) != calls) last_active_ = Clock::now();
+  if (since(last_active_) > kCachedWhileIdleFor) trim_cache();
+}
+
+CUdeviceptr Allocator::allocate(Bytes size, const Timeline* stream) {
+  if (const CUdeviceptr cached = stream ? reuse(size, *stream) : 0) return cached;
   limits_.refresh_if_older_than(100ms);
   const Bytes rounded = round_up(std::min(size, Limits::kLargestRequest), kGranule);
+  if (cache_.size() > 0) trim_cache_for(rounded);
   reserve_room(rounded);
   const std::shared_ptr<Allocation> allocation = chunks_.table.make(size, limits_.chunk_size());
   if (!allocation) {
@@ -89,7 +128,7 @@ CUdeviceptr Allocator::allocate(Bytes size) {
   // A chunk that gets no frame here waits for its first use.
   std::vector<FramePtr> frames(allocation->chunks.size());
   if (demands_.empty()) back(*allocation, Tier::kDevice, frames);
-  if (!options_.moves) back(*allocation, Tier::kHost, frames);
+  if (!options_.moves && tiers_.gpu.maps_host()) back(*allocation, Tier::kHost, frames);
 
   bool complete = true;
   for (std::size_t index = 0; index < frames.size(); ++index) {
@@ -103,6 +142,7 @@ CUdeviceptr Allocator::allocate(Bytes size) {
     reap();
     throw explainer_.cannot_allocate(size, Lack::kMemory);
   }
+  allocation->is_ordered = stream != nullptr;
   allocation->ticket = ++Blocks::tickets;
   chunks_.table.publish(allocation);
   chunks_.add_size(allocation->size);
@@ -112,10 +152,28 @@ CUdeviceptr Allocator::allocate(Bytes size) {
 
 bool Allocator::free(CUdeviceptr address, std::optional<Fence> after) {
   Allocation* found = chunks_.table.find(address);
-  if (!found || found->base != address) return false;
+  if (!found || found->base != address || cache_.contains(*found)) return false;
   if (monitor_.stopping) return true;
 
-  const std::shared_ptr<Allocation> allocation = chunks_.table.withdraw(*found);
+  if (after && found->is_ordered && !found->held && options_.moves) {
+    found->in_graph = false;  // No graph may use it now, whatever its nodes say.
+    cache_.put({found, *after});
+    blocks_.freed({address, found->requested}, std::nullopt);
+    return true;
+  }
+  const std::shared_ptr<Allocation> allocation = found->shared_from_this();
+  const FenceSet users = withdraw(*allocation, after);
+  if (!after) {
+    await_work(users);
+    await_reaping(allocation.get());
+  }
+  if (!freed_.empty()) engine_.request_plan();
+  return true;
+}
+
+// Gives the work that it must outlast.
+FenceSet Allocator::withdraw(Allocation& found, std::optional<Fence> after) {
+  const std::shared_ptr<Allocation> allocation = chunks_.table.withdraw(found);
   chunks_.remove_size(allocation->size);
   // Like the driver's, a plain free outwaits all earlier work, whatever that seemed to name.
   FenceSet users;
@@ -126,12 +184,7 @@ bool Allocator::free(CUdeviceptr address, std::optional<Fence> after) {
   }
   freed_.push_back(allocation);
   monitor_.changed.notify_all();
-  if (!after) {
-    await_work(users);
-    await_reaping(allocation.get());
-  }
-  if (!freed_.empty()) engine_.request_plan();
-  return true;
+  return users;
 }
 
 // Programs rely on a free as a synchronisation. Like the driver's, it waits for as long as the work

@@ -2,6 +2,7 @@
 
 #include "gpu/pager/blocks.h"
 #include "gpu/pager/explainer.h"
+#include "gpu/pager/ordered_cache.h"
 
 namespace oversub {
 
@@ -25,18 +26,27 @@ class Allocator {
   // Unmaps everything, with no wait.
   ~Allocator();
 
-  CUdeviceptr allocate(Bytes size);
+  // With a `stream`, it is for use in that stream's order.
+  CUdeviceptr allocate(Bytes size, const Timeline* stream = nullptr);
   // False if no allocation starts there. With `after`, it is freed in stream order, with no wait.
   // Otherwise all earlier work has finished, or `Fences::failure` says why it never will.
   bool free(CUdeviceptr address, std::optional<Fence> after);
   // Returns the memory of freed allocations that nothing uses any more.
   void reap();
+  // Frees what is cached of stream-ordered memory. The second, only once the program has been idle.
+  void trim_cache() { trim_cache_to(0); }
+  void trim_cache_if_idle();
+  const OrderedCache& cache() const { return cache_; }
 
   // Those that wait for their last users, apart from any that are being reaped.
   std::span<const std::shared_ptr<Allocation>> freed() const { return freed_; }
   bool is_reaping() const { return reaping_ > 0; }
 
  private:
+  CUdeviceptr reuse(Bytes size, const Timeline& stream);
+  void trim_cache_for(Bytes size);
+  void trim_cache_to(Bytes size);
+  FenceSet withdraw(Allocation& allocation, std::optional<Fence> after);
   void reserve_room(Bytes size);
   void back(Allocation& allocation, Tier tier, std::vector<FramePtr>& frames);
   void await_work(const FenceSet& work);
@@ -55,6 +65,9 @@ class Allocator {
 
   std::vector<std::shared_ptr<Allocation>> freed_;
   int reaping_ = 0;
+  OrderedCache cache_;
+  std::uint64_t calls_seen_ = 0;
+  Instant last_active_{};
 };
 
 }  // namespace oversub

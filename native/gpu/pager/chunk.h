@@ -89,6 +89,7 @@ struct Allocation : std::enable_shared_from_this<Allocation> {
   Extent addresses{};  // With the gaps around it.
   std::vector<Chunk> chunks;
 
+  bool is_ordered = false;  // It was allocated in stream order.
   bool freed = false;
   bool reaped = false;  // Its memory has gone back.
   // A graph replays without the pool knowing, so the pool cannot say that this is dead.

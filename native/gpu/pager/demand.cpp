@@ -4,7 +4,7 @@
 
 namespace oversub {
 
-void Demand::assign(Bytes device_capacity, Bytes host_capacity) {
+void Demand::assign(Bytes device_capacity, Bytes host_capacity, bool maps_host) {
   device_capacity = excess(device_capacity, device_reserve);
   Bytes total = 0;
   for (const Want& want : wants) total += want.chunk->size;
@@ -34,7 +34,7 @@ void Demand::assign(Bytes device_capacity, Bytes host_capacity) {
         return any(want) && want.chunk->heading == Tier::kNone && !want.streamed;
       });
     }
-    place(Tier::kHost, any);
+    if (maps_host) place(Tier::kHost, any);
     place(Tier::kDevice, any);
   }
   fits = std::ranges::all_of(

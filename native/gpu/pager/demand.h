@@ -43,7 +43,7 @@ struct Demand {
   bool fills_host = false;
 
   // Gives each want a goal within these capacities, moving as little as it can, and sets `fits`.
-  void assign(Bytes device_capacity, Bytes host_capacity);
+  void assign(Bytes device_capacity, Bytes host_capacity, bool maps_host);
   void forget_freed();
   bool met() const;
   Bytes required_bytes() const;

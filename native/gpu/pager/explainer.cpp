@@ -59,6 +59,10 @@ std::string Explainer::describe_tiers() const {
          host_limit_name() + (has_file ? std::string(" and ") + ledger.spill.cause() : "");
 }
 
+std::string Explainer::operand_memory() const {
+  return tiers_.gpu.maps_host() ? "GPU and host memory together" : "GPU memory";
+}
+
 // Only what would raise a limit that is in force.
 std::string Explainer::cure_for(Lack lack) const {
   const std::string host = chunks_.residence.pool(Tier::kHost).is_held_to_ceiling()
@@ -70,6 +74,9 @@ std::string Explainer::cure_for(Lack lack) const {
                              : observers().describe_other_processes(tiers_.gpu.device()).empty()
                                  ? ""
                                  : "end the other processes on the GPU";
+  if (!tiers_.gpu.maps_host() && (lack == Lack::kMemory || !options_.moves)) {
+    return either({device, "let kernels use host memory (see `oversub doctor`)"});
+  }
   if (lack == Lack::kMemory) return either({host, device});
   if (!options_.moves) return "Static placement uses no disk. " + either({host, device});
   return either({tiers_.spill.folder().empty() ? "give a --spill-dir on a local disk"

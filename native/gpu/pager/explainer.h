@@ -16,6 +16,8 @@ class Explainer {
       : options_(options), tiers_(tiers), chunks_(chunks), limits_(limits) {}
 
   PagingError cannot_allocate(Bytes size, Lack lack, const std::string& why = "") const;
+  // Where a kernel can use data.
+  std::string operand_memory() const;
   PagingError cannot_run(Bytes operands, const std::string& why) const;
   // `stalled` is how long calls have waited in all.
   void watch_for_thrashing(Duration stalled);

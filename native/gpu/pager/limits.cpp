@@ -21,7 +21,7 @@ Bytes default_chunk_size(Bytes device_capacity, Bytes host_capacity) {
 }  // namespace
 
 void Limits::start() {
-  count_driver_memory(0);
+  count_driver_memory(0, Charge::kInFull);
   check(refresh(), "cuMemGetInfo");
   FramePool& host = host_pool();
   chunk_size_ = options_.chunk_size.value_or(
@@ -84,12 +84,17 @@ void Limits::note_refusal(const Frame& frame) {
   }
 }
 
-void Limits::count_driver_memory(std::int64_t change) {
-  driver_memory_ += change;
-  // It cannot move, so it must not leave the pager without room to work in.
-  const Bytes counted =
-      options_.ipc == Ipc::kDriver ? driver_memory_ : std::min(driver_memory_, device_limit() / 2);
+void Limits::count_driver_memory(std::int64_t change, Charge charge) {
+  (charge == Charge::kInFull ? charged_in_full_ : charged_up_to_half_) += change;
+  const Bytes counted = charged_in_full_ +
+                        std::min(charged_up_to_half_, excess(device_limit(), charged_in_full_) / 2);
   tiers_.device_account.set_observed(kOwnBuffers + round_up(counted, kGranule));
+}
+
+Bytes Limits::room_for_driver() const {
+  if (!options_.moves) return excess(capacity(Tier::kDevice), tiers_.device_account.charged());
+  const Bytes to_work_in = std::max(device_limit() / 8, 4 * chunk_size_);
+  return excess(movable_capacity(Tier::kDevice), std::min(chunks_.live(), to_work_in));
 }
 
 void Limits::hold_device_limit() {
@@ -161,8 +166,9 @@ Bytes Limits::movable_capacity(Tier tier) const {
 }
 
 Bytes Limits::operand_capacity() const {
+  const Bytes over_the_bus = tiers_.gpu.maps_host() ? movable_capacity(Tier::kHost) : 0;
   return round_down(movable_capacity(Tier::kDevice), chunk_size_) +
-         round_down(movable_capacity(Tier::kHost), chunk_size_);
+         round_down(over_the_bus, chunk_size_);
 }
 
 bool Limits::would_exceed_memory(Bytes size) const {

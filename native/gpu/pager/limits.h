@@ -13,6 +13,10 @@ struct MemoryInfo {
   Bytes total;
 };
 
+// How the driver's own allocations count against the device budget. They cannot move, so those
+// that are never refused count only as far as they leave the pager half of the rest.
+enum class Charge { kInFull, kUpToHalf };
+
 // How much each tier may hold, by the budgets, the card, and the needs of other GPUs and processes.
 class Limits {
  public:
@@ -34,7 +38,9 @@ class Limits {
   // The driver would not make this frame, although the budget had room for it.
   void note_refusal(const Frame& frame);
   // Memory that the driver holds for the program counts against the device budget.
-  void count_driver_memory(std::int64_t change);
+  void count_driver_memory(std::int64_t change, Charge charge);
+  // How much more of that leaves the pager room to work in.
+  Bytes room_for_driver() const;
   // For the next moment, keeps to a device limit that was set by hand.
   void hold_device_limit();
 
@@ -70,7 +76,7 @@ class Limits {
   const DemandQueue& demands_;
 
   Bytes chunk_size_ = 0;
-  Bytes driver_memory_ = 0;
+  Bytes charged_in_full_ = 0, charged_up_to_half_ = 0;
   Instant device_limit_read_{};
   bool is_at_device_budget_ = false;
   std::uint64_t calls_posted_ = 0;

@@ -45,11 +45,12 @@ void MoveEngine::plan() {
   Demand* demand = demands_.front();
   if (demand) {
     demand->forget_freed();
-    demand->assign(limits_.movable_capacity(Tier::kDevice), limits_.movable_capacity(Tier::kHost));
+    demand->assign(limits_.movable_capacity(Tier::kDevice), limits_.movable_capacity(Tier::kHost),
+                   tiers_.gpu.maps_host());
   }
   if (tiers_.host_share.pagers() > 1) limits_.share_host_tier();
   planner_.plan({demand, chunks_.calls, limits_.chunk_size(), limits_.host_spare(),
-                 options_.prefetch, options_.torture});
+                 options_.prefetch, options_.torture, tiers_.gpu.maps_host()});
   const Duration cost = since(start);
   next_plan_ = cost > 200us ? start + std::min<Duration>(3 * cost, cost + 5ms) : Instant{};
   hire_workers();

@@ -31,17 +31,20 @@ void copy(CUdeviceptr to, CUdeviceptr from, Bytes size, CUstream stream, CUevent
 
 // Makes the frame's memory, if it has none yet.
 void make(Move& move, Frame& frame) {
-  timed(frame.tier() == Tier::kHost ? move.pinning : move.remapping, [&] { frame.memory(); });
+  timed(frame.tier() == Tier::kHost ? move.pinning : move.remapping, [&] { frame.allocate(); });
 }
 
-// A host frame as the CPU sees it. It is mapped only for the length of one read or write, because
-// it shows in RSS meanwhile.
+// A host frame as the CPU sees it. One of the driver's is mapped only for the length of one read
+// or write, because it shows in RSS meanwhile.
 class CpuView {
  public:
-  CpuView(const Gpu& gpu, Frame& frame)
-      : counted_(frame.size()), window_(gpu, frame.memory(), frame.size(), Window::User::kCpu) {}
+  CpuView(const Gpu& gpu, Frame& frame) : counted_(frame.size()), pages_(frame.pinned_pages()) {
+    if (!pages_) window_.emplace(gpu, frame.memory(), frame.size(), Window::User::kCpu);
+  }
 
-  std::byte* data() const { return reinterpret_cast<std::byte*>(window_.address()); }
+  std::byte* data() const {
+    return pages_ ? pages_->data() : reinterpret_cast<std::byte*>(window_->address());
+  }
 
  private:
   struct Counted {
@@ -49,7 +52,8 @@ class CpuView {
     ~Counted() { Ledger::instance().host_cpu_mapped -= size; }
     Bytes size;
   } counted_;
-  Window window_;
+  const PinnedPages* pages_;
+  std::optional<Window> window_;
 };
 
 std::optional<Route> route_of(Action action) {

@@ -45,6 +45,7 @@ void Pager::schedule() {
     engine_.update_pressure();
     if (engine_.is_pressured()) explainer_.watch_for_thrashing(demands_.stalled());
     if (is_watching()) engine_.poll_fences(!demands_.empty() || !allocator_.freed().empty());
+    allocator_.trim_cache_if_idle();
     allocator_.reap();
     engine_.shed_frames(false);
     engine_.plan_if_due();
@@ -52,15 +53,27 @@ void Pager::schedule() {
   }
 }
 
-CUdeviceptr Pager::allocate(Bytes size) {
+CUdeviceptr Pager::allocate(Bytes size, const Timeline* stream) {
   gpu().require_host_tier();
-  return locked(allocator_)->allocate(size);
+  return locked(allocator_)->allocate(size, stream);
 }
 
-void Pager::count_driver_memory(std::int64_t change) {
+void Pager::count_driver_memory(std::int64_t change, Charge charge) {
   const std::lock_guard lock(monitor_);
-  limits_.count_driver_memory(change);
+  limits_.count_driver_memory(change, charge);
   if (chunks_.residence.pool(Tier::kDevice).shortfall() > 0) engine_.request_plan();
+}
+
+bool Pager::reserve_for_driver(Bytes size) {
+  const std::lock_guard lock(monitor_);
+  limits_.refresh_if_older_than(100ms);
+  if (size > limits_.room_for_driver()) return false;
+  limits_.count_driver_memory(size, Charge::kInFull);
+  const auto is_within_budget = [&] { return tiers_.device_account.overdraft() == 0; };
+  if (is_within_budget()) return true;
+  allocator_.trim_cache();
+  engine_.await_background(is_within_budget);
+  return true;
 }
 
 bool Pager::acquire(std::span<const Operand> operands, Lease& lease) {
@@ -115,6 +128,13 @@ void Pager::block_freed(Extent block, std::optional<std::uint64_t> ticket) {
   if (!chunks_.backlog.add(Backlog::Freed{block, ticket})) locked(blocks_)->freed(block, ticket);
 }
 
+void Pager::append_addresses(std::vector<std::uint64_t>& words) {
+  const std::lock_guard lock(monitor_);
+  chunks_.table.for_each_allocation([&](const Allocation& each) {
+    if (!each.pooled) words.push_back(each.base);
+  });
+}
+
 PagerStats Pager::stats() {
   const std::lock_guard lock(monitor_);
   return {.device_used = tiers_.device_account.used(),
@@ -130,6 +150,7 @@ Pager::Frames Pager::frames() {
   const std::lock_guard lock(monitor_);
   const Bytes homes = chunks_.residence.bytes_in(Tier::kDevice);
   return {.homes_on_device = homes,
+          .cached_on_device = chunks_.footprint(allocator_.cache().extents(), Tier::kDevice),
           .spare_on_device = excess(tiers_.device_account.charged(), homes),
           .spare_on_host = chunks_.residence.pool(Tier::kHost).cached()};
 }

@@ -4,6 +4,7 @@
 #include "gpu/pager/bookkeeper.h"
 #include "gpu/pager/hints.h"
 #include "gpu/pager/launch_costs.h"
+#include "gpu/pager/memset_kernel.h"
 
 namespace oversub {
 
@@ -42,11 +43,16 @@ class Pager {
   // Ends our threads. False if a move would not finish.
   bool stop();
 
-  CUdeviceptr allocate(Bytes size);
+  CUdeviceptr allocate(Bytes size, const Timeline* stream = nullptr);
   bool free(CUdeviceptr address, std::optional<Fence> after = std::nullopt) {
     return locked(allocator_)->free(address, after);
   }
-  void count_driver_memory(std::int64_t change);
+  void trim_cache() { locked(allocator_)->trim_cache(); }
+  void count_driver_memory(std::int64_t change, Charge charge);
+  // Counts it in full and has data make way, unless the device budget cannot spare that much.
+  bool reserve_for_driver(Bytes size);
+  Bytes room_for_driver() { return locked(limits_)->room_for_driver(); }
+  bool is_at_device_budget() { return locked(limits_)->is_at_device_budget(); }
   bool give_way(Bytes size) { return locked(engine_)->give_way(size); }
 
   bool acquire(std::span<const Operand> operands, Lease& lease);
@@ -79,6 +85,8 @@ class Pager {
   std::optional<Extent> requested_extent(CUdeviceptr address) {
     return locked(chunks_)->requested_extent(address);
   }
+  // Where each allocation that is in use begins.
+  void append_addresses(std::vector<std::uint64_t>& words);
   bool is_on_device(Extent extent) { return locked(chunks_)->is_on_device(extent); }
   Bytes footprint(std::span<const Extent> extents, std::optional<Tier> only = std::nullopt) {
     return locked(chunks_)->footprint(extents, only);
@@ -89,7 +97,7 @@ class Pager {
   Bytes take_largest_allocation() { return locked(chunks_)->take_largest_allocation(); }
   PagerStats stats();
   struct Frames {
-    Bytes homes_on_device, spare_on_device, spare_on_host;
+    Bytes homes_on_device, cached_on_device, spare_on_device, spare_on_host;
   };
   Frames frames();
   std::string audit();
@@ -97,6 +105,7 @@ class Pager {
   // These take no lock, which the watchdog and a forked child must not.
   const Gpu& gpu() const { return tiers_.gpu; }
   const Table& table() const { return chunks_.table; }  // Only its lock-free calls.
+  const MemsetKernel& memset_kernel() const { return memset_kernel_; }
   Fences& fences() { return tiers_.fences; }
   LaunchCosts& launch_costs() { return launch_costs_; }
   void wake() { engine_.wake(); }
@@ -134,6 +143,7 @@ class Pager {
                        limits_,  explainer_, search_, engine_, blocks_};
   Bookkeeper bookkeeper_{chunks_.backlog, engine_, admission_, blocks_};
   LaunchCosts launch_costs_{chunks_.table, std::bind_front(&Pager::placement_of, this)};
+  MemsetKernel memset_kernel_;
   std::thread scheduler_;
 };
 

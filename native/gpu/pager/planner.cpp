@@ -74,7 +74,7 @@ bool Planner::is_bus_in_use() const {
 }
 
 bool Planner::stays_on_host(const Chunk& chunk) const {
-  return chunk.home == Tier::kHost && forecaster_.stream_horizon(chunk.history);
+  return now_.maps_host && chunk.home == Tier::kHost && forecaster_.stream_horizon(chunk.history);
 }
 
 bool Planner::is_dead(const Chunk& chunk) const {
@@ -116,7 +116,8 @@ void Planner::survey() {
   upcoming_.clear();
   early_on_device_ = 0;
   to_tidy_.clear();
-  const bool settling = !now_.torture && !now_.demand && residence_.moves_under_way() == 0 &&
+  const bool settling = now_.maps_host && !now_.torture && !now_.demand &&
+                        residence_.moves_under_way() == 0 &&
                         since(residence_.last_transfer()) > kSettleAfter;
 
   table_.for_each_chunk([&](Chunk& chunk) {
@@ -256,7 +257,8 @@ void Planner::fetch(Chunk& chunk, Tier goal, Bytes horizon) {
 
 FramePtr Planner::obtain(Tier tier, Bytes size, Lane lane, Bytes horizon) {
   // Nothing could leave the GPU if the disk's chunks took the last frame and could not be evicted.
-  const bool crowded = now_.demand && now_.demand->fills_host && !now_.demand->over_the_bus;
+  const bool crowded =
+      now_.demand && now_.demand->fills_host && !(now_.demand->over_the_bus && now_.maps_host);
   const Bytes way_out = lane == Lane::kDiskRead && crowded ? now_.chunk_size : 0;
   // Those that asked earlier in this pass come first.
   if (residence_.is_open(lane) && residence_.available(tier) >= room(tier).owed + size + way_out) {

@@ -21,6 +21,7 @@ class Planner {
     Bytes host_spare;
     bool prefetch;
     bool torture;
+    bool maps_host;
   };
 
   Planner(const Table& table, Residence& residence, const Forecaster& forecaster)

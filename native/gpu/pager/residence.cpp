@@ -46,6 +46,7 @@ Tier destination_of(const Move& move) {
 Residence::Residence(Table& table, const Gpu& gpu, Account& device_account, Account& host_account,
                      SpillFile& spill)
     : table_(table),
+      maps_host_(gpu.maps_host()),
       device_(gpu, Tier::kDevice, device_account),
       host_(gpu, Tier::kHost, host_account),
       spill_(spill) {}
@@ -252,7 +253,11 @@ void Residence::set_home(Chunk& chunk, Tier tier) {
   homed_[index(tier)] += chunk.size;
   chunk.home = chunk.heading = tier;
   if (announced_[index(tier)] || announced_[index(tier)].exchange(true)) return;
-  if (tier == Tier::kHost) notice("spilling GPU data to host memory");
+  if (tier == Tier::kHost) {
+    notice(std::string("spilling GPU data to host memory") +
+           (maps_host_ ? ""
+                       : ", where this driver does not let kernels use it (see `oversub doctor`)"));
+  }
   if (tier == Tier::kSpill) notice("spilling GPU data to disk, in " + spill_.folder());
 }
 

@@ -99,6 +99,7 @@ class Residence {
   void drop_file_copy(Chunk& chunk);
 
   Table& table_;
+  const bool maps_host_;
   FramePool device_;
   FramePool host_;
   SpillFile& spill_;

@@ -8,6 +8,10 @@ Frame::~Frame() {
   replaced_.clear();
   window_.reset();
   if (memory_) driver().cuMemRelease(memory_->handle);
+  if (pages_) {
+    const InContext current(gpu_.context());
+    pages_.reset();
+  }
   account_.refund(charge_);
 }
 
@@ -16,15 +20,18 @@ void Frame::settle_trade() {
   account_.refund(std::exchange(charge_, size_) - size_);
 }
 
-const Gpu::Memory& Frame::memory() {
-  if (!memory_) {
-    settle_trade();
+void Frame::allocate() {
+  if (memory_ || pages_) return;
+  settle_trade();
+  if (tier_ == Tier::kHost && !gpu_.maps_host()) {
+    pages_ = gpu_.pin(size_);
+  } else {
     memory_ = gpu_.allocate(tier_, size_);
   }
-  return *memory_;
 }
 
 CUdeviceptr Frame::window() {
+  if (pinned_pages()) return pages_->on_gpu();
   if (!window_) window_.emplace(gpu_, memory(), size_, Window::User::kGpu);
   return window_->address();
 }

@@ -44,9 +44,13 @@ class Frame {
   Tier tier() const { return tier_; }
   Bytes size() const { return size_; }
 
-  // Destroys the frames that it was traded for, and refunds the change. `memory` does so too.
+  // Destroys the frames that it was traded for, and refunds the change. `allocate` does so too.
   void settle_trade();
-  const Gpu::Memory& memory();
+  // If it has no memory yet.
+  void allocate();
+  // Null unless that is what it is made of. It then has no `memory`, and cannot be mapped.
+  const PinnedPages* pinned_pages() { return allocate(), pages_.get(); }
+  const Gpu::Memory& memory() { return allocate(), memory_.value(); }
   Gpu::Handle handle() { return memory().handle; }
   // The address through which oversub's own copies and kernels reach it.
   CUdeviceptr window();
@@ -63,6 +67,7 @@ class Frame {
   Bytes charge_;
   std::optional<Gpu::Memory> memory_;
   std::optional<Window> window_;
+  std::unique_ptr<PinnedPages> pages_;
   // Frames of other sizes whose charge this one took over. They go before it is allocated.
   std::vector<FramePtr> replaced_;
 };

@@ -2,9 +2,19 @@
 
 #include <algorithm>
 
+#include "driver/capabilities.h"
 #include "gpu/tiers/windows.h"
 
 namespace oversub {
+namespace {
+
+struct Pinning {
+  explicit Pinning(std::atomic<int>& threads) : count(threads) { ++count; }
+  ~Pinning() { --count; }
+  std::atomic<int>& count;
+};
+
+}  // namespace
 
 Gpu::Gpu() {
   OVERSUB_CU(cuCtxGetCurrent, &context_);
@@ -22,16 +32,17 @@ Gpu::Gpu() {
   // A machine without NUMA reports -1 and takes 0.
   int node = 0;
   driver().cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device_);
-  bool maps_host_memory = false;
   host_locations_ = HostLocations(std::max(node, 0), [&](CUmemLocation location) {
-    if (!maps_granules(location)) {
+    if (g_hidden.host_mapping || !maps_granules(location)) {
       throw DriverError("cuMemGetAllocationGranularity", CUDA_ERROR_NOT_SUPPORTED);
     }
-    maps_host_memory = true;
     try_host_frame(location);
   });
-  if (!maps_host_memory) {
-    throw std::runtime_error("this driver cannot map host memory in 2 MiB units");
+  try {
+    if (!maps_host()) pin(kGranule);
+  } catch (const DriverError& error) {
+    host_tier_problem_ = std::string("the driver gives no host memory to page through: ") +
+                         error.what() + ". To page, free some RAM, or use another driver.";
   }
   int as_files = 0;
   driver().cuDeviceGetAttribute(
@@ -65,14 +76,8 @@ void Gpu::try_host_frame(CUmemLocation location) const {
   const Window for_cpu(*this, trial.memory, kGranule, Window::User::kCpu);
 }
 
-std::string Gpu::host_tier_problem() const {
-  if (!host_locations_.empty()) return "";
-  return "the driver gives no host memory to page through: " + host_locations_.problem() +
-         ". To page, " + host_locations_.cure() + ".";
-}
-
 void Gpu::require_host_tier() const {
-  if (host_locations_.empty()) throw std::runtime_error(host_tier_problem());
+  if (!host_tier_problem_.empty()) throw std::runtime_error(host_tier_problem_);
 }
 
 Gpu::Memory Gpu::allocate_at(CUmemLocation location, Bytes size) const {
@@ -84,11 +89,7 @@ Gpu::Memory Gpu::allocate_at(CUmemLocation location, Bytes size) const {
 
 Gpu::Memory Gpu::allocate(Tier tier, Bytes size) const {
   if (tier == Tier::kDevice) return allocate_at(own_location(), size);
-  const struct Pinning {
-    ~Pinning() { --count; }
-    std::atomic<int>& count;
-  } pinning{pinning_};
-  ++pinning_;
+  const Pinning pinning(pinning_);
   CUresult status = CUDA_ERROR_OUT_OF_MEMORY;
   for (const CUmemLocation location : host_locations_.order_for(size)) {
     try {
@@ -98,6 +99,12 @@ Gpu::Memory Gpu::allocate(Tier tier, Bytes size) const {
     }
   }
   throw DriverError("cuMemCreate", status);
+}
+
+std::unique_ptr<PinnedPages> Gpu::pin(Bytes size) const {
+  const Pinning pinning(pinning_);
+  const InContext current(context_);
+  return std::make_unique<PinnedPages>(size);
 }
 
 void Gpu::map(CUdeviceptr address, Bytes size, Handle handle) const {

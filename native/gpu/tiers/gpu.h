@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "base/bytes.h"
 #include "driver/driver.h"
 #include "gpu/tiers/host_locations.h"
 #include "gpu/tiers/peer_access.h"
+#include "gpu/tiers/pinned_pages.h"
 #include "gpu/tiers/remap_queue.h"
 
 namespace oversub {
@@ -41,12 +43,15 @@ class Gpu {
   bool exports() const { return exports_; }
 
   const HostLocations& host_locations() const { return host_locations_; }
+  // Whether kernels can use a chunk that is in host memory. Otherwise its frame is PinnedPages.
+  bool maps_host() const { return !host_locations_.empty(); }
   // Why no host frame can be made, and the cure, or "". The second throws it as a runtime_error.
-  std::string host_tier_problem() const;
+  const std::string& host_tier_problem() const { return host_tier_problem_; }
   void require_host_tier() const;
 
   Handle create(Tier tier, Bytes size) const { return allocate(tier, size).handle; }
   Memory allocate(Tier tier, Bytes size) const;
+  std::unique_ptr<PinnedPages> pin(Bytes size) const;
   // At an address of the program's. Leaves nothing mapped if it throws.
   void map(CUdeviceptr address, Bytes size, Handle handle) const;
   void unmap(CUdeviceptr address, Bytes size) const;
@@ -63,6 +68,7 @@ class Gpu {
   CUcontext context_ = nullptr;
   CUdevice device_ = 0;
   HostLocations host_locations_;
+  std::string host_tier_problem_;
   bool exports_ = false;
   mutable PeerAccess access_;
   mutable RemapQueue remaps_;

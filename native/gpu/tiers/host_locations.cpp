@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "driver/capabilities.h"
 #include "gpu/tiers/numa.h"
 
 namespace oversub {
@@ -22,6 +23,7 @@ bool are_numa_calls_forbidden() {
 
 std::string cure_for(CUresult status) {
   if (status == CUDA_ERROR_OUT_OF_MEMORY) return "free some RAM";
+  if (g_hidden.host_mapping) return "do without the setting `hide`";
   return std::string(
              "give a container the NUMA system calls (docker run --cap-add SYS_NICE), or ") +
          (has_any_node_location() ? "run outside this container or virtual machine"
@@ -71,7 +73,7 @@ std::vector<CUmemLocation> HostLocations::order_for(Bytes size) const {
 }
 
 std::optional<Bytes> HostLocations::room() const {
-  if (unreachable_.empty()) return std::nullopt;
+  if (unreachable_.empty() || empty()) return std::nullopt;
   Bytes total = 0;
   for (const int node : reachable_) total += numa::room_on(node);
   return total;

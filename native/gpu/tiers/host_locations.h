@@ -29,7 +29,7 @@ class HostLocations {
 
   // The order in which to try them for a frame: nearest first, but those with room before the rest.
   std::vector<CUmemLocation> order_for(Bytes size) const;
-  // What more can be pinned. Nothing if every node can be reached, since the budget then says it.
+  // What more can be pinned. Nothing if the budget says it: with every node in reach, or none.
   std::optional<Bytes> room() const;
 
  private:

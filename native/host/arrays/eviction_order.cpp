@@ -11,6 +11,8 @@ namespace {
 
 // An array in the cache does not show that it is in use, so its rank must lapse.
 constexpr Bytes kWindowsOfRandomRank = 4;
+// A segment that was in use as it left gets some laps before it is tried again.
+constexpr Bytes kWindowsAfterReturn = 4;
 constexpr Bytes kMostWindowsByAge = 64;
 
 }  // namespace
@@ -40,6 +42,12 @@ void EvictionOrder::note(std::span<const Arrival> arrivals, Bytes cached, const 
                               std::min(plan.lead, plan.window));
 }
 
+// For how long its reuse protects it.
+Bytes EvictionOrder::windows_wanted(const Segment& segment) const {
+  if (segment.came_straight_back) return kWindowsAfterReturn;
+  return random_ > 0 && segment.is_reused ? 1 : 0;
+}
+
 EvictionOrder::Rank EvictionOrder::rank_of(const SegmentRef& ref, Bytes newest,
                                            const Plan& plan) const {
   const Segment& segment = *ref.get();
@@ -47,9 +55,7 @@ EvictionOrder::Rank EvictionOrder::rank_of(const SegmentRef& ref, Bytes newest,
   // All that is cached of it has been wanted, unless it came whole.
   if (ref.region->is_random) return segment.is_full() ? Rank::kRandom : Rank::kWanted;
   if (age < newest) return Rank::kNew;
-  // It was in use as it last left, so it gets more laps before it is tried again.
-  if (segment.came_straight_back && age < kWindowsOfRandomRank * plan.window) return Rank::kWanted;
-  if (random_ > 0 && segment.is_reused && age < plan.window) return Rank::kWanted;
+  if (age < windows_wanted(segment) * plan.window) return Rank::kWanted;
   return segment.is_passing && now_ >= by_age_until_ ? Rank::kPassing : Rank::kOrdinary;
 }
 

@@ -29,6 +29,7 @@ class EvictionOrder {
  private:
   enum class Rank { kPassing, kOrdinary, kRandom, kWanted, kNew };
 
+  Bytes windows_wanted(const Segment&) const;
   Rank rank_of(const SegmentRef&, Bytes newest, const Plan&) const;
   void check_probe();
   void start_probe(std::span<const SegmentRef> ordinary, const Plan&);

@@ -34,9 +34,11 @@ bool has_gpu_driver() {
 
 Footprint FootprintMeter::read() {
   MemoryStatus own;
+  const Bytes frames_before = Ledger::instance().host_in_rss;
   const Bytes doubtful = cpu_mapped_during([&] { own = read_memory_status(); });
   file_rss_ = own.files;
-  const Bytes anonymous = excess(own.resident, own.files + own.shared);
+  const Bytes frames = std::max<Bytes>(frames_before, Ledger::instance().host_in_rss);
+  const Bytes anonymous = excess(own.resident, own.files + own.shared + frames);
   const Bytes driver = std::min<Bytes>(driver_, own.files);
   const Bytes shared = settle(shared_, own.shared, doubtful);
   const Bytes in_kernel =

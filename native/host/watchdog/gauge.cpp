@@ -85,7 +85,7 @@ void reset_gauge_after_fork() {
   ledger.host.start_over();
   ledger.spill.start_over();
   ledger.host_slack = g_usual_slack.load();
-  ledger.host_cpu_mapped = ledger.host_managed = ledger.host_overflow = 0;
+  ledger.host_cpu_mapped = ledger.host_in_rss = ledger.host_managed = ledger.host_overflow = 0;
   ledger.evictor_at_disk.stop();
   g_meter.forget_driver_pages();
   forget_usage_after_fork();

@@ -45,6 +45,7 @@ void tell_use(BudgetSlot& slot, const Footprint& footprint, const State& state) 
   slot.unshared = footprint.held - footprint.anonymous - footprint.shared;
   slot.cached = state.cached - state.cached_by_others;
   slot.managed = ledger.host_managed.load();
+  slot.charged_to_cgroup = ledger.host_charged_to_cgroup();
   ledger.host.publish();
   ledger.spill.publish();
 }

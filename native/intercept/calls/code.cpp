@@ -1,5 +1,5 @@
-// Loading a library's kernels takes host memory, at some 600 MB/s. The driver holds a lock
-// meanwhile that the pager needs to give any back, so the room is made before each load.
+// Loading a library's kernels takes host memory, at some 600 MB/s. The pager gives none back
+// meanwhile, probably for want of a lock of the driver's, so the room is made before each load.
 #include "budget/host_room.h"
 #include "intercept/call.h"
 

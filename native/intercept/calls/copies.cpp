@@ -3,6 +3,7 @@
 #include "intercept/call.h"
 #include "intercept/calls/peers.h"
 #include "intercept/operands/copy_extents.h"
+#include "intercept/operands/loaded_code.h"
 #include "intercept/operands/pointer_tables.h"
 
 namespace oversub {
@@ -173,11 +174,35 @@ void copy_block(Call& call, Params& params, Copy& stand_in) {
   params.pCopy = &stand_in;
 }
 
+// True if a kernel has been captured in its place, or the call has failed.
+template <class Value>
+bool capture_as_kernel(Call& call, Value value) {
+  const Extent range = call.work.extents.target;
+  const auto whole = call.pager->table().extent_of(range.address);
+  CUcontext of_stream = nullptr;
+  driver().cuStreamGetCtx(call.work.stream, &of_stream);
+  if (!whole || !whole->contains(range) || range.size == 0 || range.address % sizeof value != 0 ||
+      of_stream != call.pager->gpu().context() || of_stream != call.context) {
+    return false;
+  }
+  const MemsetKernel& kernel = call.pager->memset_kernel();
+  LoadedCode::instance().declare(kernel.function(), kernel.kName, kernel.kParameterSizes);
+  call.operands.words() = {range.address};
+  call.operands.add_launch({.id = kernel.function()});
+  const std::uint32_t pattern = value * (~std::uint32_t{0} / static_cast<Value>(~Value{0}));
+  if (call.use(call.work.stream)) call.answer(kernel.launch(range, pattern, call.work.stream));
+  return true;
+}
+
 template <class Params, class Fill>
 void fill_line(Call& call, Params& params, Fill fill) {
   const auto value = value_of(params);
-  if (!call.is_capturing(call.work.stream))
+  if (!call.is_capturing(call.work.stream)) {
     PointerTables::instance().forget(call.work.extents.target);
+  } else if (capture_as_kernel(call, value)) {
+    params.N = 0;
+    return;
+  }
   const auto extents = [&](Bytes first, Bytes count) {
     return CopyExtents{{params.dstDevice + first * sizeof value, count * sizeof value}, {}};
   };

@@ -55,6 +55,24 @@ void on_success(Call& call, CUgraphExec handle, auto change) {
   };
 }
 
+// The same change, to another executable.
+template <class Params>
+CUresult repeat(const Params& p, CUgraphExec exec, CUgraphNode node) {
+  const Driver& cu = driver();
+  if constexpr (std::is_same_v<Params, cuGraphExecKernelNodeSetParams_v2_params>) {
+    return cu.cuGraphExecKernelNodeSetParams(exec, node, p.nodeParams);
+  } else if constexpr (std::is_same_v<Params, cuGraphExecNodeSetParams_params>) {
+    return cu.cuGraphExecNodeSetParams(exec, node, p.nodeParams);
+  } else if constexpr (requires { p.childGraph; }) {
+    return cu.cuGraphExecChildGraphNodeSetParams(exec, node, p.childGraph);
+  } else if constexpr (requires { p.copyParams; }) {
+    return cu.cuGraphExecMemcpyNodeSetParams(exec, node, p.copyParams, p.ctx);
+  } else if constexpr (requires { p.memsetParams; }) {
+    return cu.cuGraphExecMemsetNodeSetParams(exec, node, p.memsetParams, p.ctx);
+  }
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 // If its copies cannot be kept, the process is poisoned, and the graph will never run.
 template <class Params>
 void set_node(Call& call, Params& params) {
@@ -64,9 +82,9 @@ void set_node(Call& call, Params& params) {
   if (!call.keep_operands()) return;
   if constexpr (requires { params.hGraphExec; }) {
     on_success(call, params.hGraphExec, [&params, use = std::move(use)](Executable& changed) {
-      const CUDA_KERNEL_NODE_PARAMS* kernel = nullptr;
-      if constexpr (requires { kernel = params.nodeParams; }) kernel = params.nodeParams;
-      changed.set_node(params.hNode, use, kernel);
+      changed.set_node(params.hNode, use, [&](CUgraphExec exec, CUgraphNode node) {
+        return repeat(params, exec, node);
+      });
     });
   }
 }

@@ -37,7 +37,6 @@ void charge_for_program(Call& call, cuMemAllocManaged_params& params) {
 std::vector<Operand> managed_operands(Work& work, ManagedMemory& memory) {
   if (work.kind == Work::Kind::kGraph) return memory.find_operands(work.words());
   if (work.kind == Work::Kind::kKernel) {
-    if (!memory.sees_arguments()) return {};
     std::vector<Operand> operands = memory.find_operands(work.words());
     choose_uses(operands, work.traits());
     return operands;

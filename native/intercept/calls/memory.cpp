@@ -1,7 +1,5 @@
 // Allocating and freeing. The hook answers these below the frameworks' pools, so that each keeps
 // its own cache, statistics and out-of-memory error.
-#include <unordered_map>
-
 #include "base/observers.h"
 #include "budget/host_claim.h"
 #include "budget/limit_cause.h"
@@ -9,6 +7,8 @@
 #include "gpu/pager/unpaged_memory.h"
 #include "intercept/call.h"
 #include "intercept/callers.h"
+#include "intercept/calls/driver_memory.h"
+#include "intercept/calls/pools.h"
 #include "intercept/ipc/sender.h"
 #include "intercept/operands/pinned_tables.h"
 #include "intercept/operands/pointer_tables.h"
@@ -25,46 +25,8 @@ std::string explain_refusal_to_pin(Bytes size) {
          observers().describe_host_holders().c_str();
 }
 
-// `failure::refuse` adds the holders.
-std::string explain_refusal_unpaged(Bytes size, Bytes free, Bytes budget) {
-  return "cannot allocate " + format_bytes(size) + ": the device budget is " +
-         format_bytes(budget) + ", and with OVERSUB_IPC=driver nothing is paged. Up to " +
-         format_at_most(free) + " would fit. Raise --device-budget, or set OVERSUB_IPC=paged.";
-}
-
 // The pitch that the driver gives on every GPU so far.
 constexpr Bytes kPitchUnit = 512;
-
-// The allocations that were left to the driver. Thread-safe, and never destroyed.
-class DriverMemory {
- public:
-  static DriverMemory& instance() {
-    static DriverMemory& memory = *new DriverMemory;
-    return memory;
-  }
-
-  void add(Pager& pager, Extent extent) {
-    remove(extent.address);  // It may have gone unseen, with a pool or a graph.
-    pager.count_driver_memory(extent.size);
-    std::lock_guard lock(mutex_);
-    entries_[extent.address] = {&pager, extent.size};
-  }
-
-  void remove(CUdeviceptr address) {
-    std::unique_lock lock(mutex_);
-    const auto entry = entries_.extract(address);
-    lock.unlock();
-    if (!entry) return;
-    const auto [counted_by, size] = entry.mapped();
-    // Its context may have been destroyed since, and the memory with it.
-    Pager* pager = pagers().find([&](const Pager& each) { return &each == counted_by; });
-    if (pager) pager->count_driver_memory(-size);
-  }
-
- private:
-  std::mutex mutex_;
-  std::unordered_map<CUdeviceptr, std::pair<const Pager*, Bytes>> entries_;
-};
 
 // The driver is about to free it.
 void release_unpaged(CUdeviceptr address) {
@@ -73,18 +35,6 @@ void release_unpaged(CUdeviceptr address) {
   if (!block || block->extent.address != address) return;
   UnpagedMemory::instance().remove(block->extent);
   PointerTables::instance().release(block->extent);
-}
-
-// `retry` repeats the driver's own call, for when our chunks were in its way.
-void leave_to_driver(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry,
-                     bool in_order) {
-  call.at_exit = [&pager = *call.pager, output, size, retry, in_order](CUresult& result) {
-    const OwnCalls own;
-    if (result == CUDA_ERROR_OUT_OF_MEMORY && pager.give_way(size)) result = retry();
-    if (result != CUDA_SUCCESS) return;
-    DriverMemory::instance().add(pager, {*output, size});
-    UnpagedMemory::instance().add({{*output, size}, false, pager.gpu().context(), !in_order});
-  };
 }
 
 bool is_for_driver(Bytes size) {
@@ -98,9 +48,30 @@ bool answer_allocation(Call& call, CUdeviceptr* output, CUdeviceptr address) {
   return true;
 }
 
-// True if the call is answered here, and must be made harmless.
-bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresult()> retry,
-              std::optional<CUstream> stream = std::nullopt) {
+struct Request {
+  CUdeviceptr* output;
+  Bytes size;
+  std::function<CUresult()> retry;  // Repeats the driver's own call, if our chunks were in its way.
+  std::optional<CUstream> stream = std::nullopt;
+};
+
+// Both are true if the call is answered here, and must be made harmless.
+bool leave_to_driver(Call& call, Pager& pager, const Request& request,
+                     std::optional<Obstacle> obstacle) {
+  auto charge = DriverCharge::make(pager, request.size, std::move(obstacle));
+  if (!charge) return answer_allocation(call, request.output, 0);
+  call.at_exit = [context = pager.gpu().context(), request,
+                  charge = *charge](CUresult& result) mutable {
+    if (!charge.settle(result, request.retry)) return;
+    charge.attach(*request.output);
+    UnpagedMemory::instance().add(
+        {{*request.output, request.size}, false, context, !request.stream});
+  };
+  return false;
+}
+
+bool allocate(Call& call, const Request& request) {
+  const auto& [output, size, retry, stream] = request;
   const OwnCalls own;
   GpuRegistry& gpus = GpuRegistry::instance();
   if (ManagedMemory* memory = gpus.open_managed(call.context)) {
@@ -117,16 +88,16 @@ bool allocate(Call& call, CUdeviceptr* output, Bytes size, std::function<CUresul
   if (!pager || !gpus.hooked() || !output) return false;
   call.pager = pager;
   if (gpus.ipc() == Ipc::kDriver && size >= kSmallestPaged) {
-    if (const MemoryInfo budget = pager->memory_info(MemGetInfo::kBudget); size > budget.free) {
-      failure::refuse(explain_refusal_unpaged(size, budget.free, budget.total));
-      return answer_allocation(call, output, 0);
-    }
+    return leave_to_driver(
+        call, *pager, request,
+        Obstacle{"with OVERSUB_IPC=driver nothing is paged", "set OVERSUB_IPC=paged"});
   }
-  if (is_for_driver(size)) {
-    leave_to_driver(call, output, size, std::move(retry), stream.has_value());
-    return false;
-  }
-  return answer_allocation(call, output, gpus.allocate(*pager, size));
+  if (is_for_driver(size)) return leave_to_driver(call, *pager, request, std::nullopt);
+  const Timeline* order =
+      stream ? &pager->fences().timeline(call.context, call.stream(*stream)) : nullptr;
+  const CUdeviceptr address = gpus.allocate(*pager, size, order);
+  if (address && order) PointerTables::instance().hand_out({address, size});
+  return answer_allocation(call, output, address);
 }
 
 // The driver does the freeing, and the budget is refunded once it has.
@@ -154,7 +125,7 @@ bool free(Call& call, CUdeviceptr address, std::optional<CUstream> stream) {
   Pager* owner = pagers().at(address);
   const auto extent = owner ? owner->table().extent_of(address) : std::nullopt;
   if (!extent) {
-    DriverMemory::instance().remove(address);
+    refund_driver_memory(address);
     release_unpaged(address);
     return false;
   }
@@ -178,13 +149,36 @@ void allocate_in_order(Call& call, Params& params) {
   const auto retry = [&params, stream = call.stream(params.hStream)] {
     return driver().cuMemAllocAsync(params.dptr, params.bytesize, stream);
   };
-  if (allocate(call, params.dptr, params.bytesize, retry, params.hStream)) params.bytesize = 0;
+  if (allocate(call, {params.dptr, params.bytesize, retry, params.hStream})) params.bytesize = 0;
+}
+
+template <class Params>
+void allocate_from_pool(Call& call, Params& params) {
+  const OwnCalls own;
+  const auto pool = describe_pool(params.pool);
+  if (!pool) return;
+  if (pool->can_be_paged && pool->device == device_of(call.context)) {
+    return allocate_in_order(call, params);
+  }
+  open_pager_unless_managed(call.context);
+  Pager* pager = pagers().of_device(pool->device);
+  if (!pager || !params.dptr || call.is_capturing(params.hStream)) return;
+  const auto retry = [&params, stream = call.stream(params.hStream)] {
+    return driver().cuMemAllocFromPoolAsync(params.dptr, params.bytesize, params.pool, stream);
+  };
+  const Obstacle obstacle{
+      observers().name_caller() + " allocates from a pool that cannot be paged, " +
+      (pool->can_be_paged ? "since it is another GPU's"
+                          : "since it is exportable or has a limit of its own")};
+  if (leave_to_driver(call, *pager, {params.dptr, params.bytesize, retry, params.hStream},
+                      obstacle))
+    params.bytesize = 0;
 }
 
 void add_device_memory(Handlers& handlers) {
   const auto plain = [](Call& call, auto& params) {
     const auto retry = [&params] { return driver().cuMemAlloc(params.dptr, params.bytesize); };
-    if (allocate(call, params.dptr, params.bytesize, retry)) params.bytesize = 0;
+    if (allocate(call, {params.dptr, params.bytesize, retry})) params.bytesize = 0;
   };
   OVERSUB_ON(kAlways, cuMemAlloc_v2, plain);
 
@@ -196,7 +190,7 @@ void add_device_memory(Handlers& handlers) {
       return driver().cuMemAllocPitch(params.dptr, params.pPitch, params.WidthInBytes,
                                       params.Height, params.ElementSizeBytes);
     };
-    if (!allocate(call, params.dptr, size, retry)) return;
+    if (!allocate(call, {params.dptr, size, retry})) return;
     params.WidthInBytes = params.Height = 0;
     call.at_exit = [write_address = std::move(call.at_exit), &params, pitch](CUresult& result) {
       write_address(result);
@@ -215,31 +209,8 @@ void add_device_memory(Handlers& handlers) {
   };
   OVERSUB_ON_BOTH(kAlways, cuMemAllocAsync, _ptsz, ordered);
 
-  // A pool of the program's own making may be for export or on the host, so it is left alone.
-  const auto pooled = [](Call& call, auto& params) {
-    CUdevice device;
-    CUmemoryPool default_pool;
-    const bool is_default =
-        driver().cuCtxGetDevice(&device) == CUDA_SUCCESS &&
-        driver().cuDeviceGetDefaultMemPool(&default_pool, device) == CUDA_SUCCESS &&
-        params.pool == default_pool;
-    if (is_default) allocate_in_order(call, params);
-  };
+  const auto pooled = [](Call& call, auto& params) { allocate_from_pool(call, params); };
   OVERSUB_ON_BOTH(kAlways, cuMemAllocFromPoolAsync, _ptsz, pooled);
-
-  // NCCL, among others, makes its own mappings.
-  const auto create = [](Call& call, auto& params) {
-    call.at_exit = [&params](CUresult& result) {
-      if (result != CUDA_ERROR_OUT_OF_MEMORY) return;
-      const CUmemLocation& place = params.prop->location;
-      Pager* pager = pagers().of_device(place.id);
-      if (place.type != CU_MEM_LOCATION_TYPE_DEVICE || !pager) return;
-      const OwnCalls own;
-      if (!pager->give_way(params.size)) return;
-      result = driver().cuMemCreate(params.handle, params.size, params.prop, params.flags);
-    };
-  };
-  OVERSUB_ON(kPaged, cuMemCreate, create);
 
   const auto free_now = [](Call& call, auto& params) {
     refund_managed(call, params.dptr);
@@ -254,13 +225,6 @@ void add_device_memory(Handlers& handlers) {
   };
   OVERSUB_ON(kAlwaysWork, cuMemFree_v2, free_now);
   OVERSUB_ON_BOTH(kAlways, cuMemFreeAsync, _ptsz, free_in_order);
-
-  const auto unmap = [](Call&, auto& params) {
-    if (pagers().at(params.ptr)) return;
-    UnpagedMemory::instance().remove({params.ptr, params.size});
-    PointerTables::instance().release({params.ptr, params.size});
-  };
-  OVERSUB_ON(kPaged, cuMemUnmap, unmap);
 }
 
 template <class Params>
@@ -315,8 +279,7 @@ void add_memory_info(Handlers& handlers) {
     const MemGetInfo scope = gpus.mem_get_info();
     if (scope == MemGetInfo::kReal) return;
     const OwnCalls own;
-    // Frameworks ask before they allocate. The device budget does not bind managed memory.
-    Pager* pager = gpus.open_managed(call.context) ? nullptr : gpus.open(call.context);
+    Pager* pager = open_pager_unless_managed(call.context);
     if (!pager) return;
     const MemoryInfo info =
         pager->memory_info(gpus.ipc() == Ipc::kDriver ? MemGetInfo::kBudget : scope);
@@ -335,6 +298,8 @@ void add_memory_handlers(Handlers& handlers) {
   add_memory_info(handlers);
   add_device_memory(handlers);
   add_pinned_memory(handlers);
+  add_mapping_handlers(handlers);
+  add_pool_handlers(handlers);
 }
 
 }  // namespace oversub

@@ -1,6 +1,7 @@
 // Peer access, and the routes of copies between GPUs.
 #include "intercept/calls/peers.h"
 #include "base/notice.h"
+#include "intercept/calls/pools.h"
 
 namespace oversub {
 namespace {
@@ -53,17 +54,6 @@ void change_context_access(Call& call, CUcontext owner, bool enabled) {
   };
 }
 
-std::optional<CUdevice> device_with_default_pool(CUmemoryPool pool) {
-  int count = 0;
-  driver().cuDeviceGetCount(&count);
-  for (CUdevice device = 0; device < count; ++device) {
-    CUmemoryPool its_own;
-    const bool found = driver().cuDeviceGetDefaultMemPool(&its_own, device) == CUDA_SUCCESS;
-    if (found && its_own == pool) return device;
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 std::optional<PeerRoute> peer_route(CUdeviceptr target, CUdeviceptr source) {
@@ -101,16 +91,16 @@ void add_peer_handlers(Handlers& handlers) {
   OVERSUB_ON(kAlways, cuCtxEnablePeerAccess, enable);
   OVERSUB_ON(kAlways, cuCtxDisablePeerAccess, disable);
 
-  // What is allocated from a default pool is paged. It shares its addresses with other memory, so
+  // Paged memory from a pool shares its addresses with other memory, so
   // access that was given to a pool is not taken away again.
   const auto pool_access = [](Call& call, auto& params) {
     call.at_exit = [&params](CUresult& result) {
       const OwnCalls own;
-      const auto owner = device_with_default_pool(params.pool);
-      if (result != CUDA_SUCCESS || !owner) return;
+      const auto pool = describe_pool(params.pool);
+      if (result != CUDA_SUCCESS || !pool || !pool->can_be_paged) return;
       for (const CUmemAccessDesc& right : std::span(params.map, params.count)) {
         if (right.location.type != CU_MEM_LOCATION_TYPE_DEVICE || !right.flags) continue;
-        change_access(*owner, right.location.id, true, result);
+        change_access(pool->device, right.location.id, true, result);
       }
     };
   };

@@ -68,22 +68,33 @@ void Executable::read(CUgraph graph) {
   }
 }
 
-void Executable::set_node(CUgraphNode node, NodeUse use, const CUDA_KERNEL_NODE_PARAMS* kernel) {
+void Executable::set_node(CUgraphNode node, NodeUse use, Update repeat) {
   const OwnCalls own;
   protect(use);
   const std::lock_guard lock(mutex_);
   // After an update the program still names nodes by its first graph, which we no longer have.
   const auto [position, is_unknown] = positions_.try_emplace(node, nodes_.size());
   if (is_unknown) nodes_.emplace_back();
+  if (clone_ && (is_unknown || !update_segment(node, use, repeat))) drop_clone();
   nodes_[position->second] = std::move(use);
   whole_.reset();
-  segments_.clear();
+}
+
+// The clone cannot take every change, and cutting it again in each step would cost more than the
+// step. So it is cut before the first change, and its segments take them all.
+bool Executable::update_segment(CUgraphNode node, const NodeUse& use, Update repeat) {
+  const InContext current(context_);
+  const Pager* pager = pagers().of_context(context_);
   CUgraphNode cloned;
-  if (!clone_ || !kernel || is_unknown ||
-      driver().cuGraphNodeFindInClone(&cloned, node, clone_.get()) != CUDA_SUCCESS ||
-      driver().cuGraphKernelNodeSetParams(cloned, kernel) != CUDA_SUCCESS) {
-    drop_clone();
+  if (!pager || !cut(*pager) ||
+      driver().cuGraphNodeFindInClone(&cloned, node, clone_.get()) != CUDA_SUCCESS) {
+    return false;
   }
+  const auto [segment, position] = places_.at(cloned);
+  if (repeat(segment->exec.get(), segment->handles[position]) != CUDA_SUCCESS) return false;
+  segment->nodes[position] = use;
+  segment->use = GraphUse(segment->nodes);
+  return true;
 }
 
 void Executable::set_enabled(CUgraphNode node, bool is_enabled) {
@@ -149,11 +160,17 @@ bool Executable::cut(const Pager& pager) {
   } catch (const DriverError&) {
     // As for a node that kernels may update, which cannot be taken out of a graph.
   }
+  for (Segment& segment : segments_) {
+    for (std::size_t position = 0; position < segment.origins.size(); ++position) {
+      places_[segment.origins[position]] = {&segment, position};
+    }
+  }
   if (segments_.empty()) drop_clone();
   return !segments_.empty();
 }
 
 void Executable::drop_clone() {
+  places_.clear();
   segments_.clear();
   clone_.reset();
 }

@@ -3,6 +3,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "base/function_ref.h"
 #include "intercept/call.h"
 #include "intercept/graphs/segments.h"
 
@@ -12,14 +13,16 @@ namespace oversub {
 // otherwise in segments, which are cut from a clone of its source graph. Thread-safe.
 class Executable {
  public:
+  using Update = FunctionRef<CUresult(CUgraphExec, CUgraphNode)>;
+
   // In the context that is current.
   explicit Executable(CUgraphExec handle);
   ~Executable();
 
-  // These four follow a call of the program's that has succeeded.
+  // These four follow a call of the program's that has succeeded. `repeat` makes that call again,
+  // for a segment.
   void read(CUgraph graph);
-  // With no `kernel`, the clone cannot follow the change.
-  void set_node(CUgraphNode node, NodeUse use, const CUDA_KERNEL_NODE_PARAMS* kernel);
+  void set_node(CUgraphNode node, NodeUse use, Update repeat);
   void set_enabled(CUgraphNode node, bool is_enabled);
   // Until the next `read`.
   void keep_whole();
@@ -38,6 +41,7 @@ class Executable {
   const GraphUse& whole();
   bool needs_segments(const Call& call);
   bool cut(const Pager& pager);
+  bool update_segment(CUgraphNode node, const NodeUse& use, Update repeat);
   void drop_clone();
   CUresult follow_previous_launch(CUstream stream, Launched next);
   void launch_segments(Call& call);
@@ -55,6 +59,8 @@ class Executable {
 
   Graph clone_;  // The program may change or destroy its own.
   std::vector<Segment> segments_;
+  // By the clone's nodes: the segment, and the position in it.
+  std::unordered_map<CUgraphNode, std::pair<Segment*, std::size_t>> places_;
   Launched launched_ = Launched::kNever;
   Event after_segments_;
 };

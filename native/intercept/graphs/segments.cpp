@@ -59,22 +59,17 @@ class Packer {
   bool is_first_ = true;
 };
 
-// `nodes` are all those of `graph`, and of `segments`, in order. A segment is a clone without the
-// other nodes, since only a clone is sure to have every attribute, edge and user object. Halving
-// keeps the cost at n log n.
+// `nodes` are all those of `graph`, and of two or more `segments`, in order. A segment is a clone
+// without the other nodes, since only a clone is sure to have every attribute, edge and user
+// object. Halving keeps the cost at n log n.
 void instantiate(CUgraph graph, std::span<const CUgraphNode> nodes, std::span<Segment> segments,
                  std::uint64_t flags) {
-  if (segments.size() == 1) {
-    CUgraphExec exec;
-    OVERSUB_CU(cuGraphInstantiate, &exec, graph, flags);
-    return segments[0].exec.reset(exec);
-  }
   std::size_t first = 0, end = 0;
   const std::size_t middle = segments.size() / 2;
   for (const std::span<Segment> half : {segments.first(middle), segments.subspan(middle)}) {
     first = end;
     for (const Segment& segment : half) end += segment.nodes.size();
-    const Graph part = clone_of(graph);
+    Graph part = clone_of(graph);
     std::vector<CUgraphNode> cloned(nodes.size());
     for (std::size_t index = 0; index < nodes.size(); ++index) {
       OVERSUB_CU(cuGraphNodeFindInClone, &cloned[index], nodes[index], part.get());
@@ -82,7 +77,16 @@ void instantiate(CUgraph graph, std::span<const CUgraphNode> nodes, std::span<Se
     for (std::size_t index = 0; index < nodes.size(); ++index) {
       if (index < first || index >= end) OVERSUB_CU(cuGraphDestroyNode, cloned[index]);
     }
-    instantiate(part.get(), std::span(cloned).subspan(first, end - first), half, flags);
+    const auto remaining = std::span(cloned).subspan(first, end - first);
+    if (half.size() > 1) {
+      instantiate(part.get(), remaining, half, flags);
+      continue;
+    }
+    CUgraphExec exec;
+    OVERSUB_CU(cuGraphInstantiate, &exec, part.get(), flags);
+    half[0].exec.reset(exec);
+    half[0].handles.assign(remaining.begin(), remaining.end());
+    half[0].graph = std::move(part);
   }
 }
 
@@ -133,6 +137,11 @@ std::vector<Segment> cut_into_segments(CUgraph graph, const Pager& pager, std::u
   if (segments.empty()) return {};
   segments.emplace_back(std::move(open));
   instantiate(graph, order, segments, flags);
+  auto origin = order.begin();
+  for (Segment& segment : segments) {
+    segment.origins.assign(origin, origin + segment.nodes.size());
+    origin += segment.nodes.size();
+  }
   return segments;
 }
 

@@ -16,6 +16,9 @@ struct Segment {
 
   std::vector<NodeUse> nodes;
   GraphUse use;
+  // Each node's handle in the graph that was cut, and in `graph`, by which `exec` is updated.
+  std::vector<CUgraphNode> origins, handles;
+  Graph graph;
   GraphExec exec;
 };
 

@@ -8,9 +8,12 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "driver/driver.h"
+#include "base/notice.h"
+#include "driver/capabilities.h"
+#include "gpu/pagers.h"
 #include "intercept/operands/multi_tensor.h"
 #include "intercept/operands/nccl_work.h"
+#include "intercept/operands/signature.h"
 #include "intercept/operands/single_pass.h"
 
 namespace oversub {
@@ -21,7 +24,8 @@ constexpr std::uint64_t kMostThreadsOfSmallKernel = 32768;
 struct Kernel {
   CUfunction function = nullptr;
   const void* module = nullptr;
-  std::vector<std::size_t> argument_sizes;
+  ParameterSizes argument_sizes;
+  bool is_opaque = false;  // Its arguments cannot be read.
   int multiprocessors = 1;
   int stack_bytes = 0;
   bool single_pass = false;
@@ -49,76 +53,54 @@ Cache& cache() {
   return instance;
 }
 
-// The size of one parameter. The driver gives these errors past the last one, and for the other
-// kind of handle. After any other, the list would be cut short and operands missed.
-template <class Query, class Handle>
-std::optional<std::size_t> parameter_size(Query query, Handle handle, std::size_t index) {
-  for (int attempt = 0; attempt < 3; ++attempt) {
-    std::size_t offset, size;
-    const CUresult status = query(handle, index, &offset, &size);
-    if (status == CUDA_SUCCESS) return size;
-    if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_INVALID_HANDLE) break;
-  }
-  return std::nullopt;
+void tell_of_opaque_kernel(const std::string& name) {
+  static constinit std::atomic<bool> told{false};
+  if (told.exchange(true)) return;
+  notice("the parameters of the kernel " + name +
+         " are not known, so all GPU data is paged in for it and for others like it. Start " +
+         "oversub before the first use of the GPU, or install driver 550 or newer");
 }
 
-const void* module_of(CUfunction function, bool may_be_function) {
-  CUmodule module;
-  CUlibrary library;
-  if (may_be_function && driver().cuFuncGetModule(&module, function) == CUDA_SUCCESS) return module;
-  const auto as_kernel = reinterpret_cast<CUkernel>(function);
-  return driver().cuKernelGetLibrary(&library, as_kernel) == CUDA_SUCCESS ? library : nullptr;
-}
-
-Kernel describe(CUfunction function) {
+Kernel describe(const KernelLaunch& launch) {
   const OwnCalls own;
   const Driver& cu = driver();
+  const CUfunction function = launch.function;
   const auto as_kernel = reinterpret_cast<CUkernel>(function);
-  const bool is_function = parameter_size(cu.cuFuncGetParamInfo, function, 0).has_value();
+  const auto [name, sizes, module, is_function] = signature_of(function, launch.name);
 
-  Kernel kernel{function};
-  for (std::size_t index = 0;; ++index) {
-    const auto size = is_function ? parameter_size(cu.cuFuncGetParamInfo, function, index)
-                                  : parameter_size(cu.cuKernelGetParamInfo, as_kernel, index);
-    if (!size) break;
-    kernel.argument_sizes.push_back(*size);
-  }
+  Kernel kernel{function, module, sizes.value_or(ParameterSizes{}), !sizes};
+  if (kernel.is_opaque) tell_of_opaque_kernel(name);
   if (kernel.argument_sizes.empty()) return kernel;
-  kernel.module = module_of(function, is_function);
 
   CUdevice device = 0;
   cu.cuCtxGetDevice(&device);
   cu.cuDeviceGetAttribute(&kernel.multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                           device);
   int shared = 0;
-  const char* symbol = nullptr;
   if (is_function) {
     cu.cuFuncGetAttribute(&shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
     cu.cuFuncGetAttribute(&kernel.stack_bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, function);
-    cu.cuFuncGetName(&symbol, function);
   } else {
     cu.cuKernelGetAttribute(&shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, as_kernel, device);
     cu.cuKernelGetAttribute(&kernel.stack_bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, as_kernel,
                             device);
-    cu.cuKernelGetName(&symbol, as_kernel);
   }
   kernel.has_shared_memory = shared > 0;
-  const std::string_view name = symbol ? symbol : "";
   kernel.single_pass = is_single_pass(name, kernel.argument_sizes);
   kernel.nccl = nccl_layout_of(name, kernel.argument_sizes);
   kernel.multi_tensor = MultiTensorLayout::recognise(name, kernel.argument_sizes[0]);
   return kernel;
 }
 
-const Kernel& look_up(CUfunction function) {
+const Kernel& look_up(const KernelLaunch& launch, Kernel& unremembered) {
+  const CUfunction function = launch.function;
   Cache& known = cache();
   std::unique_lock lock(known.mutex);
   if (!known.loaded.contains(function)) {
     lock.unlock();
-    const Kernel kernel = describe(function);
+    const Kernel kernel = describe(launch);
     // No arguments may also mean that the driver failed to say, so that is not remembered.
-    static const Kernel& without_arguments = *new Kernel;
-    if (kernel.argument_sizes.empty()) return without_arguments;
+    if (kernel.argument_sizes.empty() && uses_parameter_info()) return unremembered = kernel;
     lock.lock();
     const auto [first, last] = known.ever_seen.equal_range(function);
     auto same = std::find_if(first, last, [&](const auto& each) { return each.second == kernel; });
@@ -150,6 +132,10 @@ void scan(const void* data, std::size_t size, std::vector<std::uint64_t>& words)
 
 KernelTraits scan_with(const Kernel& kernel, const KernelLaunch& launch,
                        std::vector<std::uint64_t>& words) {
+  if (launch.arguments && kernel.is_opaque) {
+    pagers().for_each([&](Pager& pager) { pager.append_addresses(words); });
+    return {.id = launch.function, .module = kernel.module};
+  }
   if (launch.arguments) {
     for (std::size_t index = 0; index < kernel.argument_sizes.size(); ++index) {
       const void* argument = launch.arguments[index];
@@ -193,13 +179,9 @@ std::span<const std::byte> packed_arguments(void** extra) {
 KernelTraits scan_arguments(const KernelLaunch& launch, std::vector<std::uint64_t>& words) {
   if (!launch.function) return {};
   const Kernel* kernel = cache().recent(launch.function).load(std::memory_order_acquire);
-  if (!kernel || kernel->function != launch.function) kernel = &look_up(launch.function);
-  KernelTraits traits = scan_with(*kernel, launch, words);
-  if (kernel->argument_sizes.empty()) {
-    const OwnCalls own;
-    traits.module = module_of(launch.function, true);
-  }
-  return traits;
+  if (kernel && kernel->function == launch.function) return scan_with(*kernel, launch, words);
+  Kernel unremembered;
+  return scan_with(look_up(launch, unremembered), launch, words);
 }
 
 void forget_kernels() {

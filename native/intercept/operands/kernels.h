@@ -15,6 +15,7 @@ struct KernelLaunch {
   unsigned shared_bytes;
   void** arguments;
   void** extra;
+  const char* name = nullptr;  // If CUPTI gives it.
 };
 
 // What can be told of a launch without knowing what its kernel does.

@@ -1,11 +1,9 @@
 // Feeds the registries from the driver's calls. A free is noted on entry, because by its exit
 // another thread may have the address.
-#include <algorithm>
-#include <map>
-
 #include "driver/call_params.h"
 #include "driver/driver.h"
 #include "intercept/hook.h"
+#include "intercept/mapped_handles.h"
 #include "observe/attribution/guarded.h"
 #include "observe/attribution/host_registry.h"
 #include "observe/attribution/observers.h"
@@ -16,17 +14,7 @@ namespace {
 
 using Kind = Allocation::Kind;
 
-// Physical memory lives until it has been both released and unmapped.
-struct Handles : EmptyAfterFork {
-  struct Memory {
-    bool on_host;
-    int references = 1;
-  };
-  CUdeviceptr next_key = CUdeviceptr{1} << 63;
-  std::map<CUdeviceptr, Memory> by_key;
-  std::map<CUmemGenericAllocationHandle, CUdeviceptr> keys;
-  std::map<CUdeviceptr, CUdeviceptr> mapped;  // The key at each address.
-};
+struct Handles : EmptyAfterFork, MappedHandles {};
 
 const void* as_pointer(CUdeviceptr address) { return reinterpret_cast<const void*>(address); }
 
@@ -60,29 +48,16 @@ void created(const hook::ObservedCall& call, const cuMemCreate_params& params) {
     explain_failure(call, params.size, on_host ? Scarce::kPinned : Scarce::kGpu);
   }
   if (call.result != CUDA_SUCCESS) return;
-  CUdeviceptr key;
-  {
-    const Guarded<Handles> handles;
-    key = handles->keys[*params.handle] = handles->next_key;
-    handles->next_key += params.size;
-    handles->by_key[key] = {on_host};
-  }
+  const CUdeviceptr key = Guarded<Handles>()->create(*params.handle, params.size);
   const Origin origin = find_origin();
   if (on_host) return add_pinned(as_pointer(key), params.size, origin, nullptr);
   add_allocation({key, params.size, place.id, nullptr, Kind::kHandle,
                   pool_of(origin, Kind::kHandle), origin.library, origin.site});
 }
 
-void drop_reference(CUdeviceptr key) {
-  bool on_host;
-  {
-    const Guarded<Handles> handles;
-    Handles::Memory& memory = handles->by_key.at(key);
-    if (--memory.references > 0) return;
-    on_host = memory.on_host;
-    handles->by_key.erase(key);
-  }
-  on_host ? remove_pinned(as_pointer(key)) : remove_allocation(key);
+// A key is in one of the two registries.
+void remove_handles(const std::deque<CUdeviceptr>& keys) {
+  for (const CUdeviceptr key : keys) remove_pinned(as_pointer(key)), remove_allocation(key);
 }
 
 void watch_handles() {
@@ -90,30 +65,19 @@ void watch_handles() {
   OVERSUB_OBSERVE(cuMemCreate, nullptr, create);
 
   const auto map = [](auto& call, auto& params) {
-    const Guarded<Handles> handles;
-    const auto key = handles->keys.find(params.handle);
-    if (call.result != CUDA_SUCCESS || key == handles->keys.end()) return;
-    handles->mapped[params.ptr] = key->second;
-    ++handles->by_key.at(key->second).references;
+    if (call.result == CUDA_SUCCESS) Guarded<Handles>()->map(params.ptr, params.handle);
   };
   OVERSUB_OBSERVE(cuMemMap, nullptr, map);
 
   const auto release = [](auto&, auto& params) {
-    const auto entry = Guarded<Handles>()->keys.extract(params.handle);
-    if (entry) drop_reference(entry.mapped());
+    const auto gone = Guarded<Handles>()->release(params.handle);
+    remove_handles(gone);
   };
   OVERSUB_OBSERVE(cuMemRelease, release, nullptr);
 
   const auto unmap = [](auto&, auto& params) {
-    std::deque<CUdeviceptr> keys;
-    if (const Guarded<Handles> handles; true) {
-      auto each = handles->mapped.lower_bound(params.ptr);
-      while (each != handles->mapped.end() && each->first - params.ptr < params.size) {
-        keys.push_back(each->second);
-        each = handles->mapped.erase(each);
-      }
-    }
-    std::ranges::for_each(keys, drop_reference);
+    const auto gone = Guarded<Handles>()->unmap(params.ptr, params.size);
+    remove_handles(gone);
   };
   OVERSUB_OBSERVE(cuMemUnmap, unmap, nullptr);
 }

@@ -15,10 +15,12 @@ using enum Part::Basis;
 struct Shares {
   Bytes live = 0, cached = 0, fragments = 0, elsewhere = 0, managed = 0;
   bool is_exact = true;
-  std::map<std::string_view, Bytes> libraries;
+  std::map<std::string_view, Bytes> libraries, unpaged;
   Bytes spare_frames = 0, own_buffers = 0;
 
-  bool empty() const { return live + cached + elsewhere + managed == 0 && libraries.empty(); }
+  bool empty() const {
+    return live + cached + elsewhere + managed == 0 && libraries.empty() && unpaged.empty();
+  }
 };
 
 bool holds_arrays(const Holding& holding) {
@@ -42,8 +44,10 @@ Shares shares_of(CUdevice device) {
   std::erase_if(all, [&](const Holding& each) { return each.device != device || each.size == 0; });
   Shares shares;
   GpuRegistry& gpus = GpuRegistry::instance();
+  bool is_paged = false;
   gpus.for_each_pager([&](Pager& pager) {
     if (pager.gpu().device() != device) return;
+    is_paged = true;
     Bytes placed = 0;
     std::erase_if(all, [&](const Holding& each) {
       const std::optional<Extent> paged = pager.table().extent_of(each.address);
@@ -56,6 +60,7 @@ Shares shares_of(CUdevice device) {
     const Pager::Frames frames = pager.frames();
     // Without the hook, allocations go unseen.
     if (!gpus.hooked()) shares.live += excess(frames.homes_on_device, placed);
+    shares.cached += frames.cached_on_device;
     shares.spare_frames = frames.spare_on_device;
     shares.own_buffers = kGranule;
   });
@@ -67,6 +72,13 @@ Shares shares_of(CUdevice device) {
     if (each.kind == Allocation::Kind::kManaged) continue;  // Only the driver knows where it is.
     if (memory && memory->allocation_at(each.address)) {
       has_managed = true;
+      continue;
+    }
+    const bool could_not_be_paged =
+        each.kind == Allocation::Kind::kHandle ||
+        (each.kind == Allocation::Kind::kOrdered && each.size >= kSmallestPaged);
+    if (is_paged && could_not_be_paged && each.pool == Pool::kNone) {
+      shares.unpaged[each.library] += each.size;
       continue;
     }
     const bool is_rounded = each.kind == Allocation::Kind::kPlain && each.size > kMiB;
@@ -89,6 +101,10 @@ void add_allocations(Breakdown& gpu, const Shares& shares, const ContextState& c
   gpu.add("the driver's pool cache", context.cached_by_driver, kMeasured, "of cudaMallocAsync");
   for (const auto& [library, size] : shares.libraries) {
     gpu.add(std::string(library), size, kMeasured, "allocated by this library");
+  }
+  for (const auto& [library, size] : shares.unpaged) {
+    gpu.add(std::string(library) + ", not paged", size, kMeasured,
+            "it counts against the device budget");
   }
   gpu.add("oversub's spare frames", shares.spare_frames, kMeasured, "cached, or being filled");
   gpu.add("oversub's buffers", shares.own_buffers, kEstimated);

@@ -56,7 +56,9 @@ Breakdown host_breakdown() {
   if (const host::Arrays::Lock lock; true) arrays.recount_untouched(host::Arrays::Zeros::kAll);
   host::recount_driver_pages(kMiB);
   const host::State state = host::read_state();
-  const MemoryStatus resident = read_memory_status();
+  MemoryStatus resident = read_memory_status();
+  const bool frames_are_in_rss = take_from(resident.anonymous, ledger.host_in_rss) > 0;
+  const char* pinned = frames_are_in_rss ? "pinned" : "pinned, and in no RSS";
 
   const bool has_budget = state.limit > 0;
   Breakdown host{"Host", -1, state.used(), has_budget ? state.limit : machine_memory(),
@@ -67,8 +69,8 @@ Breakdown host_breakdown() {
   host.add("managed memory", take_from(chunks, ledger.host_managed), kMeasured,
            "at its whole size, wherever it is");
   spare = take_from(chunks, spare);
-  host.add("paged GPU data", chunks, kMeasured, "pinned, and in no RSS");
-  host.add("oversub's spare frames", spare, kMeasured, "pinned, and in no RSS");
+  host.add("paged GPU data", chunks, kMeasured, pinned);
+  host.add("oversub's spare frames", spare, kMeasured, pinned);
   host.add("host arrays in files", state.cached, kEstimated,
            "the part of " + format_bytes(arrays.in_files) + " that is in RAM");
   const Bytes counted = resident.anonymous + resident.tables + resident.swapped;

@@ -28,10 +28,23 @@ constexpr std::string_view kForeignCalls[] = {"libffi", "_ctypes", "_cffi"};
 // In the names of a statically linked runtime's functions, and of its templates.
 constexpr std::string_view kRuntimeWords[] = {"cudart", "cudaMalloc", "cudaHostAlloc"};
 constexpr std::pair<std::string_view, std::string_view> kLibraries[] = {
-    {"libc10", kTorchName},      {"libtorch", kTorchName}, {"libcublas", "cuBLAS"},
-    {"libcudnn", "cuDNN"},       {"libcufft", "cuFFT"},    {"libcusolver", "cuSOLVER"},
-    {"libcusparse", "cuSPARSE"}, {"libcurand", "cuRAND"},  {"libcutensor", "cuTENSOR"},
-    {"libnccl", "NCCL"},         {"librmm", "RMM"},
+    {"libc10", kTorchName},
+    {"libtorch", kTorchName},
+    {"libcublas", "cuBLAS"},
+    {"libcudnn", "cuDNN"},
+    {"libcufft", "cuFFT"},
+    {"libcusolver", "cuSOLVER"},
+    {"libcusparse", "cuSPARSE"},
+    {"libcurand", "cuRAND"},
+    {"libcutensor", "cuTENSOR"},
+    {"libnccl", "NCCL"},
+    {"librmm", "RMM"},
+    {"libcudf", "cuDF"},
+    {"libcuml", "cuML"},
+    {"xla_cuda_plugin", "JAX"},
+    {"libtensorflow", "TensorFlow"},
+    {"libggml", "ggml"},
+    {"libbitsandbytes", "bitsandbytes"},
 };
 
 // One return address.
@@ -67,7 +80,8 @@ void name_library(CodePoint& point) {
   if (point.path.find("/cupy_backends/") != point.path.npos) point.library = kCupyName;
   point.is_vendors = !point.library.empty();
   if (point.is_vendors) return;
-  point.library = file.empty() || starts_with_any(file, kForeignCalls)
+  point.library = file.empty() || starts_with_any(file, kForeignCalls) ||
+                          point.path.find("/cuda/bindings/") != point.path.npos
                       ? kTheProgram
                       : *Guarded<CodePoints>()->names.insert(printable(file)).first;
 }

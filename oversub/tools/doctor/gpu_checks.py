@@ -21,7 +21,7 @@ _HOST_ARRAYS_ONLY = "host arrays are still paged"
 _NEEDS_GPU = "for GPU work, install NVIDIA's driver; in a container, pass --gpus all"
 _STUB = "take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH"
 _MISMATCH = "the driver's library and kernel module differ: reboot after an upgrade"
-_BEFORE_CUDA_12 = "it is older than CUDA 12: install driver 555 or newer"
+_BEFORE_CUDA_12 = "it is older than CUDA 12: install driver 535 or newer"
 BROKEN_DRIVER = "see whether nvidia-smi works; if not, reboot or reinstall the NVIDIA driver"
 
 
@@ -188,6 +188,7 @@ def self_check(settings: Settings, ordinal: int) -> Iterator[Finding]:
         device_budget=settings.device_budget,
         device_headroom=settings.device_headroom,
         chunk_size=settings.chunk_size,
+        hide=settings.hide,
         quiet=True,
     )
     try:
@@ -197,9 +198,20 @@ def self_check(settings: Settings, ordinal: int) -> Iterator[Finding]:
             yield problem("hook", f"{reason}, so no data would move", _cure_for_hook(reason))
             return
         yield ok("hook", "CUPTI shows the driver's calls, and they can be answered")
+        yield _parameters(doctor.uses_parameter_info())
         yield from _paging(is_needed=settings.memory != "managed")
     except (_DriverError, OversubError, MemoryError) as error:
         yield from_error("self-check", error, "see with nvidia-smi whether the GPU is full")
+
+
+def _parameters(from_driver: bool) -> Finding:
+    if from_driver:
+        return ok("kernels", "the driver tells their parameters", source="driver")
+    text = (
+        "their parameters are read from the code as it loads, "
+        "so oversub must start before the program first uses the GPU"
+    )
+    return ok("kernels", text, source="cubin")
 
 
 def _cure_for_hook(reason: str) -> str:
@@ -220,9 +232,14 @@ def _paging(*, is_needed: bool) -> Iterator[Finding]:
         yield report("paging", str(error), "use a newer GPU or driver, outside WSL2 and vGPU")
         return
     if host.empty:
-        text = f"the driver gives no host memory to page through: {host.problem}"
-        yield report("paging", text, host.cure)
-        return
+        text = (
+            f"ordinary pinned memory, since it cannot be mapped for kernels ({host.problem}). "
+            "So one kernel's operands must fit on the GPU, and once the data does not, every "
+            "CuPy and PyTorch operation takes tens of microseconds more, to be tiled if need be"
+        )
+        yield warning("host tier", text, host.cure, mapped=False)
+    else:
+        yield ok("host tier", "mapped, so kernels can use data in RAM over the bus", mapped=True)
     yield from _round_trip()
     if host.problem and host.room is not None:
         nodes = ", ".join(map(str, host.unreachable_nodes))

@@ -44,7 +44,7 @@ def spill(cuda, memory):
 @pytest.mark.parametrize(
     "trouble",
     [
-        {"SIM_DRIVER_VERSION": 12050},
+        {"SIM_DRIVER_VERSION": 12020},
         {"SIM_VMM": 0},
         {"SIM_HOST_NUMA": 0},
         {"SIM_CUPTI_TAKEN": 1},
@@ -58,15 +58,15 @@ def test_no_trouble_with_a_recent_driver_falls_back_to_it(run, memory, trouble):
     )
 
 
-@pytest.mark.environment(SIM_DRIVER_VERSION=12020)
+@pytest.mark.environment(SIM_DRIVER_VERSION=11080)
 def test_paged_memory_on_an_old_driver_is_an_error(cuda):
-    with pytest.raises(oversub.OversubError, match="too old for paged memory: install driver 555"):
+    with pytest.raises(oversub.OversubError, match="too old for paged memory: install driver 535"):
         oversub.start(memory="paged", overflow="refuse")
     cuda.alloc(4 * MiB)
     assert cuda.counter("cuMemAllocManaged") == 0
 
 
-@pytest.mark.environment(SIM_DRIVER_VERSION=12020, OVERSUB_MEMORY=" Paged")
+@pytest.mark.environment(SIM_DRIVER_VERSION=11080, OVERSUB_MEMORY=" Paged")
 @pytest.mark.parametrize("memory", ["managed", "auto"])
 def test_the_variable_rules_it_out_whatever_the_program_asks(cuda, memory):
     with pytest.raises(oversub.SettingError, match="OVERSUB_MEMORY=paged rules out"):

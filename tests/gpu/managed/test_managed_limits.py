@@ -33,47 +33,42 @@ def test_it_is_chosen_by_flag_or_profile_and_says_nothing(run, flags):
     assert (outcome.stdout, outcome.stderr) == ("4\n", "")
 
 
-@pytest.mark.parametrize(("version", "only_faults"), [(12020, True), (12040, False)])
-def test_auto_says_what_an_old_driver_loses_and_which_brings_it_back(run, version, only_faults):
-    outcome = oversub_run(run, SIM_DRIVER_VERSION=version)
-    [line] = outcome.stderr.splitlines()
+BEFORE_CUDA_12 = {"SIM_DRIVER_VERSION": 11080}
+
+
+def test_auto_says_what_an_old_driver_loses_and_which_brings_it_back(run):
+    outcome = oversub_run(run, **BEFORE_CUDA_12)
+    line = outcome.stderr.splitlines()[0]
     assert outcome.stdout == "4\n"
-    assert "managed memory is used" in line and "never go to disk" in line and "driver 555" in line
-    assert ("only on faults" in line) == only_faults
+    assert "managed memory is used" in line and "never go to disk" in line and "driver 535" in line
 
 
-@pytest.mark.environment(SIM_DRIVER_VERSION=12040)
-def test_driver_550_is_steered_but_cannot_overflow(cuda):
-    start_managed(cuda, host_room=64 * MiB, memory="auto")
-    Arrays(cuda, count=12, size=SIZE).check_all()
-    assert cuda.counter("managed_faults") == 0 < cuda.counter("migrated_to_device")
+def steered(cuda, form):
+    start_managed(cuda, host_room=64 * MiB, overflow="refuse")
+    arrays = Arrays(cuda, count=12, size=SIZE)
+    arrays.check_all()
+    assert cuda.counter("managed_faults") == 0 < cuda.counter(form)
+    oversub.evict(Arrays.view(arrays.pointers[-1], SIZE))
+    assert on_device(cuda, arrays.pointers[-1], SIZE) == 0
     assert cuda.status.cuMemAlloc_v2(bytes(8), 64 * MiB) == 2
-    assert "driver 555" in gpu.take_refusal()
+    assert "--memory paged" in gpu.take_refusal()
     assert cuda.counter("cuMemCreate") == 0
 
 
-def without_arguments(cuda, form):
-    start_managed(cuda, device=None)
-    arrays = Arrays(cuda, count=8, size=SIZE)
-    arrays.check_all()
-    assert cuda.counter("managed_faults") == 0 < cuda.counter(form)
-    assert "does not show kernels' arguments" in said()
-    oversub.evict(Arrays.view(arrays.pointers[0], SIZE))
-    assert on_device(cuda, arrays.pointers[0], SIZE) == 0
-    Arrays(cuda, count=12, size=SIZE).check_all()
-    arrays.check_all()
-    assert cuda.counter("cuFuncGetParamInfo") == 0
-
-
 @pytest.mark.parametrize(
-    ("version", "form"), [(12000, "cuMemPrefetchAsync"), (12020, "cuMemPrefetchAsync_v2")]
+    ("version", "form"),
+    [
+        (12000, "cuMemPrefetchAsync"),
+        (12020, "cuMemPrefetchAsync_v2"),
+        (12040, "cuMemPrefetchAsync_v2"),
+    ],
 )
-def test_without_arguments_what_fits_is_placed_and_hints_work(run, version, form):
-    run(without_arguments, keywords={"form": form}, env={"SIM_DRIVER_VERSION": version})
+def test_every_driver_of_cuda_12_is_steered(run, version, form):
+    run(steered, keywords={"form": form}, env={"SIM_DRIVER_VERSION": version})
 
 
 @pytest.mark.environment(SIM_DRIVER_VERSION=12020)
-def test_static_placement_needs_no_arguments_and_stops_a_loop_from_thrashing(cuda):
+def test_static_placement_stops_a_loop_from_thrashing(cuda):
     start_managed(cuda, device=None, placement="static")
     arrays = Arrays(cuda, count=20, size=SIZE)
     cuda.synchronize()
@@ -87,7 +82,7 @@ def test_static_placement_needs_no_arguments_and_stops_a_loop_from_thrashing(cud
     ("memory", "variables", "allocated", "words"),
     [
         ("managed", {"SIM_CONCURRENT_MANAGED": 0}, 4, "cannot exceed this GPU's memory"),
-        ("auto", {"SIM_CONCURRENT_MANAGED": 0, "SIM_DRIVER_VERSION": 12020}, 0, "WSL2"),
+        ("auto", {"SIM_CONCURRENT_MANAGED": 0, "SIM_DRIVER_VERSION": 11080}, 0, "WSL2"),
         ("managed", {"SIM_MANAGED": 0}, 0, "paged memory is used instead"),
         ("managed", {"SIM_MANAGED": 0, "OVERSUB_OVERFLOW": "refuse"}, 0, "left to the driver"),
     ],

@@ -175,14 +175,15 @@ def test_an_awkward_disk_goes_unnoticed(on_failing_disk, fault):
     on_failing_disk(page_through, fault=fault)
 
 
+def heal():
+    wait_until(lambda: disk("faults_made").value >= 3)
+    set_fault("none")
+
+
 def outlast(cuda, fault):
     arrays = overflow(cuda)
     for array in arrays:
         array.add()
-
-    def heal():
-        wait_until(lambda: disk("faults_made").value >= 3)
-        set_fault("none")
 
     set_fault(fault)
     healer = Background(cuda, heal)
@@ -202,10 +203,6 @@ def outlast_while_changing_little(cuda):
     arrays = overflow(cuda)
     for array in arrays * 2:
         array.check()
-
-    def heal():
-        wait_until(lambda: disk("faults_made").value >= 3)
-        set_fault("none")
 
     set_fault("write tears")
     healer = Background(cuda, heal)

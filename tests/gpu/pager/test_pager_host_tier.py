@@ -32,19 +32,12 @@ def allocate(cuda):
     return cuda.status.cuMemAlloc_v2(OUT, 4 * MiB), gpu.take_refusal()
 
 
-@pytest.mark.parametrize(
-    ("env", "cause", "cure"),
-    [
-        (EVERY_NODE_REFUSED | CUDA_12, "INVALID_VALUE", "--cap-add SYS_NICE), or install driver"),
-        ({"SIM_FAIL": "cuMemCreate:1:801:9"}, "NOT_SUPPORTED", "outside this container"),
-    ],
-)
-def test_without_a_host_tier_the_first_array_is_refused_with_the_cure(run, env, cause, cure):
-    outcome = run(allocate, env=env)
+def test_without_a_host_tier_the_first_array_is_refused_with_the_cause(run):
+    outcome = run(allocate, env={"SIM_HOST_NUMA": 0, "SIM_FAIL": "cuMemHostRegister_v2:1:801"})
     status, refusal = outcome.value
     assert status == Status.OUT_OF_MEMORY
     for text in (refusal, outcome.stderr):
-        assert "no host memory to page through" in text and cause in text and cure in text
+        assert "no host memory to page through" in text and "NOT_SUPPORTED" in text
 
 
 def test_a_full_node_is_followed_by_the_nearest_other(run, tmp_path):

@@ -45,8 +45,16 @@ CUdeviceptr allocate_in_stream(size_t size, CUstream stream) {
                                   size);
 }
 
-CUmemoryPool default_pool(CUdevice device) {
-  return reinterpret_cast<CUmemoryPool>(&immortal<std::map<CUdevice, char>>()[device]);
+// A pool keeps nothing, so all that it has is its device.
+struct Pool : Object {
+  CUdevice device;
+};
+
+CUmemoryPool make_pool(CUdevice device) {
+  require_device(device);
+  auto pool = std::make_shared<Pool>();
+  pool->device = device;
+  return publish<CUmemoryPool>(pool);
 }
 
 }  // namespace
@@ -74,9 +82,21 @@ SIM_STREAM_CALL(cuMemAllocAsync, _ptsz, dptr, bytesize, hStream) {
 }
 
 SIM_CALL(cuDeviceGetDefaultMemPool, kInit, pool_out, dev) {
-  require_device(dev);
-  out(pool_out) = default_pool(dev);
+  CUmemoryPool& pool = immortal<std::map<CUdevice, CUmemoryPool>>()[dev];
+  out(pool_out) = pool ? pool : pool = make_pool(dev);
 }
+
+SIM_CALL(cuMemPoolCreate, kInit, pool, poolProps) {
+  require(poolProps && poolProps->allocType == CU_MEM_ALLOCATION_TYPE_PINNED);
+  if (poolProps->location.type != CU_MEM_LOCATION_TYPE_DEVICE) not_modelled("pools on the host");
+  out(pool) = make_pool(poolProps->location.id);
+}
+
+SIM_CALL(cuMemPoolDestroy, kInit, pool) { withdraw(*object<Pool>(pool)); }
+
+SIM_CALL(cuMemPoolTrimTo, kInit, pool, minBytesToKeep) { object<Pool>(pool); }
+
+SIM_CALL(cuMemPoolSetAttribute, kInit, pool, attr, value) { object<Pool>(pool); }
 
 // Stream-ordered memory is open to every device here, so this only has to be seen.
 SIM_CALL(cuMemPoolSetAccess, kInit, pool, map, count) {
@@ -85,7 +105,8 @@ SIM_CALL(cuMemPoolSetAccess, kInit, pool, map, count) {
 }
 
 SIM_STREAM_CALL(cuMemAllocFromPoolAsync, _ptsz, dptr, bytesize, pool, hStream) {
-  if (pool != default_pool(stream_of(hStream)->owner->device)) not_modelled("other memory pools");
+  if (object<Pool>(pool)->device != stream_of(hStream)->owner->device)
+    not_modelled("another device's pool");
   out(dptr) = allocate_in_stream(bytesize, hStream);
 }
 
@@ -111,6 +132,17 @@ SIM_CALL(cuMemAllocHost_v2, kContext, pp, bytesize) {
 }
 
 SIM_CALL(cuMemFreeHost, kContext, p) { free_now(reinterpret_cast<CUdeviceptr>(p), true); }
+
+SIM_CALL(cuMemHostRegister_v2, kContext, p, bytesize, Flags) {
+  refuse_if_unsafe();
+  address_space().register_pages(current_context(), {reinterpret_cast<CUdeviceptr>(p), bytesize});
+}
+
+SIM_CALL(cuMemHostUnregister, kContext, p) {
+  MappingPtr mapping = address_space().find(reinterpret_cast<CUdeviceptr>(p));
+  require(mapping && mapping->is_registered, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+  address_space().remove(mapping);
+}
 
 SIM_CALL(cuMemHostGetDevicePointer_v2, kContext, pdptr, p, Flags) {
   MappingPtr mapping = address_space().find(reinterpret_cast<CUdeviceptr>(p));

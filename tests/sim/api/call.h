@@ -31,8 +31,10 @@ CUresult dispatch(const CallInfo& call, Params params, void (*body)(const void*)
   CUfunction launched = nullptr;
   if constexpr (requires { params.f; }) launched = params.f;
   CallbackScope callbacks(call.name, call.id, &params, launched);
-  return callbacks.finish(
-      run_body(call, body, options().ignore_callback_changes ? &original : &params));
+  const CUresult status =
+      run_body(call, body, options().ignore_callback_changes ? &original : &params);
+  deliver_module_events();
+  return callbacks.finish(status);
 }
 
 }  // namespace sim
@@ -57,8 +59,10 @@ struct cuCtxSynchronize_params {};
 #define SIM_BODY(name, ...) \
   static void name##_body(SIM_EACH(SIM_PARAMETER, name##_params, __VA_ARGS__))
 
-#define SIM_ENTRY(name, body, needs, per_thread, ...)                                   \
-  SIM_EXPORT CUresult name(SIM_EACH(SIM_PARAMETER, name##_params, __VA_ARGS__)) {       \
+#define SIM_ENTRY(name, ...) SIM_EXPORT SIM_FUNCTION(name, name, __VA_ARGS__)
+
+#define SIM_FUNCTION(symbol, name, body, needs, per_thread, ...)                        \
+  CUresult symbol(SIM_EACH(SIM_PARAMETER, name##_params, __VA_ARGS__)) {                \
     return dispatch({#name, CUPTI_DRIVER_TRACE_CBID_##name, needs, per_thread},         \
                     name##_params{SIM_EACH(SIM_DESIGNATE, name##_params, __VA_ARGS__)}, \
                     []([[maybe_unused]] const void* params) {                           \
@@ -69,6 +73,17 @@ struct cuCtxSynchronize_params {};
 #define SIM_CALL(name, needs, ...)                        \
   SIM_BODY(name, __VA_ARGS__);                            \
   SIM_ENTRY(name, name##_body, needs, false, __VA_ARGS__) \
+  SIM_BODY(name, __VA_ARGS__)
+
+// A driver that is older than `version` has no such symbol.
+#define SIM_CALL_SINCE(version, name, needs, ...)                                   \
+  SIM_BODY(name, __VA_ARGS__);                                                      \
+  static SIM_FUNCTION(name##_entry, name, name##_body, needs, false,                \
+                      __VA_ARGS__) extern "C" decltype(&name##_entry)               \
+  name##_resolver() {                                                               \
+    return options().driver_version >= version ? name##_entry : nullptr;            \
+  }                                                                                 \
+  SIM_EXPORT decltype(name##_entry) name __attribute__((ifunc(#name "_resolver"))); \
   SIM_BODY(name, __VA_ARGS__)
 
 // Also exports the form with `suffix` (_ptsz or _ptds), whose null stream is the per-thread one.

@@ -61,8 +61,7 @@ SIM_CALL(cuEventElapsedTime, kInit, pMilliseconds, hStart, hEnd) {
                           : Milliseconds(last.done_at - first.done_at).count();
 }
 
-SIM_CALL(cuEventElapsedTime_v2, kInit, pMilliseconds, hStart, hEnd) {
-  require(options().driver_version >= 12080, CUDA_ERROR_NOT_SUPPORTED);
+SIM_CALL_SINCE(12080, cuEventElapsedTime_v2, kInit, pMilliseconds, hStart, hEnd) {
   cuEventElapsedTime_body(pMilliseconds, hStart, hEnd);
 }
 

@@ -8,6 +8,8 @@
 #include "model/capture.h"
 #include "model/module.h"
 
+#undef cuGraphGetEdges
+
 namespace sim {
 namespace {
 
@@ -130,7 +132,7 @@ SIM_CALL(cuGraphGetNodes, kInit, hGraph, nodes, numNodes) {
   *numNodes = nodes ? std::min(room, count) : count;
 }
 
-SIM_CALL(cuGraphGetEdges_v2, kInit, hGraph, from, to, edgeData, numEdges) {
+SIM_CALL_SINCE(12030, cuGraphGetEdges_v2, kInit, hGraph, from, to, edgeData, numEdges) {
   auto graph = graph_object<Graph>(hGraph);
   require(!from == !to && (from || !edgeData));
   size_t room = out(numEdges), count = 0;
@@ -145,6 +147,10 @@ SIM_CALL(cuGraphGetEdges_v2, kInit, hGraph, from, to, edgeData, numEdges) {
     }
   }
   *numEdges = from ? std::min(room, count) : count;
+}
+
+SIM_CALL(cuGraphGetEdges, kInit, hGraph, from, to, numEdges) {
+  cuGraphGetEdges_v2_body(hGraph, from, to, nullptr, numEdges);
 }
 
 SIM_CALL(cuGraphNodeGetType, kInit, hNode, type) {
@@ -221,6 +227,12 @@ SIM_CALL(cuGraphExecKernelNodeSetParams_v2, kContext, hGraphExec, hNode, nodePar
 SIM_CALL(cuGraphExecMemsetNodeSetParams, kContext, hGraphExec, hNode, memsetParams, ctx) {
   require(memsetParams);
   out(std::get_if<Memset>(&node_to_change(hGraphExec, hNode).command)) = *memsetParams;
+}
+
+SIM_CALL(cuGraphExecChildGraphNodeSetParams, kContext, hGraphExec, hNode, childGraph) {
+  ChildGraph& child = out(std::get_if<ChildGraph>(&node_to_change(hGraphExec, hNode).command));
+  require(compare(*child, *graph_object<Graph>(childGraph)) == CU_GRAPH_EXEC_UPDATE_SUCCESS);
+  child = graph_object<Graph>(childGraph)->clone();
 }
 
 SIM_CALL(cuGraphExecHostNodeSetParams, kContext, hGraphExec, hNode, nodeParams) {

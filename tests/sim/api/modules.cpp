@@ -6,6 +6,17 @@
 namespace sim {
 namespace {
 
+void load_if_need_be(Module& module) {
+  static uint32_t last_id;
+  if (module.id != 0) return;
+  module.id = ++last_id;
+  queue_module_event(kModuleLoaded, module);
+}
+
+void load_code_of(auto handle) {
+  load_if_need_be(static_cast<Module&>(*object<Function>(handle)->module));
+}
+
 // A library's kernels belong to no context, so `owner` is null for it.
 std::shared_ptr<Module> load_module(const void* image, Context* owner) {
   require(image);
@@ -23,10 +34,12 @@ std::shared_ptr<Module> load_module(const void* image, Context* owner) {
     }
     module->functions.push_back(std::make_shared<Function>(parsed));
   }
+  if (owner) load_if_need_be(*module);
   return module;
 }
 
 void unload_module(std::shared_ptr<Module> module) {
+  if (module->id != 0) queue_module_event(kModuleUnloading, *module);
   for (auto& function : module->functions) {
     if (function->as_function) withdraw(*function->as_function);
     withdraw(*function);
@@ -51,7 +64,6 @@ const Function& function_of(auto handle) {
 }
 
 void report_parameter(const Function& function, size_t index, size_t* offset, size_t* size) {
-  require(options().driver_version >= 12040, CUDA_ERROR_NOT_SUPPORTED);
   require(index < function.parameters.size());
   out(offset) = function.parameters[index].offset;
   if (size) *size = function.parameters[index].size;
@@ -102,25 +114,30 @@ SIM_CALL(cuLibraryGetKernel, kInit, pKernel, library, name) {
 
 SIM_CALL(cuKernelGetFunction, kContext, pFunc, kernel) {
   out(pFunc) = publish<CUfunction>(function_of(kernel).as_function);
+  load_code_of(kernel);
 }
 
 SIM_CALL(cuFuncGetModule, kInit, hmod, hfunc) {
   out(hmod) = reinterpret_cast<CUmodule>(function_of(hfunc).module);
 }
 
-SIM_CALL(cuKernelGetLibrary, kInit, pLib, kernel) {
+SIM_CALL_SINCE(12050, cuKernelGetLibrary, kInit, pLib, kernel) {
   out(pLib) = reinterpret_cast<CUlibrary>(function_of(kernel).module);
 }
 
-SIM_CALL(cuFuncGetName, kInit, name, hfunc) { out(name) = function_of(hfunc).name.c_str(); }
+SIM_CALL_SINCE(12030, cuFuncGetName, kInit, name, hfunc) {
+  out(name) = function_of(hfunc).name.c_str();
+}
 
-SIM_CALL(cuKernelGetName, kInit, name, hfunc) { out(name) = function_of(hfunc).name.c_str(); }
+SIM_CALL_SINCE(12030, cuKernelGetName, kInit, name, hfunc) {
+  out(name) = function_of(hfunc).name.c_str();
+}
 
-SIM_CALL(cuFuncGetParamInfo, kInit, func, paramIndex, paramOffset, paramSize) {
+SIM_CALL_SINCE(12040, cuFuncGetParamInfo, kInit, func, paramIndex, paramOffset, paramSize) {
   report_parameter(function_of(func), paramIndex, paramOffset, paramSize);
 }
 
-SIM_CALL(cuKernelGetParamInfo, kInit, kernel, paramIndex, paramOffset, paramSize) {
+SIM_CALL_SINCE(12040, cuKernelGetParamInfo, kInit, kernel, paramIndex, paramOffset, paramSize) {
   report_parameter(function_of(kernel), paramIndex, paramOffset, paramSize);
 }
 
@@ -137,6 +154,7 @@ SIM_STREAM_CALL(cuLaunchKernel, _ptsz, f, gridDimX, gridDimY, gridDimZ, blockDim
                 blockDimZ, sharedMemBytes, hStream, kernelParams, extra) {
   Launch launch = make_launch(f, {gridDimX, gridDimY, gridDimZ}, {blockDimX, blockDimY, blockDimZ},
                               sharedMemBytes, kernelParams, extra);
+  load_code_of(f);
   submit(*stream_for_work(hStream), std::move(launch));
 }
 
@@ -146,6 +164,7 @@ SIM_STREAM_CALL(cuLaunchKernelEx, _ptsz, config, f, kernelParams, extra) {
   Launch launch = make_launch(f, {config->gridDimX, config->gridDimY, config->gridDimZ},
                               {config->blockDimX, config->blockDimY, config->blockDimZ},
                               config->sharedMemBytes, kernelParams, extra);
+  load_code_of(f);
   submit(*stream_for_work(config->hStream), std::move(launch));
 }
 

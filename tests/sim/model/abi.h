@@ -13,7 +13,8 @@ namespace sim {
 
 // cupti_callbacks.h needs headers that only the toolkit has, so its layouts are repeated here.
 enum class Site : int { kEnter = 0, kExit = 1 };
-constexpr int kDriverDomain = 1;
+constexpr int kDriverDomain = 1, kResourceDomain = 3;
+enum ModuleEvent : uint32_t { kModuleLoaded = 6, kModuleUnloading = 7 };
 
 struct CallbackData {
   Site site;
@@ -27,7 +28,19 @@ struct CallbackData {
   uint32_t correlation_id;
 };
 
-using Callback = void (*)(void* user, int domain, uint32_t id, const CallbackData* data);
+struct ModuleData {
+  uint32_t id;
+  size_t size;
+  const char* cubin;
+};
+
+struct ResourceData {
+  CUcontext context;
+  CUstream stream;
+  const ModuleData* module;
+};
+
+using Callback = void (*)(void* user, int domain, uint32_t id, const void* data);
 
 }  // namespace sim
 
@@ -35,4 +48,4 @@ using Callback = void (*)(void* user, int domain, uint32_t id, const CallbackDat
 SIM_EXPORT CUptiResult simSubscribe(void** subscriber, sim::Callback callback, void* user);
 SIM_EXPORT uint32_t simCuptiVersion();
 SIM_EXPORT CUptiResult simUnsubscribe(void* subscriber);
-SIM_EXPORT CUptiResult simEnableCallback(void* subscriber, uint32_t id, bool enable);
+SIM_EXPORT CUptiResult simEnableCallback(void* subscriber, int domain, uint32_t id, bool enable);

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <list>
+#include <utility>
 
 #include "model/context.h"
 #include "model/module.h"
@@ -14,12 +15,21 @@ struct Subscriber {
   Callback callback;
   void* user;
   std::array<std::atomic<bool>, oversub::kCallIds> enabled;
+  std::array<std::atomic<bool>, kModuleUnloading + 1> wants_modules;
 };
 
 namespace {
 
 std::atomic<Subscriber*> active_subscriber;
 std::atomic<uint32_t> last_correlation_id;
+
+struct QueuedEvent {
+  ModuleEvent event;
+  uint32_t id;
+  std::string cubin;
+};
+// A pointer, since the driver may be called after a thread's destructors have run.
+thread_local QueuedEvent* queued_event;
 
 // CUPTI's own number: 26 came with CUDA 12.8, and 130001 with 13.0. 0 is one that suits the driver.
 uint32_t chosen_version() {
@@ -34,6 +44,21 @@ uint32_t known_ids() {
 }
 
 }  // namespace
+
+void queue_module_event(ModuleEvent event, const Module& module) {
+  const Subscriber* subscriber = active_subscriber;
+  if (!subscriber || !subscriber->wants_modules[event]) return;
+  queued_event = new QueuedEvent{event, module.id, make_cubin(module)};
+}
+
+void deliver_module_events() {
+  const std::unique_ptr<QueuedEvent> queued(std::exchange(queued_event, nullptr));
+  const Subscriber* subscriber = active_subscriber;
+  if (!queued || !subscriber) return;
+  const ModuleData module{queued->id, queued->cubin.size(), queued->cubin.data()};
+  const ResourceData data{reinterpret_cast<CUcontext>(top_context()), nullptr, &module};
+  subscriber->callback(subscriber->user, kResourceDomain, queued->event, &data);
+}
 
 CallbackScope::CallbackScope(const char* name, uint32_t id, void* params, CUfunction launched)
     : id_(id) {
@@ -82,6 +107,7 @@ SIM_EXPORT CUptiResult simSubscribe(void** handle, Callback callback, void* user
 
 SIM_EXPORT uint32_t simCuptiVersion() {
   if (chosen_version() != 0) return chosen_version();
+  if (options().driver_version < 12000) return 17;
   return options().driver_version < 13000 ? 26 : 130001;
 }
 
@@ -91,12 +117,15 @@ SIM_EXPORT CUptiResult simUnsubscribe(void* handle) {
   return removed ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
 }
 
-SIM_EXPORT CUptiResult simEnableCallback(void* handle, uint32_t id, bool enable) {
+SIM_EXPORT CUptiResult simEnableCallback(void* handle, int domain, uint32_t id, bool enable) {
   Subscriber* subscriber = active_subscriber;
   if (!subscriber || handle != subscriber || id == 0 || id >= known_ids()) {
     return CUPTI_ERROR_INVALID_PARAMETER;
   }
-  subscriber->enabled[id] = enable;
+  const bool is_of_modules =
+      domain == kResourceDomain && (id == kModuleLoaded || id == kModuleUnloading);
+  if (domain != kDriverDomain && !is_of_modules) return CUPTI_ERROR_NOT_SUPPORTED;
+  (is_of_modules ? subscriber->wants_modules[id] : subscriber->enabled[id]) = enable;
   return CUPTI_SUCCESS;
 }
 

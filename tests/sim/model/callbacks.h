@@ -6,6 +6,11 @@
 namespace sim {
 
 struct Subscriber;
+struct Module;
+
+// The first is under the driver's lock. The second follows on the same thread, without it.
+void queue_module_event(ModuleEvent event, const Module& module);
+void deliver_module_events();
 
 class CallbackScope {
  public:

@@ -34,6 +34,7 @@ CUdeviceptr map_nothing_aligned(size_t size, size_t alignment) {
 }  // namespace
 
 Mapping::~Mapping() {
+  if (is_registered) return;
   if (kind == Kind::kPinned || kind == Kind::kManaged) munmap(as_pointer(base), physical->size);
 }
 
@@ -118,6 +119,13 @@ CUdeviceptr AddressSpace::allocate(Mapping::Kind kind, Context& owner, size_t si
       pinned ? reinterpret_cast<CUdeviceptr>(physical->map_resident()) : place_in_heap(size);
   add(kind, {base, size}, std::move(physical), &owner);
   return base;
+}
+
+void AddressSpace::register_pages(Context& owner, Range range) {
+  require(range.base && range.size);
+  require(!first_overlap(range), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
+  add(Mapping::Kind::kPinned, range, std::make_shared<Physical>(kHost, range.size), &owner);
+  mappings_[range.base]->is_registered = true;
 }
 
 CUdeviceptr AddressSpace::adopt(Context& owner, std::shared_ptr<Physical> imported) {

@@ -31,6 +31,7 @@ struct Mapping {
   std::map<int, CUmemAccess_flags> access;  // VMM only; other memory is open to every device.
   uint64_t revocations;                     // Lets running work see that it lost this memory.
   bool free_is_queued;
+  bool is_registered;  // Pinned, in pages that stay the caller's.
   std::unique_ptr<Managed> managed;
 };
 
@@ -50,6 +51,7 @@ class AddressSpace {
   Range reservation_at(CUdeviceptr address) const;
 
   CUdeviceptr allocate(Mapping::Kind kind, Context& owner, size_t size);
+  void register_pages(Context& owner, Range range);
   CUdeviceptr adopt(Context& owner, std::shared_ptr<Physical> imported);
   void map(CUdeviceptr base, std::shared_ptr<Physical> physical);
   void remove(MappingPtr mapping);

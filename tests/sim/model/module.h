@@ -29,7 +29,11 @@ struct Function : Object {
 
 struct Module : Object {
   std::vector<std::shared_ptr<Function>> functions;
+  uint32_t id = 0;  // CUPTI's, once it is loaded. A library waits for its first use.
 };
+
+// Only the sections that list each kernel's parameters.
+std::string make_cubin(const Module& module);
 
 // Reads declarations only; instructions are the twin's business.
 std::vector<Function> parse_ptx(std::string_view text);

@@ -163,7 +163,7 @@ void limits_leave_out_spares_and_keeps() {
   parts.chunks.kept_on_device = 8 * kMiB;
   EXPECT(limits.operand_capacity() == 76 * kMiB);
   // The driver's own memory never takes more than half.
-  limits.count_driver_memory(kGiB);
+  limits.count_driver_memory(kGiB, Charge::kUpToHalf);
   EXPECT(limits.capacity(Tier::kDevice) == 14 * kMiB);
 }
 
