@@ -25,6 +25,8 @@ def pool_size() -> int:
         size += torch.cuda.memory_reserved()
     if cupy := sys.modules.get("cupy"):
         size += cupy.get_default_memory_pool().total_bytes()
+    if jax := sys.modules.get("jax"):
+        size += jax.devices()[0].memory_stats().get("pool_bytes", 0)
     return size
 
 

@@ -13,8 +13,8 @@ GIB = 2**30
 PROGRAMS = Path(__file__).parent.parent / "programs"
 
 # Each group has its own part of the published page. Only the first runs without `--all`.
-GROUPS = "default", "variants", "operations", "disk", "slow_peers"
-DEFAULT, VARIANTS, OPERATIONS, DISK, SLOW_PEERS = GROUPS
+GROUPS = "default", "variants", "operations", "disk", "slow_peers", "jax"
+DEFAULT, VARIANTS, OPERATIONS, DISK, SLOW_PEERS, JAX = GROUPS
 FLOOR, PLAIN, PEER, SECONDS = "floor", "plain", "peer", "s"
 SETTLING_TARGET = 3  # the step by which a loop must run within 10% of its steady time
 
@@ -144,6 +144,16 @@ DIFFUSION = _job(
 GRAPH = _job(
     "graph", "graph_replay.py", "one CUDA graph through 5 GiB", 1.3, data=5 * GIB, tolerance=1e-4
 )
+JAX_ADAM = _job(
+    "jax_adam",
+    "jax_adam.py",
+    "a jitted Adam step in JAX, on 6 GiB",
+    3,
+    data=6 * GIB,
+    writes=1,
+    tolerance=1e-3,  # each run chooses its kernels by timing them
+    group=JAX,
+)
 ADAMW = Workload(
     "adamw_fused",
     "adamw_training.py",
@@ -255,6 +265,11 @@ WORKLOADS = [
         warmup=3,
         steps=3,
         slow=True,
+    ),
+    JAX_ADAM,
+    _variant(JAX_ADAM, "copying", "--copy", group=JAX),
+    replace(
+        JAX_ADAM, name="flax", program="flax_training.py", data=int(4.3 * GIB), title="", slow=True
     ),
     PRODUCT,
     _operation("cupy_product_float32", 1.15),

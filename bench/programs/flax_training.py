@@ -1,4 +1,4 @@
-"""Trains a Flax transformer of 1.5 GiB with AdamW: 4.5 GiB with the optimizer's state."""
+"""Trains a Flax transformer with AdamW: 4.3 GiB with the optimizer's state."""
 
 import sys
 

@@ -1,27 +1,16 @@
 #pragma once
 
-#include <atomic>
+#include <string_view>
 
-#include "driver/driver.h"
-
-// What older drivers lack, and oversub can do without.
+// What older drivers lack, and oversub can do without. Thread-safe.
 namespace oversub {
 
-// The setting `hide`. It is set before CUDA is first used.
-struct HiddenCapabilities {
-  std::atomic<bool> parameter_info{false};
-  std::atomic<bool> host_mapping{false};
-};
-inline constinit HiddenCapabilities g_hidden;
+// Takes the value of the setting `hide`, before CUDA is first used.
+void hide_capabilities(std::string_view which);
+bool hides_host_mapping();
 
-inline bool driver_has_parameter_info() {
-  static const bool has = driver_has("cuFuncGetParamInfo");
-  return has;
-}
-
+bool driver_has_parameter_info();
 // Otherwise the sizes of kernels' parameters come from their cubins.
-inline bool uses_parameter_info() {
-  return driver_has_parameter_info() && !g_hidden.parameter_info;
-}
+bool uses_parameter_info();
 
 }  // namespace oversub

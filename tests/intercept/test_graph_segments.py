@@ -321,3 +321,42 @@ def test_segments_end_with_their_graph_or_their_context(cuda):
     assert cuda.counter("cuGraphExecDestroy") == 1 + 6
     cuda.cuDevicePrimaryCtxReset_v2(0)
     assert cuda.counter("cuGraphExecDestroy") == 1 + 6 + 6
+
+
+@both_drivers
+def test_segments_take_xlas_updates_without_being_cut_again(cuda):
+    """It gives kernels and captured child graphs the addresses of each step's new arrays."""
+    start(device="16M", torture=True)
+    sets, stream = [evicted(cuda, 6), evicted(cuda, 6)], cuda.stream()
+
+    def clear_end_and_add(array):
+        def body():
+            cuda.cuMemsetD32Async(array.pointer + array.size - 4, 7, 1, stream)
+            cuda.launch("add", array.pointer, array.words - 1, 1, stream=stream)
+
+        return cuda.capture(stream, body)
+
+    graph, kernels = chain(cuda, sets[0][:3])
+    children = []
+    for array in sets[0][3:]:
+        after = OUT((children or kernels)[-1])
+        children.append(
+            cuda.cuGraphAddChildGraphNode(OUT, graph, after, 1, clear_end_and_add(array))
+        )
+    executable = cuda.instantiate(graph)
+    for arrays in sets * 2:
+        for node, array in zip(kernels, arrays[:3], strict=True):
+            params = cuda.kernel_node("add", array.pointer, array.words, 1)
+            cuda.cuGraphExecKernelNodeSetParams_v2(executable, node, params)
+        for node, array in zip(children, arrays[3:], strict=True):
+            cuda.cuGraphExecChildGraphNodeSetParams(executable, node, clear_end_and_add(array))
+        before = settle().moved.to_device
+        cuda.cuGraphLaunch(executable, stream)
+        assert settle().moved.to_device - before >= 5 * arrays[0].size
+    cuda.synchronize()
+    for arrays in sets:
+        for array in arrays[3:]:
+            assert cuda.download(array.pointer + array.size - 4, 4) == b"\7\0\0\0"
+            array.words -= 1
+        check_each(arrays, 2)
+    assert not cuda.simulated or cuda.counter("cuGraphInstantiateWithFlags") == 1 + 6

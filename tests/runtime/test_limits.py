@@ -136,6 +136,8 @@ def test_the_spill_limit_counts_what_is_reserved_already(budget, expected):
 def test_managed_pages_that_fill_a_cgroup_do_not_lower_the_limit():
     def limit(managed):
         reading = Reading((Supply("cgroup", 16 * GIB, 15 * GIB - managed),))
-        return host_limits(resolve(), reading, Held(GIB, pinned=managed, managed=managed)).limit
+        return host_limits(
+            resolve(), reading, Held(GIB, pinned=managed, charged_to_cgroup=managed)
+        ).limit
 
     assert limit(8 * GIB) == limit(0)

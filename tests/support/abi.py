@@ -56,6 +56,9 @@ def _sides(fields):
 _DIMENSIONS = "grid:32 grid_y:32 grid_z:32 block:32 block_y:32 block_z:32 shared:32"
 
 AllocationProp = struct("AllocationProp", "type:32 handle_types:32 location:32 id:32 win32 flags")
+PoolProps = struct(
+    "PoolProps", "type:32 handle_types:32 location:32 id:32 win32 max_size r0 r1 r2 r3 r4 r5 r6"
+)
 AccessDesc = struct("AccessDesc", "location:32 id:32 flags:32")
 Copy2D = struct("Copy2D", _sides("X Y Type:32 Host Device Array Pitch") + " width height")
 Copy3D = struct(

@@ -22,7 +22,8 @@ def start_managed(cuda, device="32M", host_room=None, **settings):
 
     require_consent(cuda)
     os.environ.pop("OVERSUB_MEMORY", None)
-    cuda.kernel("fill")  # Compiling takes host memory.
+    if not cuda.simulated:
+        cuda.kernel("fill")  # Compiling takes host memory.
     paging.start(device, host_room, **{"memory": "managed"} | settings)
 
 

@@ -87,7 +87,16 @@ def test_a_healthy_machine_has_every_gpu_tried(doctor):
     assert report.problems == []
     for section in ("GPU 0", "GPU 1"):
         found = {each["name"]: each for each in report.checks if each["section"] == section}
-        assert list(found) == ["device", "features", "bus", "hook", "paging", "device budget"]
+        assert list(found) == [
+            "device",
+            "features",
+            "bus",
+            "hook",
+            "kernels",
+            "host tier",
+            "paging",
+            "device budget",
+        ]
         assert found["device"]["values"]["memory"] == 1 << 30
         assert found["device budget"]["values"]["limit"] == 96 << 20
     assert report["host budget"]["values"] == {"limit": 300 << 20, "cause": "--host-budget"}
@@ -100,7 +109,7 @@ def test_a_healthy_machine_has_every_gpu_tried(doctor):
     [
         (["--memory", "managed"], {}, []),
         ([], {"OVERSUB_PROFILE": "managed"}, []),
-        ([], {"SIM_DRIVER_VERSION": 12020}, []),
+        ([], {"SIM_DRIVER_VERSION": 11080}, []),
         ([], {"OVERSUB_MEMORY": "managed"}, [*OVERSUB, "run", "--quiet", "--"]),
     ],
 )
@@ -125,8 +134,12 @@ def test_it_tells_of_managed_memory_and_allocates_none(doctor, tmp_path, flags, 
         ({"SIM_CUPTI_TAKEN": 1}, "hook", "a profiler holds CUPTI", "without the profiler"),
         ({"OVERSUB_CUPTI_LIBRARY": "gone.so"}, "hook", "CUPTI does not load", "pip install"),
         ({"SIM_VMM": 0}, "paging", "no virtual memory management", "newer GPU"),
-        (IN_DOCKER | {"SIM_DRIVER_VERSION": 12080}, "paging", "no host memory", "SYS_NICE"),
-        ({"SIM_DRIVER_VERSION": 12020}, "kind of memory", "too old", "driver 555"),
+        (
+            {"SIM_HOST_NUMA": 0, "SIM_FAIL": "cuMemHostRegister_v2:1:801"},
+            "paging",
+            "no host memory",
+            "newer",
+        ),
         ({"SIM_FAIL": "cuInit:1:803"}, "GPUs", "cuInit failed", "reboot after an upgrade"),
         ({"SIM_DEVICE_MEMORY": "32M"}, "device", "OUT_OF_MEMORY", "whether it is full"),
         ({"OVERSUB_HOST_BUDGET": "8M"}, "host budget", "too small", "raise --host-budget"),
@@ -144,6 +157,28 @@ def test_a_problem_comes_with_its_cure(doctor, env, name, cause, cure):
 def test_a_container_without_numa_calls_is_healthy_on_cuda_13(doctor):
     report = doctor(**IN_DOCKER)
     assert report.problems == [] and "moved off the GPU intact" in report["paging"]["text"]
+
+
+def test_a_driver_from_before_cuda_12_cannot_page(doctor):
+    found = doctor(SIM_DRIVER_VERSION=11080)["kind of memory"]
+    assert found["status"] == "problem" and "driver 535" in found["cure"]
+
+
+@pytest.mark.parametrize(
+    ("env", "source", "mapped"),
+    [
+        ({}, "driver", True),
+        ({"SIM_DRIVER_VERSION": 12020}, "cubin", True),
+        (IN_DOCKER | {"SIM_DRIVER_VERSION": 12080}, "driver", False),
+        ({"OVERSUB_HIDE": "both"}, "cubin", False),
+    ],
+)
+def test_it_says_which_way_the_machine_pages_and_what_that_costs(doctor, env, source, mapped):
+    report = doctor(**env)
+    assert report.problems == [] and "moved off the GPU intact" in report["paging"]["text"]
+    assert report["kernels"]["values"] == {"source": source}
+    assert report["host tier"]["values"] == {"mapped": mapped}
+    assert ("operands must fit on the GPU" in report["host tier"]["text"]) != mapped
 
 
 def test_a_node_that_is_out_of_reach_is_named(doctor, tmp_path):

@@ -105,9 +105,7 @@ PagerOptions pager_options(const Settings& settings) {
 }
 
 void start_paging(const Settings& settings, const PagerOptions& options, Moment moment) {
-  const std::string hidden = settings.text("hide");
-  g_hidden.parameter_info = hidden == "both" || hidden == "parameter_info";
-  g_hidden.host_mapping = hidden == "both" || hidden == "host_mapping";
+  hide_capabilities(settings.text("hide"));
   if (settings.has("managed")) {
     GpuRegistry::instance().use_managed(
         {settings.has("overflows"), settings.text("memory") == "managed"});

@@ -68,11 +68,14 @@ bool Pager::reserve_for_driver(Bytes size) {
   const std::lock_guard lock(monitor_);
   limits_.refresh_if_older_than(100ms);
   if (size > limits_.room_for_driver()) return false;
+  FramePool& frames = chunks_.residence.pool(Tier::kDevice);
+  frames.set_slack(frames.slack() + size);
+  if (frames.shortfall() > 0) {
+    allocator_.trim_cache();
+    engine_.await_background([&] { return frames.shortfall() == 0; });
+  }
+  frames.set_slack(frames.slack() - size);
   limits_.count_driver_memory(size, Charge::kInFull);
-  const auto is_within_budget = [&] { return tiers_.device_account.overdraft() == 0; };
-  if (is_within_budget()) return true;
-  allocator_.trim_cache();
-  engine_.await_background(is_within_budget);
   return true;
 }
 

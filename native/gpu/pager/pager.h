@@ -49,7 +49,8 @@ class Pager {
   }
   void trim_cache() { locked(allocator_)->trim_cache(); }
   void count_driver_memory(std::int64_t change, Charge charge);
-  // Counts it in full and has data make way, unless the device budget cannot spare that much.
+  // Has data make way for it and counts it in full, unless the device budget cannot spare that
+  // much.
   bool reserve_for_driver(Bytes size);
   Bytes room_for_driver() { return locked(limits_)->room_for_driver(); }
   bool is_at_device_budget() { return locked(limits_)->is_at_device_budget(); }

@@ -83,6 +83,7 @@ class FramePool {
 
   // The part of the account that the pool leaves to others.
   void set_slack(Bytes slack) { slack_ = slack; }
+  Bytes slack() const { return slack_; }
   // Beside other GPUs' pools: the most that this one may hold for now, and what it can never have.
   void set_share(Bytes allowance, Bytes withheld) { allowance_ = allowance, withheld_ = withheld; }
   // The most that the account's charges can come to, where the driver gives less than the budget.

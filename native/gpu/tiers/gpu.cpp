@@ -33,7 +33,7 @@ Gpu::Gpu() {
   int node = 0;
   driver().cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device_);
   host_locations_ = HostLocations(std::max(node, 0), [&](CUmemLocation location) {
-    if (g_hidden.host_mapping || !maps_granules(location)) {
+    if (hides_host_mapping() || !maps_granules(location)) {
       throw DriverError("cuMemGetAllocationGranularity", CUDA_ERROR_NOT_SUPPORTED);
     }
     try_host_frame(location);

@@ -23,7 +23,7 @@ bool are_numa_calls_forbidden() {
 
 std::string cure_for(CUresult status) {
   if (status == CUDA_ERROR_OUT_OF_MEMORY) return "free some RAM";
-  if (g_hidden.host_mapping) return "do without the setting `hide`";
+  if (hides_host_mapping()) return "do without the setting `hide`";
   return std::string(
              "give a container the NUMA system calls (docker run --cap-add SYS_NICE), or ") +
          (has_any_node_location() ? "run outside this container or virtual machine"

@@ -202,7 +202,9 @@ def test_chunks_give_way_when_the_driver_needs_memory(cuda, form):
 def test_memory_that_someone_else_takes_is_done_without(cuda):
     start(device="64M")
     arrays = Arrays(cuda, count=2, size=4 * MiB)
-    cuda.create(40 * MiB)
+    cuda.cuCtxCreate_v2(OUT, 0, 0)
+    cuda.alloc(40 * MiB)
+    cuda.cuCtxSetCurrent(cuda.context)
     more = Arrays(cuda, count=10, size=4 * MiB)
     more.check_all()
     arrays.check_all()

@@ -108,15 +108,14 @@ def test_nothing_is_said_if_quiet_or_if_all_fits(run):
 
 
 def test_a_driver_that_is_too_old_gets_one_line(run):
-    outcome = run(oversub_run(PROGRAM, 1), env={"SIM_DRIVER_VERSION": 12020}, check=False)
+    outcome = run(oversub_run(PROGRAM, 1), env={"SIM_DRIVER_VERSION": 11080}, check=False)
     assert outcome.returncode != 0
     [line] = outcome.stderr.splitlines()
-    assert "CUDA 12.2, which is too old" in line
+    assert "CUDA 11.8, which is too old" in line
 
 
-@pytest.mark.parametrize("feature", ["SIM_VMM", "SIM_HOST_NUMA"])
-def test_a_gpu_that_cannot_page_is_left_to_the_driver_with_one_line(run, feature):
-    [line] = run(oversub_run(PROGRAM, 3), env={feature: 0}).stderr.splitlines()
+def test_a_gpu_that_cannot_page_is_left_to_the_driver_with_one_line(run):
+    [line] = run(oversub_run(PROGRAM, 3), env={"SIM_VMM": 0}).stderr.splitlines()
     assert "no paging and no budget" in line
 
 

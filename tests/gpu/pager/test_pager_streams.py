@@ -278,5 +278,5 @@ def test_operands_that_cannot_be_in_memory_together_are_an_explained_error(cuda)
     first, second = (cuda.alloc(size - 8 * MiB) for _ in range(2))
     with pytest.raises(CudaError):
         cuda.launch("add_shared", first, second, size // 8, 1)
-    assert "they must all be in memory at once" in said()
+    assert "they must fit in GPU and host memory together" in said()
     assert cuda.status.cuCtxSynchronize() == Status.OUT_OF_MEMORY

@@ -12,3 +12,10 @@ extern "C" int call_from_here(int (*function)(void*, void*, void*), void* a, voi
   const volatile int status = function(a, b, c);
   return status;
 }
+
+extern "C" int cuMemCreate(void* handle, std::size_t size, void* wanted, unsigned long long flags);
+
+extern "C" int create(void* handle, std::size_t size, void* wanted) {
+  const volatile int status = cuMemCreate(handle, size, wanted, 0);
+  return status;
+}
