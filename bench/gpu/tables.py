@@ -23,6 +23,7 @@ from workloads import (
     DISK,
     GIB,
     GROUPS,
+    JAX,
     OPERATIONS,
     PEER,
     SECONDS,
@@ -37,6 +38,7 @@ TITLES = {
     OPERATIONS: "Operations larger than the GPU",
     DISK: "Through the disk",
     SLOW_PEERS: "Slow peers",
+    JAX: "JAX",
 }
 LEADS = {
     DEFAULT: "Time is the median step. The floor is the slowest of the plain run on the whole GPU, "
@@ -45,6 +47,7 @@ LEADS = {
     OPERATIONS: "Each works on about 6 GiB, or 10 for the KV cache, and is repeated.",
     DISK: "The `large` workloads are timed from start to exit.",
     SLOW_PEERS: "These take too long for the default run.",
+    JAX: "With XLA's command buffers, and no variable of JAX's set.",
 }
 
 

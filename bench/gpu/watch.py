@@ -18,7 +18,7 @@ from typing import Any
 PERIOD = 0.025
 PAGE_DESCRIPTOR_SIZE = 64
 LESS_THAN_A_CONTEXT = 64 * 2**20
-PACKAGES = "cupy-cuda12x cupy-cuda13x torch transformers peft accelerate diffusers dask-cuda"
+PACKAGES = "cupy-cuda12x cupy-cuda13x torch transformers peft accelerate diffusers dask-cuda jax"
 
 
 @functools.cache

@@ -147,7 +147,7 @@ GRAPH = _job(
 JAX_ADAM = _job(
     "jax_adam",
     "jax_adam.py",
-    "a jitted Adam step in JAX, on 6 GiB",
+    "",
     3,
     data=6 * GIB,
     writes=1,
@@ -268,9 +268,7 @@ WORKLOADS = [
     ),
     JAX_ADAM,
     _variant(JAX_ADAM, "copying", "--copy", group=JAX),
-    replace(
-        JAX_ADAM, name="flax", program="flax_training.py", data=int(4.3 * GIB), title="", slow=True
-    ),
+    replace(JAX_ADAM, name="flax", program="flax_training.py", data=int(4.3 * GIB), slow=True),
     PRODUCT,
     _operation("cupy_product_float32", 1.15),
     _operation("product_bfloat16", 1.3, against=FLOOR, tolerance=1e-3),

@@ -41,8 +41,7 @@ class Program:
 
         dispatch._Redispatch = counted
         self.empty_cache = torch.cuda.empty_cache = mock.Mock()
-        cuda.kernel("fill")  # Compiling takes host memory.
-        start(device="32M", host_room=768 * MiB)
+        start(device="32M", host_room=768 * MiB, kernels_of=cuda)
         gpu.allow_oversized(True)
         tiling.attach(self.tiler)
         self.x = torch.ones(2, 2)

@@ -61,3 +61,22 @@ def test_pytorch_operation_that_crosses_the_budgets(run_program, name):
     run_program(
         TORCH_START + TORCH_CROSSINGS[name], "--device-budget", "256M", "--host-budget", "2560M"
     )
+
+
+LARGE_TENSOR = """
+import torch
+
+torch.manual_seed(0)
+x = torch.rand(100000, 40000).to("cuda").pow_(2)
+print(x, [part.view(torch.int32).sum().item() for part in x.split(1000)])
+"""
+
+
+def test_a_tensor_past_both_budgets_on_a_driver_that_lacks_everything(start_program):
+    budgets = ("--device-budget", "4G", "--host-budget", "12G")
+    plain = start_program(LARGE_TENSOR)
+    paged = start_program(LARGE_TENSOR, *budgets, variables=[("OVERSUB_HIDE", "both")])
+    stdout, stderr = paged.communicate(timeout=200)
+    print(stderr)
+    assert paged.returncode == 0 and stdout == plain.communicate(timeout=100)[0]
+    assert "of 4.00 GiB, host" in stderr and "of 12.00 GiB" in stderr

@@ -118,6 +118,7 @@ def ask_about_too_much(library, cuda):
     return statuses[0], statuses[-1], cuda.status.cuCtxSynchronize()
 
 
+@pytest.mark.maps_host
 def test_if_it_cannot_be_held_nothing_further_runs(run, stand_in, sim_folder):
     library = stand_in("allocating_library", "libmpi.so.40", sim_folder / "libcuda.so")
     result = run(ask_about_too_much, library)

@@ -121,6 +121,7 @@ def test_kernels_of_one_name_keep_their_own_parameters(cuda, namesake_first):
 
 
 @DRIVER_535
+@pytest.mark.maps_host
 def test_a_kernel_from_before_the_start_gets_all_data_and_is_named_once(cuda):
     cuda.kernel("add")
     start(device="16M", torture=True)

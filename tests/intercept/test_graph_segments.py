@@ -89,6 +89,7 @@ def test_nodes_that_bring_in_nothing_new_share_a_segment(cuda):
     check_each(arrays, 3)
 
 
+@pytest.mark.maps_host
 def test_a_large_operand_that_one_node_hardly_touches_stays_on_the_host(cuda):
     start(device="64M")
     [large], arrays, stream = evicted(cuda, size=48 * MiB), evicted(cuda, 6), cuda.stream()
@@ -136,6 +137,7 @@ def test_nodes_run_in_the_order_of_their_edges_with_copies_and_memsets_among_the
         ([[], [], [0], [0, 1], [2, 3], [0, 4]], 3),  # The second and the third may overlap.
     ],
 )
+@pytest.mark.maps_host
 def test_nodes_that_may_overlap_stay_in_one_segment(cuda, dependencies, segments):
     start(device="16M", torture=True)
     arrays, graph, nodes = evicted(cuda, 6), cuda.cuGraphCreate(OUT, 0), []
@@ -147,6 +149,7 @@ def test_nodes_that_may_overlap_stay_in_one_segment(cuda, dependencies, segments
 
 
 @both_drivers
+@pytest.mark.maps_host
 def test_segments_follow_the_executable_and_not_its_source(cuda):
     start(device="16M", torture=True)
     other, *arrays = evicted(cuda, 7)
@@ -174,6 +177,7 @@ def test_segments_follow_the_executable_and_not_its_source(cuda):
 
 
 @both_drivers
+@pytest.mark.maps_host
 def test_a_disabled_node_stays_so_through_an_update(cuda):
     start(device="16M")
     arrays = evicted(cuda, 6)
@@ -192,6 +196,7 @@ def test_a_disabled_node_stays_so_through_an_update(cuda):
 
 @both_drivers
 @pytest.mark.parametrize("kind", ["memset", "host"])
+@pytest.mark.maps_host
 def test_a_change_to_another_kind_of_node_takes_effect(cuda, kind):
     start(device="16M")
     arrays, stream, word = evicted(cuda, 6), cuda.stream(), cuda.alloc(4)
@@ -222,6 +227,7 @@ def test_a_change_to_another_kind_of_node_takes_effect(cuda, kind):
 
 @both_drivers
 @pytest.mark.parametrize("whole", [None, "first", "second"])
+@pytest.mark.maps_host
 def test_launches_in_different_streams_do_not_overlap(cuda, whole):
     start(device="16M")
     arrays, mark, flag = evicted(cuda, 6), cuda.pinned(4), cuda.pinned(4)
@@ -285,6 +291,7 @@ def test_one_segment_may_leave_a_pointer_in_a_variable_for_a_later_one(cuda):
     check_each([target, *arrays], 1)
 
 
+@pytest.mark.maps_host
 def test_graphs_stay_whole_once_a_kernel_could_launch_one(cuda):
     start(device="16M")
     arrays, device_launch = evicted(cuda, 6), 4
@@ -294,6 +301,7 @@ def test_graphs_stay_whole_once_a_kernel_could_launch_one(cuda):
 
 
 @pytest.mark.parametrize("call", ["cuGraphClone", "cuGraphDestroyNode"])
+@pytest.mark.maps_host
 def test_a_graph_that_the_driver_will_not_cut_is_launched_whole(cuda, call):
     start(device="16M")
     arrays = evicted(cuda, 6)

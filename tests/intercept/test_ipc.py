@@ -159,6 +159,7 @@ def test_the_drivers_memory_is_kept_within_the_device_budget(cuda):
     assert (settle().allocated, settle().device.used >= 20 * MiB) == (0, True)
 
 
+@pytest.mark.maps_host
 def test_an_array_too_large_to_hold_on_the_gpu_is_refused_and_unharmed(cuda):
     start(device="16M")
     [array] = evicted(cuda, size=14 * MiB)

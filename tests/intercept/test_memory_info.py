@@ -16,6 +16,7 @@ def ask(cuda):
 
 
 @pytest.mark.both_drivers
+@pytest.mark.maps_host
 def test_the_real_gpu_is_reported_until_the_budget_is_asked_for(cuda):
     start(device="64M")
     assert ask(cuda)[1] == cuda.cuDeviceTotalMem_v2(OUT, 0) > 64 * MiB

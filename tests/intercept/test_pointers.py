@@ -99,6 +99,7 @@ def test_a_copy_names_only_its_range(cuda):
 
 
 @pytest.mark.both_drivers
+@pytest.mark.maps_host
 def test_pitched_copies_and_memsets_go_in_pieces(cuda):
     import numpy as np
 
@@ -238,6 +239,7 @@ def hide(cuda, pointer):
 
 
 @pytest.mark.parametrize("state", ["evicted", "never backed"])
+@pytest.mark.maps_host
 def test_a_missed_pointer_faults_and_the_cures_are_named(cuda, state):
     start(device="16M", torture=True)
     pointer = evicted(cuda)[0].pointer if state == "evicted" else cuda.alloc(32 * MiB) + 28 * MiB
@@ -269,6 +271,7 @@ def test_a_missed_write_that_races_with_a_move_is_never_lost(cuda, launches):
         array.check(added=launches)
 
 
+@pytest.mark.maps_host
 def test_a_missed_pointer_to_resting_host_memory_is_only_slow(cuda):
     start(device="16M")
     [array] = evicted(cuda)
@@ -282,6 +285,7 @@ def test_a_missed_pointer_to_resting_host_memory_is_only_slow(cuda):
 
 
 @pytest.mark.parametrize("cure", ["keep", "static"])
+@pytest.mark.maps_host
 def test_the_cures_for_a_missed_pointer_work(cuda, cure):
     start(device="16M", torture=True, placement="static" if cure == "static" else "adaptive")
     others, array = Arrays(cuda, count=5, size=4 * MiB), Array(cuda)

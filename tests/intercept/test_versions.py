@@ -74,7 +74,7 @@ def runtime(stand_in):
     return str(stand_in("cuda_runtime", "libcudart.so.13", "-Wl,-soname,libcudart.so.13"))
 
 
-@pytest.mark.environment(SIM_CUPTI_VERSION=26)
+@pytest.mark.environment(SIM_DRIVER_VERSION=13000, SIM_CUPTI_VERSION=26)
 @pytest.mark.parametrize("program_is_newer", [False, True])
 def test_a_cupti_that_is_older_than_the_driver_is_named(cuda, runtime, program_is_newer):
     if program_is_newer:
@@ -85,7 +85,7 @@ def test_a_cupti_that_is_older_than_the_driver_is_named(cuda, runtime, program_i
     assert ("placed statically" in said()) == program_is_newer
 
 
-@pytest.mark.environment(SIM_CUPTI_VERSION=130001)
+@pytest.mark.environment(SIM_DRIVER_VERSION=13000, SIM_CUPTI_VERSION=130001)
 def test_a_cupti_of_the_programs_own_release_is_used_without_a_word(cuda, runtime):
     ctypes.CDLL(runtime)
     start(device="16M")

@@ -15,8 +15,7 @@ TILE = 8 * MiB
 
 
 def oversized_array(cuda, least=0):
-    cuda.kernel("fill")  # Compiling takes host memory.
-    start(device="32M", host_room=48 * MiB, stall_timeout=8)
+    start(device="32M", host_room=48 * MiB, stall_timeout=8, kernels_of=cuda)
     gpu.allow_oversized(True)
     cuda.alloc(2 * MiB)
     size = max((gpu.operand_capacity() // TILE + 3) * TILE, least)

@@ -14,8 +14,11 @@ from oversub.runtime import host_arrays
 from support.cuda import MiB
 
 
-def start(device, host_room=None, **settings):
-    """`host_room` is what the host budget leaves for chunks, beside what the process holds."""
+def start(device, host_room=None, kernels_of=None, **settings):
+    """`host_room` is what the host budget leaves for chunks, beside what the process holds.
+
+    That includes the compiled kernels of a Cuda that is given as `kernels_of`.
+    """
     if host_room is not None:
         # In so little room the test's own buffers would go to disk, and blur the pager's figures.
         host_arrays.attach = lambda _: False
@@ -23,6 +26,9 @@ def start(device, host_room=None, **settings):
             # The real CUPTI and PTX compiler take more host memory than a test leaves room for.
             start(device, **settings)
             driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), 1)
+        if kernels_of:
+            start(device, **settings)
+            kernels_of.kernel("fill")
         host.observe()
         settings["host_budget"] = host.usage().host.used + host_room + 16 * MiB
     oversub.start(device_budget=device, spill_dir=os.getcwd(), **settings)

@@ -115,7 +115,7 @@ void Residence::drop_file_copy(Chunk& chunk) {
 }
 
 bool Residence::find_spill_room(const Chunk& chunk) {
-  const auto fits = [&] { return spill_.room() >= spill_promised_ + chunk.size; };
+  const auto fits = [&] { return spill_.sure_room() >= spill_promised_ + chunk.size; };
   if (!chunk.blocks.empty() || fits()) return true;
   if (spill_.used() <= bytes_in(Tier::kSpill)) return false;
   table_.for_each_chunk([&](Chunk& other) {

@@ -79,6 +79,11 @@ Bytes SpillFile::room() const {
   return std::min(in_budget, excess(reach_, used_));
 }
 
+Bytes SpillFile::sure_room() const {
+  const bool is_stuck = Clock::now() < grows_again_at_.load();
+  return is_stuck ? std::min(room(), excess(reserved_, used_)) : room();
+}
+
 void SpillFile::measure_disk() const {
   struct statvfs disk;
   const bool is_known = fstatvfs(descriptor_, &disk) == 0 && disk.f_blocks > 0;
@@ -148,7 +153,12 @@ void SpillFile::trim(Bytes total) {
 
 SpillFile::Blocks SpillFile::take(Bytes size) {
   std::lock_guard lock(mutex_);
-  if (size > free_.size() * kBlock) grow(size - free_.size() * kBlock);
+  try {
+    if (size > free_.size() * kBlock) grow(size - free_.size() * kBlock);
+  } catch (const std::system_error&) {
+    grows_again_at_ = Clock::now() + 1s;
+    throw;
+  }
   Blocks blocks(size / kBlock);
   for (std::uint32_t& block : blocks) block = free_.extract(free_.begin()).value();
   used_ += size;

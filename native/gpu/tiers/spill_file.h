@@ -32,6 +32,8 @@ class SpillFile {
   Bytes reserved() const { return reserved_; }
   // What `take` can still give.
   Bytes room() const;
+  // The same, but only what is reserved if the file has just failed to grow.
+  Bytes sure_room() const;
 
   // Grows the reservation to at least `total`.
   void reserve(Bytes total);
@@ -69,6 +71,7 @@ class SpillFile {
   std::atomic<Bytes> used_{0};
   std::atomic<Bytes> reserved_{0};
 
+  std::atomic<Instant> grows_again_at_{};
   std::atomic<bool> reservations_hold_{true};
   // Unless they do: the disk space that the file has, and what is free, when last measured.
   mutable std::atomic<Bytes> reach_{0};

@@ -69,6 +69,7 @@ def test_allocations_have_gaps_and_addresses_are_reused_last(cuda):
     assert all(spans[index] + 4 * MiB < spans[index + 1] for index in range(19))
 
 
+@pytest.mark.maps_host
 def test_chunks_are_backed_at_once_within_the_budget_and_on_first_use_beyond(cuda):
     start(device="16M")
     cuda.alloc(8 * MiB)
@@ -95,6 +96,7 @@ def test_freeing_returns_the_memory_of_every_tier(cuda, order):
     wait_until(lambda: cuda.counter("host_bytes") <= 9 * MiB)  # Two spare chunks.
 
 
+@pytest.mark.maps_host
 def test_no_order_of_frees_makes_a_request_fail_that_the_budgets_hold(cuda):
     start(device="16M", host_room=64 * MiB, spill_budget=0, chunk_size="4M")
     small = allocate_until_refused(cuda, 2 * MiB)
@@ -127,6 +129,7 @@ def test_a_refusal_explains_itself_and_the_program_goes_on(cuda, spill_budget):
 
 
 @pytest.mark.both_drivers
+@pytest.mark.maps_host
 def test_absurd_sizes_are_refused_at_once(cuda):
     start(device="16M", host_room=64 * MiB)
     for size in (1 << 30, 1 << 50, 2**63, 2**64 - 1):
@@ -166,6 +169,7 @@ def test_a_plain_free_waits_for_all_earlier_work_as_the_drivers_does(cuda):
     assert settle().allocated == 0
 
 
+@pytest.mark.maps_host
 def test_a_free_in_stream_order_leaves_queued_work_its_memory(cuda):
     start(device="16M", stall_timeout=6)
     array, stream, result = Array(cuda), cuda.stream(), cuda.pinned(8)

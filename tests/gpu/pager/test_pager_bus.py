@@ -1,11 +1,14 @@
 """Which operands are paged in, and which are read over the bus."""
 
+import pytest
 from support.cuda import MiB
 from support.paging import Array, settle, start
 
 from oversub._native import gpu
 
 SIZE = 22 * MiB
+
+pytestmark = pytest.mark.maps_host
 
 
 def loaded_by(work):

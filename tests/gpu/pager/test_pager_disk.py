@@ -11,7 +11,7 @@ import stat
 import pytest
 from support.abi import Status
 from support.cuda import OUT, CudaError, MiB, ptx
-from support.paging import Array, Background, said, settle, spill_files, start, wait_until
+from support.paging import Array, Arrays, Background, said, settle, spill_files, start, wait_until
 
 from oversub._native import gpu, host
 
@@ -154,7 +154,7 @@ def allocate_on_a_full_disk(cuda):
     set_fault("full")
     assert "No space left on device" in fill_up(cuda)
     set_fault("none")
-    Array(cuda, 16 * MiB).check()
+    Arrays(cuda, count=4, size=4 * MiB).check_all()
 
 
 def test_a_full_disk_is_a_refusal_at_allocation(on_failing_disk):
@@ -245,6 +245,7 @@ def test_a_lasting_fault_ends_in_an_error_that_names_it(on_failing_disk, fault, 
 
 
 @pytest.mark.parametrize("room_mib", [44, 48, 54])
+@pytest.mark.maps_host
 def test_a_call_that_takes_all_of_memory_gets_it_from_the_disk(cuda, room_mib):
     """Each small launch holds the operands of those before it, as far as they fit."""
     start(device="16M", host_room=room_mib * MiB, chunk_size="2M", stall_timeout=24)

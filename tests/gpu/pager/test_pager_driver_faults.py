@@ -106,6 +106,7 @@ def test_a_failure_at_the_start_is_said_and_the_next_allocation_tries_again(cuda
 
 
 @pytest.mark.parametrize("nth", [1, 2, 3])
+@pytest.mark.environment(SIM_DRIVER_VERSION=13000, OVERSUB_HIDE=None)
 def test_a_failure_to_read_a_kernels_layout_hides_no_operand(cuda, nth):
     start(device="16M", torture=True)
     source, target = Array(cuda, seed=1), Array(cuda, seed=2)

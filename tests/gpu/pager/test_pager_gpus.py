@@ -184,6 +184,7 @@ COPIES = {
 
 @pytest.mark.environment(SIM_DEVICE_COUNT=2, SIM_PEER_ACCESS=0)
 @pytest.mark.parametrize("form", COPIES)
+@pytest.mark.maps_host
 def test_copies_between_gpus_need_no_peer_access(bare_cuda, form):
     cuda, (first, second) = bare_cuda, two_gpus(bare_cuda)
     # The driver's own memory, paged memory, and more than either GPU holds.
@@ -235,6 +236,7 @@ def test_threads_that_use_each_others_gpus_do_not_deadlock(bare_cuda):
             check(cuda, context, array)
 
 
+@pytest.mark.maps_host
 def test_a_gpu_gets_host_memory_from_anothers_cold_data(bare_cuda):
     cuda, (first, second) = bare_cuda, two_gpus(bare_cuda, host_room=48 * MiB)
     cold = on(cuda, first, Arrays, count=15, size=4 * MiB)

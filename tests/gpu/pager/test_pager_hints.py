@@ -154,6 +154,7 @@ def test_the_hint_that_a_block_is_dead_can_be_void(cuda, way):
     array.check()
 
 
+@pytest.mark.maps_host
 def test_a_dead_block_outlasts_the_work_that_was_queued_on_it(cuda):
     start(device="16M", stall_timeout=6)
     source, target, stream = Array(cuda, seed=1), Array(cuda, seed=2), cuda.stream()
@@ -169,8 +170,7 @@ def test_a_dead_block_outlasts_the_work_that_was_queued_on_it(cuda):
 @pytest.mark.both_drivers
 def test_a_cache_that_is_copied_to_grow_keeps_every_byte(cuda):
     """Each block is given back, and handed out again, while the copy from it is still queued."""
-    cuda.kernel("fill")  # Compiling takes host memory.
-    start(device="280M", host_room=200 * MiB, chunk_size="32M")
+    start(device="280M", host_room=200 * MiB, chunk_size="32M", kernels_of=cuda)
     size = 66 * MiB  # Launches on so much are timed, and may be tried over the bus.
     *cache, spare = [Array(cuda, size, seed=1000 * index) for index in range(11)]
     in_use = {array: gpu.BlockInUse(array.pointer, size) for array in cache}

@@ -40,6 +40,7 @@ def test_without_a_host_tier_the_first_array_is_refused_with_the_cause(run):
         assert "no host memory to page through" in text and "NOT_SUPPORTED" in text
 
 
+@pytest.mark.maps_host
 def test_a_full_node_is_followed_by_the_nearest_other(run, tmp_path):
     env = machine(tmp_path, ROOMY, ROOMY, ROOMY) | CUDA_12
     env |= {"SIM_HOST_MEMORY": "168M", "SIM_NEAREST_NODE": 2}
@@ -47,11 +48,13 @@ def test_a_full_node_is_followed_by_the_nearest_other(run, tmp_path):
     assert (spilled, far, own) == (0, 0, 56 * MiB) and near > 0
 
 
+@pytest.mark.maps_host
 def test_a_node_keeps_its_headroom_while_another_has_room(run, tmp_path):
     spilled, (own, other, _) = run(overflow, env=machine(tmp_path, 0, ROOMY)).value
     assert (spilled, own) == (0, 0) and other > 0
 
 
+@pytest.mark.maps_host
 def test_a_refused_node_is_reached_as_any_node(run, tmp_path):
     env = machine(tmp_path, ROOMY, ROOMY) | {"SIM_HOST_MEMORY": "112M", "SIM_REFUSED_NODES": 0b10}
     assert run(overflow, env=env).value == (0, [56 * MiB, 0, 0])
@@ -74,6 +77,7 @@ def fill_without_disk(cuda):
 @pytest.mark.parametrize(
     ("gpu_nodes", "env"), [(0, CUDA_12 | {"SIM_REFUSED_NODES": 0b10}), (1, {})]
 )
+@pytest.mark.maps_host
 def test_no_room_is_promised_on_a_node_that_is_out_of_reach(run, tmp_path, gpu_nodes, env):
     env = env | machine(tmp_path, 32 * MiB, ROOMY, gpu_nodes=gpu_nodes)
     assert 32 * MiB <= run(fill_without_disk, env=env).value <= 48 * MiB

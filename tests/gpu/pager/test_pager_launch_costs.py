@@ -6,7 +6,10 @@ import pytest
 from support.cuda import MiB
 from support.paging import Array, Arrays, settle, start
 
-pytestmark = pytest.mark.environment(SIM_BUS_SPEED="512M", SIM_LATENCY_US=0)
+pytestmark = [
+    pytest.mark.maps_host,
+    pytest.mark.environment(SIM_BUS_SPEED="512M", SIM_LATENCY_US=0),
+]
 
 SIZE = 64 * MiB
 FEW = 1024  # words

@@ -41,6 +41,7 @@ def test_starting_initialises_nothing(bare_cuda):
     assert settle().moved.to_host > 0
 
 
+@pytest.mark.maps_host
 def test_memory_from_before_the_start_still_works(cuda):
     early = Array(cuda)
     start(device="16M")
@@ -90,6 +91,7 @@ def spill_to_disk(cuda, quiet):
     Arrays(cuda, count=16, size=4 * MiB).update_all()
 
 
+@pytest.mark.maps_host
 def test_each_first_spill_and_the_exit_get_one_line(run, tmp_path):
     outcome = run(spill_to_disk, keywords={"quiet": False})
     assert outcome.stdout == ""

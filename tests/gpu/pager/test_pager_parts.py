@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.maps_host, pytest.mark.timeout(900)]
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ WITHOUT_THE_HOOK = [
 
 
 @pytest.mark.both_drivers
+@pytest.mark.maps_host
 def test_static_memory_never_moves_and_overflows_to_the_host(cuda):
     start(device="16M", placement="static")
     arrays = Arrays(cuda, count=8, size=4 * MiB)
@@ -46,6 +47,7 @@ def test_static_memory_is_refused_past_both_budgets_and_comes_back(cuda):
 
 
 @pytest.mark.environment(SIM_DEVICE_MEMORY="64M")
+@pytest.mark.maps_host
 def test_static_memory_goes_to_the_host_if_someone_else_fills_the_gpu(cuda):
     start(device="64M", placement="static")
     cuda.alloc(2 * MiB)
@@ -54,6 +56,7 @@ def test_static_memory_goes_to_the_host_if_someone_else_fills_the_gpu(cuda):
 
 
 @pytest.mark.parametrize("reason", WITHOUT_THE_HOOK)
+@pytest.mark.maps_host
 def test_without_the_hook_adapters_place_memory_and_that_is_said_once(cuda, reason):
     start(device="16M", host_room=40 * MiB, quiet=True)
     assert gpu.needs_adapters() and gpu.needs_adapters()

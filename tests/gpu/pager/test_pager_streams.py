@@ -145,6 +145,7 @@ def test_another_context_may_come_back_under_the_same_handle(cuda):
     array.check()
 
 
+@pytest.mark.maps_host
 def test_a_victim_that_waits_for_this_very_launch_leaves_it_the_bus(cuda):
     start(device="16M", stall_timeout=6)
     [gated], waiting, opening = evicted(cuda), cuda.stream(), cuda.stream()
@@ -158,6 +159,7 @@ def test_a_victim_that_waits_for_this_very_launch_leaves_it_the_bus(cuda):
     assert cuda.counter("bus_bytes") >= gated.size
 
 
+@pytest.mark.maps_host
 def test_a_victim_that_waits_for_the_gil_does_not_deadlock(cuda):
     start(device="16M", stall_timeout=6)
     [array], stream = evicted(cuda), cuda.stream()
@@ -181,6 +183,7 @@ def hold_all_memory(cuda, stream):
     return array, gate
 
 
+@pytest.mark.maps_host
 def test_with_no_way_out_the_launch_is_cancelled_and_everything_later_fails(cuda):
     start(device="16M", host_room=40 * MiB, stall_timeout=1.5)
     waiting, stream, event, small = cuda.stream(), cuda.stream(), cuda.record(), cuda.alloc(8)
@@ -244,6 +247,7 @@ def test_a_free_reports_the_fault_of_earlier_work(cuda):
     assert cuda.status.cuMemFree_v2(array.pointer) == Status.ILLEGAL_ADDRESS
 
 
+@pytest.mark.maps_host
 def test_a_waiting_launch_holds_no_lock_that_other_threads_need(cuda):
     start(device="16M", host_room=40 * MiB)
     array, gate = hold_all_memory(cuda, cuda.stream())
@@ -256,6 +260,7 @@ def test_a_waiting_launch_holds_no_lock_that_other_threads_need(cuda):
     array.check()
 
 
+@pytest.mark.maps_host
 def test_an_operand_may_be_freed_while_a_launch_waits_for_it(cuda):
     start(device="16M", host_room=40 * MiB)
     array, gate = hold_all_memory(cuda, cuda.stream())
@@ -271,6 +276,7 @@ def test_an_operand_may_be_freed_while_a_launch_waits_for_it(cuda):
     settle()
 
 
+@pytest.mark.maps_host
 def test_operands_that_cannot_be_in_memory_together_are_an_explained_error(cuda):
     start(device="16M", host_room=40 * MiB, stall_timeout=6)
     Array(cuda).free()

@@ -33,8 +33,7 @@ def test_updates_survive_the_host_tier(cuda):
 
 @pytest.mark.both_drivers
 def test_updates_survive_the_spill_file(cuda):
-    cuda.kernel("fill")  # Compiling takes host memory.
-    start(device="32M", host_room=64 * MiB)
+    start(device="32M", host_room=64 * MiB, kernels_of=cuda)
     arrays = Arrays(cuda, count=24, size=8 * MiB)
     for _ in range(2):
         arrays.update_all()
@@ -46,6 +45,7 @@ def test_updates_survive_the_spill_file(cuda):
 
 
 @pytest.mark.both_drivers
+@pytest.mark.maps_host
 def test_an_array_larger_than_the_gpu_is_read_over_the_bus(cuda):
     start(device="32M")
     arrays = Arrays(cuda, count=1, size=100 * MiB)
@@ -55,6 +55,7 @@ def test_an_array_larger_than_the_gpu_is_read_over_the_bus(cuda):
 
 
 @pytest.mark.both_drivers
+@pytest.mark.maps_host
 def test_copies_of_any_size_go_in_pieces(cuda):
     start(device="16M")
     size = 50 * MiB + 12

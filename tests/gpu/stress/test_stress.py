@@ -13,7 +13,10 @@ pytestmark = pytest.mark.timeout(900)
 
 @pytest.mark.parametrize(
     ("seed", "mode"),
-    list(enumerate(["tight", "torture", "roomy", "two-gpus", "racing"], FIRST_SEED)),
+    [
+        *enumerate(["tight", "torture", "roomy", "two-gpus"], FIRST_SEED),
+        pytest.param(FIRST_SEED + 4, "racing", marks=pytest.mark.maps_host),
+    ],
 )
 def test_bytes_and_invariants_hold_under_random_use(run, native_programs, seed, mode):
     command = [

@@ -13,7 +13,7 @@ def mix(target, source):
     target[index] = (target[index] * 3 + source[index] + index) % 1009
 
 
-arrays = [cuda.to_device(np.full(2**24, index, np.int32)) for index in range(16)]
+arrays = [cuda.to_device(np.full(2**24, index, np.int32)) for index in range(1, 17)]
 for _ in range(3):
     for target, source in zip(arrays[1:], arrays, strict=False):
         mix[2**16, 256](target, source)
