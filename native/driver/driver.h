@@ -51,6 +51,7 @@
   X(cuGraphGetNodes)                    \
   X(cuGraphInstantiate)                 \
   X(cuGraphKernelNodeGetParams)         \
+  X(cuGraphKernelNodeSetParams)         \
   X(cuGraphLaunch)                      \
   X(cuGraphMemcpyNodeGetParams)         \
   X(cuGraphMemsetNodeGetParams)         \

@@ -231,12 +231,16 @@ void attach(const std::string& cupti_path) {
 
 void explain_fault() {
   if (!failure::claim_fault()) return;
+  const bool lacks_mapping = pagers().find([](Pager& each) { return !each.gpu().maps_host(); });
   std::lock_guard lock(state().mutex);
   alert(
       "a GPU kernel touched unmapped memory. If the program runs without oversub, it keeps a "
       "pointer where oversub cannot see it: call oversub.keep() on that array, "
       "use --profile static, under which nothing moves, or use managed memory with "
       "`overflow: refuse` (--profile managed)" +
+      std::string(lacks_mapping ? ". Or the arrays in a table of pointers do not fit on the GPU "
+                                  "together, as they must here (see `oversub doctor`)"
+                                : "") +
       (state().unseen.empty() ? "" : ". Or it makes a call that we cannot see: " + state().unseen));
 }
 

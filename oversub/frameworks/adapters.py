@@ -6,8 +6,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from oversub._native import notice
 from oversub.config.settings import Settings
+from oversub.frameworks import arenas
 from oversub.frameworks.import_hooks import after_import
 from oversub.frameworks.releases import require_supported, unless_unsupported
 from oversub.runtime.governor import Governor
@@ -17,13 +17,6 @@ _COARSE = f"{_UNTILED}, with whatever shares its arrays' allocations"
 _FOR_HOST = {
     "joblib._memmapping_reducer": "joblib_copies",
     "multiprocessing.pool": "multiprocessing_pool",
-}
-_FOR_ARENAS = {
-    "jaxlib.xla_client": "adapt_jax",
-    "tensorflow.python.eager.context": "adapt_tensorflow",
-    "cudf.pandas": "adapt_cudf_pandas",
-    "cudf_polars": "adapt_cudf_polars",
-    "cuml.accel.core": "adapt_cuml_accel",
 }
 
 
@@ -57,8 +50,7 @@ def install(settings: Settings, governor: Governor) -> None:
     after_import("dask_cuda.device_host_file", lambda: offloaders().watch_dask_cuda())
     if settings.ipc == "paged":
         after_import("bitsandbytes.optim.optimizer", _adapt_bitsandbytes)
-        for module, adapter in _FOR_ARENAS.items():
-            after_import(module, functools.partial(_adapt_arena, module, adapter))
+        arenas.install()
 
 
 def install_for_host() -> None:
@@ -83,17 +75,6 @@ def _adapt_bitsandbytes() -> None:
     from oversub.frameworks import paged_optimizers
 
     paged_optimizers.install()
-
-
-def _adapt_arena(module: str, adapter: str) -> None:
-    from oversub.frameworks import arenas
-
-    try:
-        getattr(arenas, adapter)()
-    except AttributeError as error:
-        notice(
-            f"oversub cannot adapt to this release of {module} ({error}), so it may not be paged"
-        )
 
 
 def _group_optimizer_steps(torch: ModuleType) -> None:

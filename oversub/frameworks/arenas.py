@@ -7,15 +7,41 @@ has made is left alone.
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from oversub._native import notice
+from oversub.frameworks.import_hooks import after_import
 
 _JAX_ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
 _TENSORFLOW_ALLOCATOR = "TF_GPU_ALLOCATOR"
+_ASYNC = "cuda_malloc_async"
+_IS_OUR_CHOICE = "_OVERSUB_CHOSE_TF_GPU_ALLOCATOR"
 
 
-def adapt_jax() -> None:
+def install() -> None:
+    # What a parent chose for TensorFlow must not pass for the user's setting.
+    if os.environ.pop(_IS_OUR_CHOICE, None) and os.environ.get(_TENSORFLOW_ALLOCATOR) == _ASYNC:
+        del os.environ[_TENSORFLOW_ALLOCATOR]
+    adapters = {
+        "jaxlib.xla_client": _adapt_jax,
+        "tensorflow.python.eager.context": _adapt_tensorflow,
+        "cudf.pandas": _adapt_cudf_pandas,
+        "cudf_polars": _adapt_cudf_polars,
+        "cuml.accel.core": _adapt_cuml_accel,
+    }
+    for module, adapter in adapters.items():
+        after_import(module, functools.partial(_adapt, module, adapter))
+
+
+def _adapt(module: str, adapter: Callable[[], None]) -> None:
+    try:
+        adapter()
+    except AttributeError as error:
+        notice(f"oversub cannot adapt to this release of {module} ({error}). It may not be paged")
+
+
+def _adapt_jax() -> None:
     """At the first use of a device, since programs set the variables after the import too."""
     client: Any = sys.modules["jaxlib.xla_client"]
     read_options = client.generate_pjrt_gpu_plugin_options
@@ -46,11 +72,12 @@ def _jax_choice(options: dict[str, Any]) -> str | None:
     return next(filter(os.environ.get, sizes), None)
 
 
-def adapt_tensorflow() -> None:
+def _adapt_tensorflow() -> None:
     if _TENSORFLOW_ALLOCATOR in os.environ:
         return
     # Not in os.environ, where the program's own `setdefault` would find it.
-    os.putenv(_TENSORFLOW_ALLOCATOR, "cuda_malloc_async")
+    os.putenv(_TENSORFLOW_ALLOCATOR, _ASYNC)
+    os.putenv(_IS_OUR_CHOICE, "1")
     context = sys.modules["tensorflow.python.eager.context"].Context
     configure = context.set_logical_device_configuration
 
@@ -68,15 +95,15 @@ def adapt_tensorflow() -> None:
     context.set_logical_device_configuration = configure_with_arena
 
 
-def adapt_cudf_pandas() -> None:
+def _adapt_cudf_pandas() -> None:
     os.environ.setdefault("CUDF_PANDAS_RMM_MODE", "async")
 
 
-def adapt_cudf_polars() -> None:
+def _adapt_cudf_polars() -> None:
     os.environ.setdefault("POLARS_GPU_ENABLE_CUDA_MANAGED_MEMORY", "0")
 
 
-def adapt_cuml_accel() -> None:
+def _adapt_cuml_accel() -> None:
     """It has no variable, and asks this only to choose managed memory over RMM's default."""
     core: Any = sys.modules["cuml.accel.core"]
     if not hasattr(core, "_is_concurrent_managed_access_supported"):

@@ -6,6 +6,7 @@ The stand-ins have the names that the adapters use, and read their settings as t
 import ctypes
 import importlib
 import os
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -82,6 +83,13 @@ def test_tensorflow_gets_an_allocator_unless_it_is_given_one(bare_cuda, when):
     if when == "after":
         os.environ.setdefault("TF_GPU_ALLOCATOR", "cuda_malloc")
     assert tensorflows_allocator() == (b"cuda_malloc_async" if when == "never" else b"cuda_malloc")
+
+
+def test_a_child_does_not_take_our_choice_for_the_users(bare_cuda):
+    start(device="16M")
+    import_stand_in("tensorflow.python.eager.context", EAGER_CONTEXT)
+    child = "import os, oversub; oversub.start(); print(os.getenv('TF_GPU_ALLOCATOR'))"
+    assert subprocess.check_output([sys.executable, "-c", child], text=True) == "None\n"
 
 
 @pytest.mark.parametrize(("kind", "allocator"), [("GPU", None), ("CPU", b"cuda_malloc_async")])

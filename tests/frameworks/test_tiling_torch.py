@@ -140,6 +140,7 @@ CLOSE = {
     "bfloat16 matmul": lambda x: x.abs().bfloat16() @ x.abs().bfloat16().T,
     "gradient of variance": lambda x: gradient(lambda x: x.tanh().std(1).mean(), x),
     "foreach": lambda x: optimize(x, foreach=True),
+    "foreach of a number": lambda x: torch._foreach_pow(0.9, [x, x[0]])[0],
     "fused": lambda x: optimize(x, fused=True),
 }
 

@@ -12,7 +12,7 @@ from oversub.outofcore.tiler import Tiler
 def tiled(work):
     with mock.patch.object(Tiler, "steps", autospec=True, side_effect=Tiler.steps) as passes:
         result = work()
-    assert passes.called and not gpu.exceeds_memory()
+    assert passes.called and gpu.exceeds_memory() != gpu.maps_host()
     return result
 """
 TORCH = """

@@ -27,7 +27,8 @@ def assert_refused(work, name):
     try:
         work()
     except torch.OutOfMemoryError as error:
-        assert name in str(error) and "--host-budget" in str(error), error
+        cure = "--host-budget" if gpu.maps_host() else "oversub doctor"
+        assert name in str(error) and cure in str(error), error
     else:
         raise AssertionError("it ran")
     assert torch.arange(1000, device="cuda").sum().item() == 499500
@@ -53,7 +54,7 @@ a = torch.ones(6000, 6000, device="cuda")
 b = a * 2
 with mock.patch.object(Tiler, "steps", autospec=True, side_effect=Tiler.steps) as passes:
     product = a @ b
-assert passes.called and intercepted() == {"mm"}
+assert passes.called and intercepted() == ({"mm"} if gpu.maps_host() else {"mm", "neg"})
 assert product.min().item() == product.max().item() == 12000
 del a, b, product, passes
 gc.collect()

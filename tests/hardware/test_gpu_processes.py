@@ -206,6 +206,7 @@ def test_forked_children_leave_the_parent_alone(run_program):
     ],
     ids=["cupy", "torch"],
 )
+@pytest.mark.maps_host
 def test_placement_is_static_when_a_profiler_holds_cupti(run_program, start):
     work = """
         sweep(arrays)

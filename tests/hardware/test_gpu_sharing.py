@@ -78,6 +78,7 @@ def test_cupy_opens_the_handle_of_an_array_that_was_off_the_gpu(run_program):
     )
 
 
+@pytest.mark.maps_host
 def test_nccl_moves_tensors_that_were_off_the_gpu(run_program):
     """One rank sends to itself. A long list of work goes through NCCL's queue in pinned memory."""
     _, stderr = run_program(

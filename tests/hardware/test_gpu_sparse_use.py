@@ -35,5 +35,6 @@ def update(table):
 
 
 @pytest.mark.parametrize("source", [TORCH, CUPY], ids=["torch", "cupy"])
+@pytest.mark.maps_host
 def test_two_tables_that_do_not_fit_together_are_updated_where_they_lie(run_program, source):
     run_program(source + LOOP, "--device-budget", "1G", "--host-budget", "5G", "--memory", "paged")

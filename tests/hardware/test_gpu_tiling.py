@@ -58,9 +58,9 @@ assert x.grad.min().item() == x.grad.max().item() == 6
 
 @pytest.mark.parametrize("name", TORCH_CROSSINGS)
 def test_pytorch_operation_that_crosses_the_budgets(run_program, name):
-    run_program(
-        TORCH_START + TORCH_CROSSINGS[name], "--device-budget", "256M", "--host-budget", "2560M"
-    )
+    # Without mapped host memory, arrays that are too small to tile could exceed a smaller GPU.
+    budgets = ("--device-budget", "512M", "--host-budget", "2560M")
+    run_program(TORCH_START + TORCH_CROSSINGS[name], *budgets)
 
 
 LARGE_TENSOR = """

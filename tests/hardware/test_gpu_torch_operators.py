@@ -52,7 +52,8 @@ x = torch.ones(int((1.2 * capacity / 4) ** 0.5), 8, device="cuda", dtype=torch.h
 try:
     torch.mm(x, x.T, out_dtype=torch.float)
 except torch.OutOfMemoryError as error:
-    assert "--host-budget" in str(error), error
+    cure = "--host-budget" if gpu.maps_host() else "oversub doctor"
+    assert cure in str(error), error
 else:
     raise AssertionError("it was not refused")
 assert (x[:9] @ x[:9].T).sum().item() == 9 * 9 * 8

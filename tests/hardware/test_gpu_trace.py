@@ -32,6 +32,7 @@ def report_of(trace):
 
 
 @pytest.mark.parametrize(("module", "where"), [("cupy", ""), ("torch", ", device='cuda'")])
+@pytest.mark.maps_host
 def test_the_report_names_the_lines_of_a_program_that_spills(run_program, tmp_path, module, where):
     trace = str(tmp_path / "job.trace")
     _, stderr = run_program(PROGRAM.format(module=module, where=where), *SCARCE, "--trace", trace)

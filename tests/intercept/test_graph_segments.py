@@ -335,7 +335,10 @@ def test_segments_end_with_their_graph_or_their_context(cuda):
 def test_segments_take_xlas_updates_without_being_cut_again(cuda):
     """It gives kernels and captured child graphs the addresses of each step's new arrays."""
     start(device="16M", torture=True)
-    sets, stream = [evicted(cuda, 6), evicted(cuda, 6)], cuda.stream()
+    pointers = [cuda.cuMemAllocAsync(OUT, 4 * MiB, 0) for _ in range(12)]
+    sets = [[Array(cuda, pointer=pointer) for pointer in pointers[first::2]] for first in range(2)]
+    stream = cuda.stream()
+    cuda.synchronize()
 
     def clear_end_and_add(array):
         def body():
@@ -368,3 +371,15 @@ def test_segments_take_xlas_updates_without_being_cut_again(cuda):
             array.words -= 1
         check_each(arrays, 2)
     assert not cuda.simulated or cuda.counter("cuGraphInstantiateWithFlags") == 1 + 6
+
+
+def test_a_graph_is_cut_by_the_addresses_that_it_is_launched_with(cuda):
+    start(device="16M")
+    placeholder, *arrays = evicted(cuda, 9)
+    graph, nodes = chain(cuda, [Array(cuda, 6 * MiB)] + [placeholder] * 7)
+    executable = cuda.instantiate(graph)
+    for node, array in zip(nodes, arrays, strict=True):
+        params = cuda.kernel_node("add", array.pointer, array.words, 1)
+        cuda.cuGraphExecKernelNodeSetParams_v2(executable, node, params)
+    assert launches_of(cuda, executable) == 8
+    check_each(arrays, 1)

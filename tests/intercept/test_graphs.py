@@ -32,13 +32,14 @@ def test_a_captured_launch_pages_nothing_in_and_each_replay_does(cuda):
         oversub.evict(array)
 
 
-def test_a_captured_copy_holds_its_memory_in_place(cuda):
+def test_a_captured_copy_or_memset_holds_its_memory_in_place(cuda):
     start(device="32M", torture=True)
-    (added, copied), stream = evicted(cuda, 2), cuda.stream()
+    (added, copied, cleared), stream = evicted(cuda, 3), cuda.stream()
 
     def body():
         added.launch("add", 1, stream=stream)
         cuda.cuMemcpyDtoDAsync_v2(copied.pointer, added.pointer, added.size, stream)
+        cuda.cuMemsetD8Async(cleared.pointer, 0, cleared.size, stream)
 
     executable = cuda.instantiate(cuda.capture(stream, body))
     before = settle().moved
@@ -48,14 +49,16 @@ def test_a_captured_copy_holds_its_memory_in_place(cuda):
         added.check(added=1)
         copied.seed = added.seed
         copied.check()
+        assert not any(cuda.download(cleared.pointer + cleared.size - 64, 64))
     assert settle().moved.to_host == before.to_host
 
 
 @pytest.mark.both_drivers
 @pytest.mark.parametrize("width", [1, 2, 4])
-def test_a_captured_memset_leaves_its_memory_free_to_move(cuda, width):
+def test_a_captured_memset_leaves_stream_ordered_memory_free_to_move(cuda, width):
     start(device="32M", torture=True)
-    [array], stream, value = evicted(cuda), cuda.stream(), b"\x91\xa2\xb3\xc4"[:width]
+    array = Array(cuda, pointer=cuda.cuMemAllocAsync(OUT, 4 * MiB, 0))
+    stream, value = cuda.stream(), b"\x91\xa2\xb3\xc4"[:width]
     runs = [(0, 1), (5, 3), (19, 1029), (2048, 4096), (7001, 500_001)]  # In elements.
 
     def body():

@@ -97,8 +97,13 @@ def test_the_cache_is_given_back_on_request_or_when_idle(cuda, asks):
     assert cache.size == 8 * SIZE
     if asks:
         cuda.cuMemPoolTrimTo(pool, 0)
-    # Launches keep it from being idle.
-    wait_until(lambda: (asks and cuda.cuMemsetD8Async(0, 0, 0, 0)) or not settle().allocated)
+
+    def is_given_back():
+        if asks:
+            cuda.cuMemsetD8Async(0, 0, 0, 0)  # It is never idle, then.
+        return settle().allocated == 0
+
+    wait_until(is_given_back)
     wait_until(lambda: cuda.counter("device_bytes") < SIZE)
 
 
@@ -111,6 +116,15 @@ def test_the_cache_never_makes_data_that_fits_overflow(cuda):
         cuda.cuMemFreeAsync(array.pointer, 0)
     kept.check()
     assert settle().moved.to_host == 0
+
+
+def test_a_large_array_that_was_kept_in_place_is_not_cached(cuda):
+    start(device="64M", hide="host_mapping")
+    other = Array(cuda, 56 * MiB)
+    kept = Array(cuda, 40 * MiB, pointer=cuda.cuMemAllocAsync(OUT, 40 * MiB, 0))
+    gpu.keep(kept.pointer, kept.size)
+    cuda.cuMemFreeAsync(kept.pointer, 0)
+    other.check()
 
 
 def test_the_cache_is_no_reason_to_refuse(cuda):

@@ -30,6 +30,7 @@ def oversized_array(cuda, least=0):
     return array, size
 
 
+@pytest.mark.maps_host
 def test_declared_tiles_of_an_oversized_array_fit(cuda):
     array, size = oversized_array(cuda)
     assert gpu.allocation_of(array + TILE) == (array, size)
@@ -64,6 +65,7 @@ def test_a_stale_address_of_a_huge_array_names_nothing(cuda):
 
 
 @pytest.mark.parametrize(("device", "is_loaded"), [("200M", False), ("400M", True)])
+@pytest.mark.maps_host
 def test_a_bystander_is_loaded_only_if_it_could_be_a_workspace(cuda, device, is_loaded):
     start(device=device)
     array = Array(cuda, 128 * MiB)
@@ -83,6 +85,7 @@ def test_a_huge_result_of_the_operation_itself_is_no_bystander(cuda):
     assert gpu.declare([], False) == size
 
 
+@pytest.mark.maps_host
 def test_half_of_a_pointer_beside_an_integer_names_no_large_array(cuda):
     start(device="32M")
     pointers = [cuda.alloc(size * MiB) for size in (4, 200, 4, 300)]
@@ -91,6 +94,7 @@ def test_half_of_a_pointer_beside_an_integer_names_no_large_array(cuda):
             assert gpu.allocation_of(pointer >> 32 << 32 | integer)[1] <= 4 * MiB
 
 
+@pytest.mark.maps_host
 def test_only_gates_that_reread_are_diverted_while_an_operation_may_exceed_the_gpu(cuda):
     start(device="32M", host_room=256 * MiB)
     inner = gates.gate(lambda: "plain", lambda: "tiled", True)
@@ -110,6 +114,7 @@ def test_only_gates_that_reread_are_diverted_while_an_operation_may_exceed_the_g
     assert product() == "plain"
 
 
+@pytest.mark.maps_host
 def test_many_small_arrays_divert_nothing(cuda):
     start(device="32M", host_room=256 * MiB)
     for _ in range(16):

@@ -18,6 +18,9 @@ class ModelPager:
     def device_budget(self):
         return self._device
 
+    def maps_host(self):
+        return True
+
     def host_budget(self):
         return self._capacity - self._device
 

@@ -3,12 +3,28 @@
 // tell it of new contexts, and let it shut CUPTI down, which would end the hook too.
 #include "entry/frameworks/torch_profiler.h"
 
+#include <array>
+#include <cstdint>
+#include <cstdio>
+#include <mutex>
+
+#include "driver/call_params.h"
 #include "entry/frameworks/jump_slots.h"
 
 namespace oversub {
 namespace {
 
-constexpr int kCuptiSuccess = 0;
+constexpr int kCuptiSuccess = 0, kCuptiNotSupported = 27;
+
+// The leading fields of CUpti_ActivityAPI.
+struct CallRecord {
+  enum Kind : std::uint32_t { kDriver = 4, kRuntime = 5 } kind;
+  std::uint32_t id;
+  std::uint64_t start, end;
+  std::uint32_t process, thread, correlation;
+};
+
+int (*g_next_record)(std::uint8_t* buffer, std::size_t size, CallRecord** record);
 
 int pretend_to_subscribe(void** subscriber) {
   *subscriber = subscriber;  // Any handle but null.
@@ -17,10 +33,40 @@ int pretend_to_subscribe(void** subscriber) {
 
 int do_nothing() { return kCuptiSuccess; }
 
+// It would wait for ever for the callback in which it means to shut CUPTI down.
+int refuse() { return kCuptiNotSupported; }
+
+// A launch that the hook makes within a call of the program's gets that call's correlation number,
+// and the profiler fails on two calls that share one. It may read the records more than once.
+bool repeats_correlation(const CallRecord& record) {
+  const bool is_launch =
+      record.kind == CallRecord::kDriver && (record.id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel ||
+                                             record.id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx);
+  if (!is_launch && record.kind != CallRecord::kRuntime) return false;
+  static constinit std::mutex mutex;
+  static constinit std::array<CallRecord, 4096> recent{};
+  const std::lock_guard lock(mutex);
+  CallRecord& first = recent[record.correlation % recent.size()];
+  if (first.correlation != record.correlation) first = record;
+  if (first.start != record.start)
+    std::fprintf(stderr, "DUP %u: kind %u id %u thread %u; kind %u id %u thread %u\n",
+                 record.correlation, first.kind, first.id, first.thread, record.kind, record.id,
+                 record.thread);
+  return first.start != record.start;
+}
+
+int next_record(std::uint8_t* buffer, std::size_t size, CallRecord** record) {
+  while (true) {
+    const int status = g_next_record(buffer, size, record);
+    if (status != kCuptiSuccess || !repeats_correlation(**record)) return status;
+  }
+}
+
 template <class Function>
-void replace(const char* symbol, Function* replacement) {
-  void* original;
-  redirect_import("libtorch_cpu.so", symbol, reinterpret_cast<void*>(replacement), &original);
+void replace(const char* symbol, Function* replacement, Function** original = nullptr) {
+  void* unused;
+  redirect_import("libtorch_cpu.so", symbol, reinterpret_cast<void*>(replacement),
+                  original ? reinterpret_cast<void**>(original) : &unused);
 }
 
 }  // namespace
@@ -28,10 +74,11 @@ void replace(const char* symbol, Function* replacement) {
 void share_cupti_with_torch() {
   for (const char* symbol : {"cuptiSubscribe", "cuptiSubscribe_v2"})
     replace(symbol, pretend_to_subscribe);
-  for (const char* symbol :
-       {"cuptiEnableCallback", "cuptiEnableDomain", "cuptiUnsubscribe", "cuptiFinalize"}) {
+  for (const char* symbol : {"cuptiEnableCallback", "cuptiUnsubscribe", "cuptiFinalize"}) {
     replace(symbol, do_nothing);
   }
+  replace("cuptiEnableDomain", refuse);
+  replace("cuptiActivityGetNextRecord", next_record, &g_next_record);
 }
 
 }  // namespace oversub

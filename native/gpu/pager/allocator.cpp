@@ -90,6 +90,14 @@ CUdeviceptr Allocator::reuse(Bytes size, const Timeline& stream) {
   return allocation->base;
 }
 
+// A graph's copy keeps its chunks in place, for whichever array gets them next.
+bool Allocator::is_worth_caching(const Allocation& allocation) const {
+  const bool is_kept = std::ranges::any_of(allocation.chunks, &Chunk::keeps);
+  const bool much_is_kept =
+      chunks_.kept_on_device + chunks_.kept_on_host > limits_.device_limit() / 8;
+  return options_.moves && allocation.is_ordered && !allocation.held && !(is_kept && much_is_kept);
+}
+
 // The cache holds no more than is in use, and nothing that would keep live data from fitting.
 void Allocator::trim_cache_for(Bytes size) {
   const Bytes live = chunks_.live() + size, capacity = limits_.capacity(Tier::kDevice);
@@ -155,7 +163,7 @@ bool Allocator::free(CUdeviceptr address, std::optional<Fence> after) {
   if (!found || found->base != address || cache_.contains(*found)) return false;
   if (monitor_.stopping) return true;
 
-  if (after && found->is_ordered && !found->held && options_.moves) {
+  if (after && is_worth_caching(*found)) {
     found->in_graph = false;  // No graph may use it now, whatever its nodes say.
     cache_.put({found, *after});
     blocks_.freed({address, found->requested}, std::nullopt);

@@ -36,6 +36,10 @@ class Allocator {
   // Frees what is cached of stream-ordered memory. The second, only once the program has been idle.
   void trim_cache() { trim_cache_to(0); }
   void trim_cache_if_idle();
+  bool is_ordered(CUdeviceptr address) const {
+    const Allocation* allocation = chunks_.table.find(address);
+    return allocation && allocation->is_ordered;
+  }
   const OrderedCache& cache() const { return cache_; }
 
   // Those that wait for their last users, apart from any that are being reaped.
@@ -44,6 +48,7 @@ class Allocator {
 
  private:
   CUdeviceptr reuse(Bytes size, const Timeline& stream);
+  bool is_worth_caching(const Allocation& allocation) const;
   void trim_cache_for(Bytes size);
   void trim_cache_to(Bytes size);
   FenceSet withdraw(Allocation& allocation, std::optional<Fence> after);

@@ -47,6 +47,7 @@ class Pager {
   bool free(CUdeviceptr address, std::optional<Fence> after = std::nullopt) {
     return locked(allocator_)->free(address, after);
   }
+  bool is_ordered(CUdeviceptr address) { return locked(allocator_)->is_ordered(address); }
   void trim_cache() { locked(allocator_)->trim_cache(); }
   void count_driver_memory(std::int64_t change, Charge charge);
   // Has data make way for it and counts it in full, unless the device budget cannot spare that

@@ -174,10 +174,13 @@ void copy_block(Call& call, Params& params, Copy& stand_in) {
   params.pCopy = &stand_in;
 }
 
+// XLA's graphs clear a few bytes of each step's arrays, none of which could then move. A program
+// can see the other kind of node, so this is only for stream-ordered memory.
 // True if a kernel has been captured in its place, or the call has failed.
 template <class Value>
 bool capture_as_kernel(Call& call, Value value) {
   const Extent range = call.work.extents.target;
+  if (!call.pager->is_ordered(range.address)) return false;
   const auto whole = call.pager->table().extent_of(range.address);
   CUcontext of_stream = nullptr;
   driver().cuStreamGetCtx(call.work.stream, &of_stream);

@@ -82,9 +82,12 @@ void set_node(Call& call, Params& params) {
   if (!call.keep_operands()) return;
   if constexpr (requires { params.hGraphExec; }) {
     on_success(call, params.hGraphExec, [&params, use = std::move(use)](Executable& changed) {
-      changed.set_node(params.hNode, use, [&](CUgraphExec exec, CUgraphNode node) {
+      const CUDA_KERNEL_NODE_PARAMS* kernel = nullptr;
+      if constexpr (requires { kernel = params.nodeParams; }) kernel = params.nodeParams;
+      const auto again = [&](CUgraphExec exec, CUgraphNode node) {
         return repeat(params, exec, node);
-      });
+      };
+      changed.set_node(params.hNode, use, again, kernel);
     });
   }
 }

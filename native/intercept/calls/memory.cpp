@@ -133,11 +133,13 @@ bool free(Call& call, CUdeviceptr address, std::optional<CUstream> stream) {
   const OwnCalls own;
   std::optional<Fence> after;
   if (stream) {
+    // Now, since another thread may be given it at once.
+    if (extent->address == address) PointerTables::instance().release(*extent);
     after = pager.fences().issue(pager.fences().timeline(call.context, call.stream(*stream)), 0, 0);
   }
   ipc::Sender::instance().withdraw({address, 1});
   const bool freed = pager.free(address, after);
-  if (freed) PointerTables::instance().release(*extent);
+  if (freed && !stream) PointerTables::instance().release(*extent);
   call.answer(freed ? pager.fences().failure() : CUDA_ERROR_INVALID_VALUE);
   return true;
 }

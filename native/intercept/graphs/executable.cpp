@@ -68,28 +68,31 @@ void Executable::read(CUgraph graph) {
   }
 }
 
-void Executable::set_node(CUgraphNode node, NodeUse use, Update repeat) {
+void Executable::set_node(CUgraphNode node, NodeUse use, Update repeat,
+                          const CUDA_KERNEL_NODE_PARAMS* kernel) {
   const OwnCalls own;
   protect(use);
   const std::lock_guard lock(mutex_);
   // After an update the program still names nodes by its first graph, which we no longer have.
   const auto [position, is_unknown] = positions_.try_emplace(node, nodes_.size());
   if (is_unknown) nodes_.emplace_back();
-  if (clone_ && (is_unknown || !update_segment(node, use, repeat))) drop_clone();
+  if (clone_ && (is_unknown || !follow(node, use, repeat, kernel))) drop_clone();
   nodes_[position->second] = std::move(use);
   whole_.reset();
 }
 
-// The clone cannot take every change, and cutting it again in each step would cost more than the
-// step. So it is cut before the first change, and its segments take them all.
-bool Executable::update_segment(CUgraphNode node, const NodeUse& use, Update repeat) {
+// Cutting again in each step would cost more than the step, so segments take the change once there
+// are any. The clone takes only a kernel's, and is cut for any other.
+bool Executable::follow(CUgraphNode node, const NodeUse& use, Update repeat,
+                        const CUDA_KERNEL_NODE_PARAMS* kernel) {
   const InContext current(context_);
   const Pager* pager = pagers().of_context(context_);
   CUgraphNode cloned;
-  if (!pager || !cut(*pager) ||
-      driver().cuGraphNodeFindInClone(&cloned, node, clone_.get()) != CUDA_SUCCESS) {
-    return false;
+  if (driver().cuGraphNodeFindInClone(&cloned, node, clone_.get()) != CUDA_SUCCESS) return false;
+  if (segments_.empty() && kernel) {
+    return driver().cuGraphKernelNodeSetParams(cloned, kernel) == CUDA_SUCCESS;
   }
+  if (!pager || !cut(*pager)) return false;
   const auto [segment, position] = places_.at(cloned);
   if (repeat(segment->exec.get(), segment->handles[position]) != CUDA_SUCCESS) return false;
   segment->nodes[position] = use;

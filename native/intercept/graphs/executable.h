@@ -20,9 +20,10 @@ class Executable {
   ~Executable();
 
   // These four follow a call of the program's that has succeeded. `repeat` makes that call again,
-  // for a segment.
+  // for a segment. `kernel` is given if it sets a kernel's parameters.
   void read(CUgraph graph);
-  void set_node(CUgraphNode node, NodeUse use, Update repeat);
+  void set_node(CUgraphNode node, NodeUse use, Update repeat,
+                const CUDA_KERNEL_NODE_PARAMS* kernel);
   void set_enabled(CUgraphNode node, bool is_enabled);
   // Until the next `read`.
   void keep_whole();
@@ -41,7 +42,8 @@ class Executable {
   const GraphUse& whole();
   bool needs_segments(const Call& call);
   bool cut(const Pager& pager);
-  bool update_segment(CUgraphNode node, const NodeUse& use, Update repeat);
+  bool follow(CUgraphNode node, const NodeUse& use, Update repeat,
+              const CUDA_KERNEL_NODE_PARAMS* kernel);
   void drop_clone();
   CUresult follow_previous_launch(CUstream stream, Launched next);
   void launch_segments(Call& call);

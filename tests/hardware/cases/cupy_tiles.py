@@ -7,6 +7,8 @@ import numpy as np
 from cupy_kit import reset  # noqa: F401 (the runner calls it)
 from shrunken import COLUMNS, ROWS, both_ways, shrunken
 
+from oversub._native import gpu
+
 SHAPE = (ROWS, COLUMNS)
 COUNT = ROWS * COLUMNS
 
@@ -136,7 +138,8 @@ def case_refusal():
             with shrunken():
                 work()
         except cp.cuda.memory.OutOfMemoryError as error:
-            assert name in str(error) and "--host-budget" in str(error), error
+            cure = "--host-budget" if gpu.maps_host() else "oversub doctor"
+            assert name in str(error) and cure in str(error), error
         else:
             raise AssertionError(f"{name} was not refused")
     assert (x == data()).all()

@@ -6,6 +6,8 @@ import torch_kit as kit
 from shrunken import COLUMNS, ROWS, both_ways, shrunken
 from torch_kit import reset  # noqa: F401 (the runner calls it)
 
+from oversub._native import gpu
+
 SHAPE = (ROWS, COLUMNS)
 COUNT = ROWS * COLUMNS
 
@@ -142,7 +144,8 @@ def case_refusal():
             with shrunken():
                 work()
         except torch.OutOfMemoryError as error:
-            assert name in str(error) and "--host-budget" in str(error), error
+            cure = "--host-budget" if gpu.maps_host() else "oversub doctor"
+            assert name in str(error) and cure in str(error), error
         else:
             raise AssertionError(f"{name} was not refused")
     assert torch.equal(x, data())
