@@ -19,6 +19,7 @@
   X(cuDeviceGetAttribute)               \
   X(cuDeviceGetCount)                   \
   X(cuDeviceGetDefaultMemPool)          \
+  X(cuDeviceGetGraphMemAttribute)       \
   X(cuDeviceGetName)                    \
   X(cuDeviceGetUuid)                    \
   X(cuDevicePrimaryCtxGetState)         \

@@ -157,7 +157,7 @@ class Handlers {
                                               #name #suffix, handler)
 
 void add_memory_handlers(Handlers& handlers);  // With the next two.
-void add_mapping_handlers(Handlers& handlers);
+void add_driver_memory_handlers(Handlers& handlers);
 void add_pool_handlers(Handlers& handlers);
 void add_pointer_handlers(Handlers& handlers);  // With the next two.
 void add_peer_handlers(Handlers& handlers);

@@ -232,3 +232,25 @@ def test_a_failed_allocation_is_refunded(cuda):
     wanted = abi.AllocationProp(type=1, location=abi.DEVICE)
     assert cuda.status.cuMemCreate(OUT, 48 * MiB, wanted, 0) == Status.INVALID_VALUE
     assert settle().device.used < SIZE
+
+
+@pytest.mark.gpu
+def test_cuda_arrays_are_charged_and_named(cuda):
+    start(device="64M")
+    floats = (OUT * 3)(4096, 2560, 1 << 32 | 0x20)  # 40 MiB
+    array = cuda.cuArrayCreate_v2(OUT, floats)
+    parts = {part.name: part.size for part in oversub.stats().breakdown[0].parts}
+    assert parts["the program, not paged"] == 40 * MiB <= settle().device.used
+    assert cuda.status.cuArrayCreate_v2(OUT, floats) == Status.OUT_OF_MEMORY
+    assert "makes CUDA arrays" in gpu.take_refusal()
+    cuda.cuArrayDestroy(array)
+    assert settle().device.used < SIZE
+
+
+@pytest.mark.gpu
+def test_what_a_graph_allocates_is_charged(cuda):
+    start(device="256M")
+    stream = cuda.stream()
+    graph = cuda.capture(stream, lambda: freed_in(cuda, stream, 64 * MiB))
+    cuda.cuGraphLaunch(cuda.instantiate(graph), stream)
+    wait_until(lambda: settle().device.used >= 64 * MiB)

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <cstdint>
-#include <cstdio>
 #include <mutex>
 
 #include "driver/call_params.h"
@@ -36,8 +35,8 @@ int do_nothing() { return kCuptiSuccess; }
 // It would wait for ever for the callback in which it means to shut CUPTI down.
 int refuse() { return kCuptiNotSupported; }
 
-// A launch that the hook makes within a call of the program's gets that call's correlation number,
-// and the profiler fails on two calls that share one. It may read the records more than once.
+// With oversub's own launches among the program's, two calls can get one correlation number, on
+// which the profiler fails. It may read the records more than once.
 bool repeats_correlation(const CallRecord& record) {
   const bool is_launch =
       record.kind == CallRecord::kDriver && (record.id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel ||
@@ -48,10 +47,6 @@ bool repeats_correlation(const CallRecord& record) {
   const std::lock_guard lock(mutex);
   CallRecord& first = recent[record.correlation % recent.size()];
   if (first.correlation != record.correlation) first = record;
-  if (first.start != record.start)
-    std::fprintf(stderr, "DUP %u: kind %u id %u thread %u; kind %u id %u thread %u\n",
-                 record.correlation, first.kind, first.id, first.thread, record.kind, record.id,
-                 record.thread);
   return first.start != record.start;
 }
 

@@ -36,10 +36,13 @@ CUresult Limits::refresh() {
   device_limit_read_ = Clock::now();
   host_pool().set_slack(Ledger::instance().host_slack);
   std::size_t unused = 0, total = 0;
+  cuuint64_t of_graphs = 0;
   const Bytes held_before = tiers_.device_account.used();
   const CUresult status = monitor_.unlocked([&] {
     const OwnCalls own;  // The hook may tell the program something else.
     const InContext current(tiers_.gpu.context());
+    driver().cuDeviceGetGraphMemAttribute(tiers_.gpu.device(),
+                                          CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &of_graphs);
     return driver().cuMemGetInfo(&unused, &total);
   });
   read_host_ceiling();
@@ -54,6 +57,7 @@ CUresult Limits::refresh() {
   const Bytes held = std::min(held_before, tiers_.device_account.used());
   const GpuShare::Card card{total, held + unused, headroom, budget.value_or(total)};
   is_at_device_budget_ = tiers_.gpu_share.divide(card, load()) && budget;
+  count_driver_memory(of_graphs - std::exchange(of_graphs_, of_graphs), Charge::kUpToHalf);
   chunks_.forecaster.set_capacity(std::max(device_limit(), kGranule));
   return status;
 }

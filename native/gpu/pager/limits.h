@@ -77,6 +77,7 @@ class Limits {
 
   Bytes chunk_size_ = 0;
   Bytes charged_in_full_ = 0, charged_up_to_half_ = 0;
+  Bytes of_graphs_ = 0;  // What the driver keeps for graphs' allocation nodes.
   Instant device_limit_read_{};
   bool is_at_device_budget_ = false;
   std::uint64_t calls_posted_ = 0;

@@ -5,6 +5,7 @@
 #include "base/notice.h"
 #include "base/observers.h"
 #include "gpu/pager/unpaged_memory.h"
+#include "intercept/array_size.h"
 #include "intercept/callers.h"
 #include "intercept/mapped_handles.h"
 #include "intercept/operands/pointer_tables.h"
@@ -70,6 +71,40 @@ void create_handle(Call& call, cuMemCreate_params& params) {
   };
 }
 
+template <class Params>
+void create_array(Call& call, Params& params) {
+  const OwnCalls own;
+  Pager* pager = open_pager_unless_managed(call.context);
+  if (!pager || !GpuRegistry::instance().hooked() || !params.pHandle) return;
+  const Obstacle obstacle{observers().name_caller() +
+                          " makes CUDA arrays for textures, which cannot be paged"};
+  auto charge = DriverCharge::make(*pager, size_of_array(params), obstacle);
+  if (!charge) {
+    params.pHandle = nullptr;
+    return call.answer(CUDA_ERROR_OUT_OF_MEMORY);
+  }
+  call.at_exit = [&params, charge = *charge](CUresult& result) mutable {
+    if (charge.settle(result, nullptr))
+      charge.attach(reinterpret_cast<CUdeviceptr>(*params.pHandle));
+  };
+}
+
+void add_arrays(Handlers& handlers) {
+  const auto create = [](Call& call, auto& params) { create_array(call, params); };
+  OVERSUB_ON(kAlways, cuArrayCreate_v2, create);
+  OVERSUB_ON(kAlways, cuArray3DCreate_v2, create);
+  OVERSUB_ON(kAlways, cuMipmappedArrayCreate, create);
+
+  const auto plain = [](Call&, auto& p) {
+    refund_driver_memory(reinterpret_cast<CUdeviceptr>(p.hArray));
+  };
+  const auto mipmapped = [](Call&, auto& p) {
+    refund_driver_memory(reinterpret_cast<CUdeviceptr>(p.hMipmappedArray));
+  };
+  OVERSUB_ON(kWork, cuArrayDestroy, plain);
+  OVERSUB_ON(kWork, cuMipmappedArrayDestroy, mipmapped);
+}
+
 }  // namespace
 
 std::optional<DriverCharge> DriverCharge::make(Pager& pager, Bytes size,
@@ -87,7 +122,7 @@ std::optional<DriverCharge> DriverCharge::make(Pager& pager, Bytes size,
 
 bool DriverCharge::settle(CUresult& result, const std::function<CUresult()>& retry) {
   const OwnCalls own;
-  if (result == CUDA_ERROR_OUT_OF_MEMORY && pager_->give_way(size_)) result = retry();
+  if (result == CUDA_ERROR_OUT_OF_MEMORY && retry && pager_->give_way(size_)) result = retry();
   const bool has_succeeded = result == CUDA_SUCCESS;
   if (has_succeeded && !is_counted_) pager_->count_driver_memory(size_, charge_);
   if (!has_succeeded && is_counted_) refund();
@@ -118,7 +153,7 @@ Pager* open_pager_unless_managed(CUcontext context) {
   return gpus.open_managed(context) ? nullptr : gpus.open(context);
 }
 
-void add_mapping_handlers(Handlers& handlers) {
+void add_driver_memory_handlers(Handlers& handlers) {
   const auto create = [](Call& call, auto& params) { create_handle(call, params); };
   const auto map = [](Call& call, auto& params) {
     call.at_exit = [&params](CUresult& result) {
@@ -141,6 +176,7 @@ void add_mapping_handlers(Handlers& handlers) {
   OVERSUB_ON(kPaged, cuMemMap, map);
   OVERSUB_ON(kPaged, cuMemRelease, release);
   OVERSUB_ON(kPaged, cuMemUnmap, unmap);
+  add_arrays(handlers);
 }
 
 }  // namespace oversub

@@ -18,7 +18,7 @@ class DriverCharge {
   static std::optional<DriverCharge> make(Pager& pager, Bytes size,
                                           std::optional<Obstacle> obstacle);
 
-  // The driver has answered. If our chunks were in its way, they move, and `retry` asks it again.
+  // The driver has answered. If our chunks were in its way, they move, and any `retry` asks again.
   // False, and nothing is charged, unless it has succeeded.
   bool settle(CUresult& result, const std::function<CUresult()>& retry);
   // It lasts until `refund_driver_memory` is given this address.

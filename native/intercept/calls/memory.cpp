@@ -300,7 +300,7 @@ void add_memory_handlers(Handlers& handlers) {
   add_memory_info(handlers);
   add_device_memory(handlers);
   add_pinned_memory(handlers);
-  add_mapping_handlers(handlers);
+  add_driver_memory_handlers(handlers);
   add_pool_handlers(handlers);
 }
 

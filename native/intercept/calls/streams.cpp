@@ -81,8 +81,6 @@ void add_waits(Handlers& handlers) {
   OVERSUB_WAIT_BOTH(cuEventElapsedTime, _v2);
   OVERSUB_WAIT_BOTH(cuMemcpyAtoH_v2, _ptds);
   OVERSUB_WAIT_BOTH(cuMemcpyAtoHAsync_v2, _ptsz);
-  OVERSUB_WAIT(cuArrayDestroy);
-  OVERSUB_WAIT(cuMipmappedArrayDestroy);
 
   // They go through `use` so that a free waits for them too.
   const auto host_function = [](Call& call, auto& params) {

@@ -2,6 +2,7 @@
 // another thread may have the address.
 #include "driver/call_params.h"
 #include "driver/driver.h"
+#include "intercept/array_size.h"
 #include "intercept/hook.h"
 #include "intercept/mapped_handles.h"
 #include "observe/attribution/guarded.h"
@@ -108,6 +109,25 @@ void watch_device_memory() {
   OVERSUB_OBSERVE_BOTH(cuMemFreeAsync, _ptsz, free, nullptr);
 }
 
+void watch_arrays() {
+  const auto create = [](auto& call, auto& p) {
+    const auto* handle = reinterpret_cast<const CUdeviceptr*>(p.pHandle);
+    allocated(call, handle, size_of_array(p), Kind::kHandle);
+  };
+  OVERSUB_OBSERVE(cuArrayCreate_v2, nullptr, create);
+  OVERSUB_OBSERVE(cuArray3DCreate_v2, nullptr, create);
+  OVERSUB_OBSERVE(cuMipmappedArrayCreate, nullptr, create);
+
+  const auto plain = [](auto&, auto& p) {
+    remove_allocation(reinterpret_cast<CUdeviceptr>(p.hArray));
+  };
+  const auto mipmapped = [](auto&, auto& p) {
+    remove_allocation(reinterpret_cast<CUdeviceptr>(p.hMipmappedArray));
+  };
+  OVERSUB_OBSERVE(cuArrayDestroy, plain, nullptr);
+  OVERSUB_OBSERVE(cuMipmappedArrayDestroy, mipmapped, nullptr);
+}
+
 void watch_pinned_memory() {
   const auto pinned = [](auto& call, auto& params) {
     if (call.result == CUDA_ERROR_OUT_OF_MEMORY) {
@@ -135,6 +155,7 @@ void watch_pinned_memory() {
 void watch_allocations() {
   watch_device_memory();
   watch_handles();
+  watch_arrays();
   watch_pinned_memory();
 }
 

@@ -20,7 +20,7 @@ struct Allocation {
     kPlain,    // The driver's own, or paged.
     kOrdered,  // From a stream-ordered pool.
     kManaged,  // The program asked for managed memory.
-    kHandle,   // Physical memory that the program maps itself. Its address is made up.
+    kHandle,   // A CUDA array, or memory that the program maps. Its address is made up.
   };
 
   CUdeviceptr address;
