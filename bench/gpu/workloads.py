@@ -267,7 +267,7 @@ WORKLOADS = [
         slow=True,
     ),
     JAX_ADAM,
-    _variant(JAX_ADAM, "copying", "--copy", group=JAX, warmup=8),
+    _variant(JAX_ADAM, "copying", "--copy", group=JAX),
     _variant(JAX_ADAM, "fits", "", group=JAX, device_budget=16 * GIB, steps=30),
     replace(JAX_ADAM, name="flax", program="flax_training.py", data=int(4.3 * GIB), slow=True),
     PRODUCT,

@@ -78,7 +78,6 @@ def test_cupy_opens_the_handle_of_an_array_that_was_off_the_gpu(run_program):
     )
 
 
-@pytest.mark.maps_host
 def test_nccl_moves_tensors_that_were_off_the_gpu(run_program):
     """One rank sends to itself. A long list of work goes through NCCL's queue in pinned memory."""
     _, stderr = run_program(
@@ -114,7 +113,7 @@ def test_nccl_moves_tensors_that_were_off_the_gpu(run_program):
             assert all(map(torch.equal, sources, targets)), pieces
         assert nccl.ncclCommDestroy(communicator) == 0
         """,
-        *BUDGETS,
+        *("--device-budget", "768M", "--host-budget", "8G"),  # NCCL's buffers take half.
         variables={"OVERSUB_TORTURE": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"},
     )
     assert "cannot see" not in stderr

@@ -103,6 +103,7 @@ def activity_of(run_program, tmp_path, program):
     return activity, stdout
 
 
+@pytest.mark.alone
 def test_the_gpus_estimated_busy_time_is_what_events_measure(run_program, tmp_path):
     activity, stdout = activity_of(run_program, tmp_path, PRODUCTS)
     assert activity["busy_seconds"]["gpu"] == pytest.approx(float(stdout), rel=0.15)

@@ -133,9 +133,8 @@ def _copy(tiler: Tiler, call: Call) -> Any:
 
 def _foreach(tiler: Tiler, call: Call) -> Any:
     """Takes the tensors of a foreach operator or a fused optimizer one at a time."""
-    tensors = next(
-        each for each in call.args if isinstance(each, list)
-    )  # `pow` may start with a number
+    # `pow` may start with a number.
+    tensors = next(each for each in call.args if isinstance(each, list))
     fresh = 0 if call.writes else sum(map(size_of, tensors))
     if not tiler.must_tile(call.arrays(torch.Tensor), fresh):
         return tiler.launch(call)
