@@ -109,7 +109,7 @@ def test_a_name_is_never_a_path(stage, name):
             b"oversub\n" + struct.pack("Q", 99),
             "its format is version 99",
         ),
-        (b"oversub\n" + struct.pack("Q", 4), "is damaged"),
+        (b"oversub\n" + struct.pack("Q", 5), "is damaged"),
         (b"something else altogether", "is not one of oversub's"),
     ],
 )

@@ -182,11 +182,35 @@ def test_the_slower_the_bus_the_less_is_loaded_to_save_remaps(tmp_path):
     assert loaded(5e9) < 0.95 * loaded(55e9)
 
 
-# Fine-tuning's pool grows in the second step, so its activations have new addresses in the third.
+def test_the_replay_times_launches_as_the_pager_does(tmp_path):
+    """These end too soon to have read their arrays, which so come to stay where they are."""
+    trace = MadeUp()
+    arrays = [trace.allocate(4 * CHUNK) for _ in range(32)]
+    for address in arrays:
+        trace.launch(address, takes=800 * US, kernel=2)
+    for _ in range(6):
+        for address in arrays:
+            trace.launch(address, trace.result(), takes=2 * US)
+        trace.synchronize()
+        trace.mark()
+    lines = script_of(trace.program(), Speeds(), trace.marks)
+    reached = progress_of(lines, CAPACITY, CHUNK, tmp_path)
+    assert reached[-1].to_device - reached[-3].to_device < CAPACITY / 4
+
+
 @pytest.mark.parametrize(
-    ("name", "step"), [("lora", 3), ("fine_tuning", 4), ("diffusion", 3), ("adamw_fused", 3)]
+    ("name", "step", "speeds"),
+    [
+        ("lora", 3, {}),
+        # Its pool grows in the second step, so its activations have new addresses in the third.
+        ("fine_tuning", 4, {}),
+        ("diffusion", 3, {}),
+        # Its moves have settled by the third step, which still pins the last of the host tier.
+        ("adamw_fused", 3, {"pinning": 1e13}),
+        ("adamw_fused", 4, {}),
+    ],
 )
-def test_a_job_soon_runs_at_its_steady_speed(name, step, tmp_path):
-    reached = progress_of(recorded(name), JOBS[name][0] * MiB, 64 * MiB, tmp_path)
+def test_a_job_soon_runs_at_its_steady_speed(name, step, speeds, tmp_path):
+    reached = progress_of(recorded(name), JOBS[name][0] * MiB, 64 * MiB, tmp_path, **speeds)
     times = [b.seconds - a.seconds for a, b in itertools.pairwise(reached[step - 2 : -1])]
     assert times[0] <= 1.1 * statistics.median(times[1:])
