@@ -4,7 +4,7 @@ namespace oversub {
 
 void Hints::keep(Extent extent) {
   if (!options_.moves) return;
-  for (const Want& want : admission_.map(extent, device_reserve())) {
+  for (const Want& want : admission_.map(extent, limits_.reserve_beside_kept())) {
     chunks_.set_keeps(*want.chunk, want.chunk->keeps + 1);
   }
 }
@@ -55,7 +55,8 @@ std::vector<SharedFrame> Hints::share(Extent whole) {
   const std::span<Chunk> chunks = chunks_.of(whole);
   if (std::ranges::any_of(chunks, [](const Chunk& chunk) { return chunk.home != Tier::kDevice; })) {
     unkeep(whole);
-    const Bytes room = excess(limits_.movable_capacity(Tier::kDevice), device_reserve());
+    const Bytes room =
+        excess(limits_.movable_capacity(Tier::kDevice), limits_.reserve_beside_kept());
     throw PagingError("what is sent stays on the GPU until it is freed, and these " +
                           format_bytes(whole.size) + " would take what is held there past 3/4 " +
                           "of the device budget of " + format_bytes(limits_.device_limit()) +

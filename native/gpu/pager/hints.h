@@ -32,9 +32,6 @@ class Hints {
   std::vector<SharedFrame> share(Extent whole);
 
  private:
-  // The rest of the program still has to pass through the GPU.
-  Bytes device_reserve() const { return limits_.capacity(Tier::kDevice) / 4; }
-
   const PagerOptions& options_;
   const Fences& fences_;
   Chunks& chunks_;

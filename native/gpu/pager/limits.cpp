@@ -101,6 +101,11 @@ Bytes Limits::room_for_driver() const {
   return excess(movable_capacity(Tier::kDevice), std::min(chunks_.live(), to_work_in));
 }
 
+// What would take it is kept in host memory instead, if kernels can use it there.
+Bytes Limits::reserve_beside_kept() const {
+  return tiers_.gpu.maps_host() ? capacity(Tier::kDevice) / 4 : 0;
+}
+
 void Limits::hold_device_limit() {
   device_limit_read_ = Clock::now();
   tiers_.gpu_share.keep_limit_for(100ms);

@@ -41,6 +41,8 @@ class Limits {
   void count_driver_memory(std::int64_t change, Charge charge);
   // How much more of that leaves the pager room to work in.
   Bytes room_for_driver() const;
+  // The part of the GPU that data which is kept in place must leave for paging.
+  Bytes reserve_beside_kept() const;
   // For the next moment, keeps to a device limit that was set by hand.
   void hold_device_limit();
 

@@ -125,7 +125,7 @@ void explain_if_managed(Call& call, CUdeviceptr address) {
     if (result == CUDA_SUCCESS) return;
     alert(
         std::string("cannot send an array to another process through CUDA IPC: it is in managed ") +
-        "memory. Use paged memory (--memory paged, with driver 555 or newer). " + kCure);
+        "memory. Use paged memory (--memory paged). " + kCure);
   };
 }
 

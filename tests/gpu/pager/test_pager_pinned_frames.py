@@ -98,3 +98,13 @@ def test_a_forked_child_has_none_of_the_frames(cuda):
         os._exit(host.observe().charged_to_cgroup < 96 * MiB or host.usage().host.own > 96 * MiB)
     assert os.waitpid(child, 0)[1] == 0
     arrays[0].check()
+
+
+def test_what_is_kept_may_fill_the_gpu_since_it_has_no_other_place(cuda):
+    start(device="16M", **HIDDEN)
+    *arrays, too_many = evicted(cuda, 4)
+    for array in arrays:
+        oversub.keep(array)
+    with pytest.raises(MemoryError, match=r"must fit in GPU memory.*Up to 2 MiB would fit"):
+        oversub.keep(too_many)
+    assert settle().device.used >= 12 * MiB
