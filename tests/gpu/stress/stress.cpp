@@ -27,6 +27,12 @@ constexpr Bytes kChunk = 4 * kMiB;
 constexpr Bytes kLeastDevice = 12 * kMiB, kMostDevice = 32 * kMiB, kAmpleDevice = 400 * kMiB;
 constexpr Bytes kLeastHost = 44 * kMiB, kMostHost = 60 * kMiB;
 
+// Without mapped host memory, the GPU alone must hold each thread's kept array and a call's two.
+Bytes more_device() {
+  const char* maps_host = std::getenv("SIM_HOST_NUMA");
+  return maps_host && *maps_host == '0' ? 24 * kMiB : 0;
+}
+
 // A second pager has spare frames of its own.
 Bytes more_host(std::string_view mode) { return mode == "two-gpus" ? 3 * kChunk : 0; }
 
@@ -44,13 +50,14 @@ void set_budgets(std::mt19937_64& random, std::string_view mode) {
   const auto between = [&](Bytes least, Bytes most) { return least + random() % (most - least); };
   Ledger::instance().host.set_limit(between(kLeastHost, kMostHost) + more_host(mode));
   Ledger::instance().spill.set_limit(kGiB);
-  runtime::start(
-      {.device_budget = Amount{mode == "roomy" ? kAmpleDevice : between(kLeastDevice, kMostDevice)},
-       .spill_dir = ".",
-       .chunk_size = kChunk,
-       .prefetch = random() % 4 > 0,
-       .torture = mode == "torture"},
-      std::getenv("OVERSUB_CUPTI_LIBRARY"));
+  runtime::start({.device_budget =
+                      Amount{mode == "roomy" ? kAmpleDevice
+                                             : between(kLeastDevice, kMostDevice) + more_device()},
+                  .spill_dir = ".",
+                  .chunk_size = kChunk,
+                  .prefetch = random() % 4 > 0,
+                  .torture = mode == "torture"},
+                 std::getenv("OVERSUB_CUPTI_LIBRARY"));
 }
 
 CUmodule load_kernels(const char* path) {
@@ -84,7 +91,8 @@ void check_the_books(std::string_view mode, int gpus) {
   require(stats.allocated == 0 && Ledger::instance().spill.used() == 0, "all is given back");
   require(stats.moved.to_device > 0 && (roomy || stats.moved.from_spill > 0),
           "the tiers were used");
-  require(Bytes(simCounter("device_peak")) <= gpus * (roomy ? kAmpleDevice : kMostDevice),
+  require(Bytes(simCounter("device_peak")) <=
+              gpus * (roomy ? kAmpleDevice : kMostDevice + more_device()),
           "the GPU stayed in its budget");
   require(Bytes(simCounter("host_peak")) <= kMostHost + more_host(mode) + kMiB,
           "the host stayed in its budget");
